@@ -1,0 +1,187 @@
+"""The process-wide flag and config, kept per guid."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from accessmix.core import fused, recomputation, sharding
+from accessmix.core.state import here, lock, switches
+from accessmix.core.torch_private import eager_only
+from accessmix.errors import AccessError, check_flag, check_keys
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+
+# omegaconf is imported where it is used: it would be most of the time that `import accessmix` takes.
+
+DEFAULT_GUID = "default"
+OPTIONS = {"detach": False, "convert_to_cpu": False, "copy": True}
+
+
+@eager_only
+def set_enabled(enabled: bool, guid: str | None) -> None:
+    with lock:
+        if enabled:
+            get_config(guid)
+            recomputation.hold.acquire(switches)
+            sharding.acquire(switches, before_any_model=True)
+            fused.hold.acquire(switches)
+        switches.enabled[guid or DEFAULT_GUID] = enabled
+        switches.any_enabled = any(switches.enabled.values())
+        if not switches.any_enabled:
+            recomputation.hold.release(switches)
+            sharding.release(switches)
+            fused.hold.release(switches)
+
+
+def is_enabled(guid: str | None) -> bool:
+    current = here.state.switches
+    return current.any_enabled and current.enabled.get(guid or DEFAULT_GUID, False)
+
+
+@eager_only
+def get_config(guid: str | None) -> DictConfig:
+    guid = guid or DEFAULT_GUID
+    if guid not in switches.configs:
+        from omegaconf import DictConfig
+
+        start = {"detach": False, "convert_to_cpu": False} if guid == DEFAULT_GUID else {}
+        switches.configs.setdefault(guid, DictConfig(start))
+    config: DictConfig = switches.configs[guid]
+    return config
+
+
+def get_options(guid: str | None) -> tuple[bool, bool, bool]:
+    """`detach`, `convert_to_cpu` and `copy`, as the live config has them now."""
+    config = switches.configs.get(guid or DEFAULT_GUID)
+    if config is None:
+        return False, False, True
+    return _option(config, "detach"), _option(config, "convert_to_cpu"), _option(config, "copy")
+
+
+def _option(config: Any, key: str) -> bool:
+    # Straight from the node: `config[key]` costs more than a registration, and can't be traced.
+    node = config._content.get(key)
+    if node is None:
+        return OPTIONS[key]
+    value = getattr(node, "_val", None)
+    if isinstance(value, bool):
+        return value
+    return _checked_option(key, config[key])
+
+
+def _checked_option(key: str, value: object) -> bool:
+    return OPTIONS[key] if value is None else check_flag(value, f"The access option {key!r}")
+
+
+class TracedConfig:
+    """What compiled code gets as `access_cfg`: the same values, read in a way that Dynamo traces."""
+
+    def __init__(self, nodes: dict[Any, Any]) -> None:
+        self._nodes = nodes
+
+    @staticmethod
+    def of(guid: str | None) -> TracedConfig:
+        config = switches.configs.get(guid or DEFAULT_GUID)
+        return TracedConfig({} if config is None else config._content)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._nodes
+
+    def __getitem__(self, key: Any) -> Any:
+        return _traced_value(self._nodes[key])
+
+    def __getattr__(self, key: str) -> Any:
+        if key not in self._nodes:
+            raise AttributeError(key)
+        return self[key]
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self[key] if key in self._nodes else default
+
+    @eager_only
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise AccessError("Compiled code can't write to access_cfg. Set it before the forward pass.")
+
+
+def _traced_value(node: Any) -> Any:
+    if type(node).__name__ == "DictConfig":
+        return None if node._content is None else TracedConfig(node._content)
+    if type(node).__name__ == "ListConfig":
+        return [_traced_value(item) for item in node._content]
+    if isinstance(node._val, str) and "${" in node._val:
+        return _resolve(node)
+    return node._val
+
+
+@eager_only
+def _resolve(node: Any) -> Any:
+    return node._get_parent()[node._key()]
+
+
+def plain(node: Any, where: str, required: bool = True) -> Any:
+    """A config node as dicts and lists, with its interpolations resolved where it stands."""
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
+    if not OmegaConf.is_config(node):
+        return node
+    try:
+        return OmegaConf.to_container(node, resolve=True, throw_on_missing=required)
+    except OmegaConfBaseException as error:
+        raise AccessError(f"Can't read {where}; set or correct this value. {error}") from error
+
+
+def _checked(values: Mapping[Any, Any]) -> dict[Any, Any]:
+    for key in OPTIONS:
+        _checked_option(key, values.get(key))
+    return dict(values)
+
+
+@eager_only
+def set_access_cfg(cfg: DictConfig, guid: str | None = None) -> None:
+    """Replace the config of `guid` with a resolved, writable copy of `cfg`. Any key is allowed."""
+    from omegaconf import DictConfig
+
+    if not isinstance(cfg, DictConfig):
+        raise TypeError(
+            f"cfg must be a DictConfig, not {type(cfg).__name__}. Wrap it in OmegaConf.create, "
+            "or call AccessMixin.update_access_cfg."
+        )
+    values = _checked(plain(cfg, "the access config", required=False))
+    switches.configs[guid or DEFAULT_GUID] = DictConfig(values, flags={"allow_objects": True})
+
+
+@eager_only
+def update_config(values: Mapping[str, Any], guid: str | None) -> None:
+    if not isinstance(values, Mapping):
+        raise TypeError(f"cfg must be a dict, not {type(values).__name__}.")
+    config = get_config(guid)
+    for key, value in _checked(plain(values, "the access config", required=False)).items():
+        config[key] = plain(value, f"the access config's {key!r}", required=False)
+
+
+@eager_only
+def configure(node: Mapping[str, Any] | DictConfig | None, guid: str | None = None) -> None:
+    """Set the flag and the config from `enabled`, `detach`, `convert_to_cpu` and `copy`.
+
+    A key that is left out takes its default, so `None` turns the flag off. Keys that you added to
+    the config yourself stay.
+
+    >>> am.configure({"enabled": True, "detach": True})
+    >>> am.AccessMixin.is_access_enabled()
+    True
+    >>> am.configure(None)
+    """
+    values = plain({} if node is None else node, "the access config")
+    if not isinstance(values, Mapping):
+        raise AccessError(
+            f"configure takes a dict or a DictConfig, not {values!r}. Hydra gives a group's option "
+            "as plain text when it can't find the group: add pkg://accessmix.conf to "
+            "hydra.searchpath."
+        )
+    check_keys(values, ["enabled", *OPTIONS], "the access config")
+    enabled = check_flag(values.get("enabled", False), "The access option 'enabled'")
+    update_config({key: values.get(key, default) for key, default in OPTIONS.items()}, guid)
+    set_enabled(enabled, guid)

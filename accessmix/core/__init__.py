@@ -1,0 +1,1 @@
+"""Sites, the one dispatch, and scopes. Nothing here is public."""

@@ -1,0 +1,48 @@
+"""Operators through which a compiled graph calls back into Python when it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accessmix.core import torch_private
+from accessmix.core.state import here
+from accessmix.errors import AccessError
+
+_library = torch.library.Library("accessmix", "FRAGMENT")
+
+# An operator that claims to change this tensor is never dropped as dead code.
+with torch.inference_mode(False):
+    _effect = torch.zeros((), device="cpu")
+
+
+def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    name = _library.define(schema)
+    run = torch_private.no_graph_from_here(run)
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"accessmix::{name}", fake, lib=_library)
+
+
+def _refuse(effect: Tensor, message: str) -> None:
+    raise AccessError(message)
+
+
+def _drain(effect: Tensor) -> None:
+    here.state.log.drain()
+
+
+define("refuse(Tensor(a!) effect, str message) -> ()", _refuse, lambda effect, message: None)
+define("drain(Tensor(a!) effect) -> ()", _drain, lambda effect: None)
+
+
+def refuse_when_run(message: str) -> None:
+    """Raise from the graph. Dynamo would turn an error raised while tracing into its own."""
+    torch.ops.accessmix.refuse(_effect, message)
+
+
+def drain_when_run() -> None:
+    """Deliver the records of earlier passes, in a loop that may never leave compiled code."""
+    torch.ops.accessmix.drain(_effect)

@@ -1,0 +1,158 @@
+"""The one dispatch: inputs, outputs and registered tensors all reach their taps through `_fire`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from accessmix.core import nested, torch_private
+from accessmix.core.circumstances import admit, circumstances, traced_from_outside
+from accessmix.core.compile import refuse_when_run
+from accessmix.core.selectors import CALL, INPUT, OUTPUT, REGISTERED, glob
+from accessmix.core.state import here
+from accessmix.core.taps import Route
+from accessmix.errors import AccessError
+
+Routes = tuple[Route, ...]
+
+
+@torch_private.no_graph_of_its_own
+def call(
+    routes: Routes, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Call a module, with the taps on its inputs before and those on its output after."""
+    for route in routes:
+        if route.kind in (INPUT, CALL):
+            new_args, new_kwargs, swaps = _enter(routes, route.parameters, args, kwargs)
+            output = run(*new_args, **new_kwargs)
+            if swaps:
+                _write_back(swaps)
+            return fire(routes, OUTPUT, output, "")
+    return fire(routes, OUTPUT, run(*args, **kwargs), "")
+
+
+@torch_private.no_graph_from_here
+def _enter(
+    routes: Routes,
+    parameters: tuple[tuple[str, ...], tuple[str, ...]],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> tuple[tuple[Any, ...], dict[str, Any], list[tuple[Tensor, Tensor, int | None]]]:
+    positional, declared = parameters
+    names = [positional[i] if i < len(positional) else str(i) for i in range(len(args))]
+    inputs = {name: args[i] for i, name in enumerate(names)}
+    # In the order of the signature, so that the first tensor doesn't depend on the call.
+    inputs.update({name: kwargs[name] for name in declared if name in kwargs})
+    inputs.update(kwargs)
+    tapped = fire(routes, INPUT, inputs, "")
+    swaps = []
+    if not is_dynamo_compiling():
+        if tapped is inputs:
+            return args, kwargs, []
+        for old, new in zip(nested.leaves(inputs), nested.leaves(tapped), strict=True):
+            if new[2] is not old[2]:
+                swaps.append((old[2], new[2], torch_private.version(new[2])))
+    return tuple([tapped[name] for name in names]), {name: tapped[name] for name in kwargs}, swaps
+
+
+@torch_private.no_graph_from_here
+def _write_back(swaps: list[tuple[Tensor, Tensor, int | None]]) -> None:
+    """The caller of an in-place module expects its own tensor to change, not a tap's copy."""
+    for original, passed, version in swaps:
+        if torch_private.version(passed) != version:
+            original.copy_(passed)
+
+
+@torch_private.no_graph_from_here
+def fire(routes: Routes, kind: str, value: Any, name: str) -> Any:
+    """Run the taps of one kind on `value`, and return what the model goes on with."""
+    if is_dynamo_compiling():
+        return torch_private.with_side_effects(_fire_in_graph, routes, kind, value, name)
+    value = _fire(routes, kind, value, name, circumstances())
+    log = here.state.log
+    if log.pending is not None:
+        log.drain()
+    if log.stops:
+        log.stop_if_due()
+    return value
+
+
+def _fire_in_graph(routes: Routes, kind: str, value: Any, name: str) -> Any:
+    if torch.compiler.is_exporting():
+        for route in routes:
+            if route.tap.pausable:  # The others belong to the module that is being exported.
+                raise traced_from_outside(route.site(name), "torch.export")
+    try:
+        return _fire(routes, kind, value, name, None)
+    except AccessError as error:
+        refuse_when_run(error.args[0])
+        return value
+
+
+def _fire(routes: Routes, kind: str, value: Any, name: str, now: tuple[Any, ...] | None) -> Any:
+    state = here.state
+    for route in routes:
+        if route.kind != kind and (route.kind != CALL or kind == REGISTERED):
+            continue
+        tap = route.tap
+        if state.paused and tap.pausable:
+            continue
+        if now is not None and now != tap.circumstances:
+            site = route.site(name)
+            if not admit(site, tap.circumstances, state, tap.keeps_graph, tap.must_replay):
+                continue
+        if route.kind == CALL:
+            if kind == INPUT:
+                tap.enter(route, value)
+            else:
+                tap.leave(route, value)
+            continue
+        found = _find(route, value, name)
+        if not found and now is not None:
+            _note_miss(route, value, name)
+        if found and tap.is_due(route, name):
+            for key, address, tensor in found:
+                replacement = tap.apply(route, key, tensor)
+                if replacement is not None:
+                    value = nested.replace(value, address, replacement)
+    return value
+
+
+def _find(route: Route, value: Any, name: str) -> list[nested.Leaf]:
+    patterns = route.patterns
+    if route.kind == REGISTERED:
+        for pattern in patterns:
+            if glob(pattern[0], name):
+                if not isinstance(value, Tensor):
+                    raise not_a_tensor(route.site(name), value)
+                return [(name, (), value)]
+        return []
+    if len(patterns) == 1:
+        if not patterns[0] and isinstance(value, Tensor):
+            return [("", (), value)]
+        return nested.find(value, patterns[0])
+    by_key = {leaf[0]: leaf for pattern in patterns for leaf in nested.find(value, pattern)}
+    return list(by_key.values())
+
+
+def _note_miss(route: Route, value: Any, name: str) -> None:
+    if route.kind == REGISTERED:
+        if name not in route.offered:
+            route.offered |= {name}
+        return
+    if any(isinstance(v, torch.fx.Proxy) for v in (value.values() if route.kind == INPUT else [value])):
+        raise traced_from_outside(route.site(""), "torch.fx")
+    route.offered |= {"", *(key for key, _, _ in nested.leaves(value))}
+
+
+def not_a_tensor(site: str, value: object) -> AccessError:
+    if isinstance(value, torch.fx.Proxy):
+        return traced_from_outside(site, "torch.fx")
+    return AccessError(
+        f"{site!r} was registered with a {type(value).__name__}, not a tensor. Register each "
+        "tensor under a name of its own, and wrap a number in torch.as_tensor."
+    )

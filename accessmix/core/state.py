@@ -1,0 +1,221 @@
+"""What a thread's forward passes see, and the log through which they report.
+
+Traced code reads and writes all of this, which decides its shape: plain attributes under one
+`threading.local`, so that Dynamo guards on their values and never on an object's identity.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from accessmix.core import torch_private
+from accessmix.errors import AccessError
+
+lock = threading.RLock()  # For changes to models and to torch. A forward pass never takes it.
+
+
+class Sink(Protocol):
+    def receive(self, record: Record, log: Log) -> None: ...
+    def describe(self, record: Record) -> str: ...
+
+
+class Record:
+    """One firing of a site."""
+
+    previous: Record | None = None
+    delivered = False
+    carried = False  # Keeps its graph, so wrappers that steer backward have to know of it.
+    version: int | None = None  # Set where the tensor was not copied.
+    arrival: Any = None  # A CUDA event, while the copy to the CPU is under way.
+    extra: Any = None
+
+    def __init__(self, sink: Sink, key: str, tensor: Any) -> None:
+        self.sink = sink
+        self.key = key
+        self.tensor = tensor
+
+    def _is_stale(self) -> bool:
+        return self.version is not None and self.version != torch_private.version(self.tensor)
+
+    def read(self, site: str) -> Tensor:
+        if self.arrival is not None:
+            self.arrival.synchronize()
+            self.arrival = None
+        if self._is_stale():
+            raise AccessError(
+                f"The tensor at {site!r} was changed in place after it was recorded with "
+                "copy=False. Leave copy on to keep the value that it had at the site."
+            )
+        tensor: Tensor = self.tensor
+        return tensor
+
+    def reroute(self, tensor: Tensor) -> None:
+        """Take the same value with another way into the graph."""
+        if self.version is not None:
+            self.version = -1 if self._is_stale() else torch_private.version(tensor)
+        self.tensor = tensor
+
+
+class Stop(BaseException):
+    """Ends a forward pass early. Not an `Exception`, so that a model's handlers let it through."""
+
+    def __init__(self, depth: int) -> None:
+        self.depth = depth
+
+
+class Log:
+    """Delivers records in the order in which they were made."""
+
+    def __init__(self, replaying: bool = False) -> None:
+        self.replaying = replaying
+        self.pending: Record | None = None
+        # For each wrapper whose forward pass is under way, the records made in it so far.
+        self.regions: dict[object, list[Record]] = {}
+        self.stops: list[Stop] = []
+        self._draining = threading.RLock()
+
+    def write(self, record: Record) -> None:
+        if is_dynamo_compiling():
+            # A chain that traced code never reads needs no guard. A list would be guarded on its
+            # length, and so be compiled again for each block and each call.
+            record.previous = self.pending
+            self.pending = record
+            return
+        if self.pending is not None:
+            self.drain()
+        self._deliver(record)
+
+    def _deliver(self, record: Record) -> None:
+        if self.regions and record.carried:
+            for records in self.regions.values():
+                records.append(record)
+        record.sink.receive(record, self)
+
+    def drain(self) -> None:
+        """Deliver what compiled code has left."""
+        with self._draining:
+            record, self.pending = self.pending, None
+            newest_first = []
+            # A graph that was running during the last drain links to records delivered since.
+            while record is not None and not record.delivered:
+                newest_first.append(record)
+                record.delivered = True
+                record.previous, record = None, record.previous
+            for record in reversed(newest_first):
+                self._deliver(record)
+
+    def begin_region(self, wrapper: object) -> None:
+        self.drain()
+        self.regions[wrapper] = []
+
+    def end_region(self, wrapper: object) -> list[Record]:
+        try:
+            self.drain()
+        finally:
+            records = self.regions.pop(wrapper, [])
+        return records
+
+    def stop_if_due(self) -> None:
+        # A wrapper that was entered since the scope opened has to finish its pass first.
+        for stop in self.stops:
+            if len(self.regions) <= stop.depth:
+                raise stop
+
+
+class Switches:
+    """The flag and the config, by guid."""
+
+    def __init__(self, enabled: dict[Any, bool], configs: dict[Any, Any]) -> None:
+        self.enabled = enabled
+        self.configs = configs
+        self.any_enabled = any(enabled.values())
+
+
+class Clock(threading.local):
+    """A position that a tap advances. Recomputation turns it back, on whichever thread it runs."""
+
+    def __init__(self, now: Any) -> None:
+        self.now = now
+
+
+class Connection(Protocol):
+    clocks: list[Clock]
+    asks_for_names: bool
+
+    def connect(self, state: ThreadState) -> None: ...
+    def disconnect(self, state: ThreadState) -> None: ...
+
+
+switches = Switches({}, {})
+_logs: list[tuple[weakref.ref[ThreadState], Log]] = []
+
+
+class ThreadState:
+    def __init__(self) -> None:
+        self.log = Log()
+        self.connections: tuple[Connection, ...] = ()
+        self.asks_for_names = False
+        self.paused = False
+        self.in_reentrant_checkpoint = False
+        self.switches = switches  # Recomputation puts a copy here, as of its forward pass.
+        with lock:
+            # The log of a thread that has ended stays until it is drained.
+            _logs[:] = [(owner, log) for owner, log in _logs if owner() or log.pending]
+            _logs.append((weakref.ref(self), self.log))
+
+
+class _Here(threading.local):
+    def __init__(self) -> None:
+        self.state = ThreadState()
+
+
+here = _Here()
+
+
+def all_logs() -> list[Log]:
+    return [log for _, log in _logs]
+
+
+class Hold:
+    """A change to torch that lasts while anything holds it. `apply` returns its own undoing."""
+
+    def __init__(self, apply: Callable[[], Callable[[], None]]) -> None:
+        self._apply = apply
+        self._undo: Callable[[], None] | None = None
+        self._holders: set[object] = set()
+
+    def acquire(self, holder: object) -> None:
+        with lock:
+            self._holders.add(holder)
+            if self._undo is None:
+                self._undo = self._apply()
+
+    def release(self, holder: object) -> None:
+        with lock:
+            self._holders.discard(holder)
+            if self._undo is not None and not self._holders:
+                undo, self._undo = self._undo, None
+                undo()
+
+
+def override(changes: list[tuple[type, str, object]]) -> Callable[[], None]:
+    """Set class attributes, and return the function that puts the old ones back."""
+    absent = object()
+    before = [(cls, name, vars(cls).get(name, absent)) for cls, name, _ in changes]
+    for cls, name, value in changes:
+        setattr(cls, name, value)
+
+    def undo() -> None:
+        for cls, name, value in before:
+            if value is absent:
+                delattr(cls, name)
+            else:
+                setattr(cls, name, value)
+
+    return undo

@@ -1,0 +1,167 @@
+"""A tap is what happens at a site. A route leads to it from one module."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from accessmix.core import torch_private
+from accessmix.core.selectors import Pattern, site_name
+from accessmix.core.state import Clock, Log, Record, Sink, here
+from accessmix.errors import AccessError
+
+# The order of taps at one site. Backward meets them in reverse, so that gradients too are observed
+# after they are edited.
+EDIT, OBSERVE_GRADIENT, EDIT_GRADIENT, OBSERVE = range(4)
+
+Reduce = Callable[[Tensor], Tensor]
+
+
+class Inbox(Protocol):
+    def deliver(self, site: str, record: Record) -> None: ...
+
+
+class Tap:
+    """Runs in forward passes, in their recomputation, and in Dynamo's trace of either.
+
+    So a tap only computes on tensors and writes records. All else is done by its inbox, which gets
+    each record once, in eager code. The inbox is held weakly: autograd's graph keeps taps alive,
+    and the garbage collector can't see a cycle that runs through it.
+    """
+
+    rank = OBSERVE
+    pausable = True
+    keeps_graph = False
+    must_replay = False
+
+    # Set when the scope opens.
+    order = (OBSERVE, 0)
+    log: Log
+    circumstances: tuple[Any, ...]
+    inbox: weakref.ref[Any] | None = None
+
+    def report_to(self, inbox: Inbox) -> Tap:
+        self.inbox = weakref.ref(inbox)
+        return self
+
+    def prepare(self, route: Route) -> list[Clock]:
+        """Set up a route. Returns the clocks that the tap will advance."""
+        return []
+
+    def is_due(self, route: Route, key: str) -> bool:
+        """Asked once for each call that reaches the route."""
+        return True
+
+    def apply(self, route: Route, key: str, tensor: Tensor) -> Tensor | None:
+        """Returns the tensor that the model goes on with, or None for the same one."""
+        raise NotImplementedError
+
+    def enter(self, route: Route, inputs: dict[str, Any]) -> None:
+        """A module's call begins. For routes of the kind CALL."""
+
+    def leave(self, route: Route, output: Any) -> None:
+        """A module's call has ended. For routes of the kind CALL."""
+
+
+class Route:
+    """The sites of one kind that one tap wants from one module."""
+
+    parameters: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())  # Positional ones, all.
+    turns: dict[str, Clock]
+    tickets: Clock
+    offered: frozenset[str] = frozenset()  # Keys that came by unasked, for the error message.
+
+    def __init__(
+        self, tap: Tap, module: nn.Module, path: str, kind: str, patterns: tuple[Pattern, ...]
+    ) -> None:
+        self.tap = tap
+        self.module = module
+        self.path = path
+        self.kind = kind
+        self.patterns = patterns
+        self.fired: dict[str, str] = {}  # Key -> site.
+
+    def site(self, key: str) -> str:
+        return site_name(self.path, self.kind, key)
+
+    def describe(self, record: Record) -> str:
+        return self.site(record.key)
+
+    def receive(self, record: Record, log: Log) -> None:
+        tap = self.tap
+        if log is tap.log:  # Any other log is a recomputation's.
+            site = self.fired.get(record.key)
+            if site is None:
+                site = self.fired[record.key] = site_name(self.path, self.kind, record.key)
+            if tap.inbox is not None and (inbox := tap.inbox()) is not None:
+                inbox.deliver(site, record)
+
+
+def keep(sink: Sink, key: str, tensor: Tensor, detach: bool, to_cpu: bool, copy: bool) -> Record:
+    """A record of `tensor` that later changes can't silently reach."""
+    record = Record(sink, key, tensor.detach() if detach else tensor)
+    if to_cpu and not tensor.is_cpu:
+        overlap = tensor.is_cuda and not is_dynamo_compiling()
+        record.tensor = record.tensor.to("cpu", non_blocking=overlap)
+        if overlap:
+            record.arrival = torch.cuda.current_stream(tensor.device).record_event()
+    else:
+        if not copy and not is_dynamo_compiling():
+            record.version = torch_private.version(tensor)
+        if record.version is None:  # Also where a change could not be detected.
+            record.tensor = record.tensor.clone()
+    if not detach and (tensor.is_floating_point() or tensor.is_complex()):
+        record.carried = True
+    return record
+
+
+class Keep(Tap):
+    """Records the value at a site."""
+
+    def __init__(self, detach: bool, to_cpu: bool, copy: bool, reduce: Reduce | None) -> None:
+        self.detach = detach
+        self.to_cpu = to_cpu
+        self.copy = copy
+        self.reduce = reduce
+        self.keeps_graph = not detach
+
+    def record(self, route: Route, key: str, tensor: Tensor) -> Record:
+        if self.reduce is None:
+            return keep(route, key, tensor, self.detach, self.to_cpu, self.copy)
+        if self.detach:
+            tensor = tensor.detach()
+        elif self.copy and tensor.requires_grad:
+            tensor = tensor.clone()  # `reduce` may save it for backward.
+        reduced = self.reduce(tensor)
+        if not isinstance(reduced, Tensor):
+            raise AccessError(
+                f"At {route.site(key)!r}, reduce returned a {type(reduced).__name__}. "
+                "It must return one tensor."
+            )
+        # Always a copy: a slice would pin the whole storage.
+        return keep(route, key, reduced, self.detach, self.to_cpu, True)
+
+    def apply(self, route: Route, key: str, tensor: Tensor) -> None:
+        here.state.log.write(self.record(route, key, tensor))
+
+
+class Turn:
+    """A link in a chain that says, call by call, whether a tap is due.
+
+    Dynamo guards on `due` alone, where a counter would have it compile again for each count.
+    """
+
+    def __init__(self, due: bool, following: Turn | None = None) -> None:
+        self.due = due
+        self.following = following or self
+
+
+def take_turn(clock: Clock) -> bool:
+    turn: Turn = clock.now
+    clock.now = turn.following
+    return turn.due

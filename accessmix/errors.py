@@ -1,0 +1,65 @@
+"""The library's exceptions, and the wording they share."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class AccessError(RuntimeError):
+    """Something can't be done rightly. The message names the site, the cause and the fix."""
+
+
+class MissingSiteError(AccessError, KeyError):
+    """A site that was not recorded. A `KeyError` too, as `Mapping` requires."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])  # KeyError would put the whole message in quotes.
+
+
+class NonFiniteError(AccessError):
+    """A monitor with `raise_on_nonfinite=True` met a NaN or an infinity."""
+
+
+def nearest(name: str, known: Iterable[str], most: int = 3) -> str:
+    """A sentence that offers the known names closest to `name`; empty if none is known."""
+    close = difflib.get_close_matches(name[:200], list(known), n=most, cutoff=0.0)
+    return f" Nearest: {', '.join(map(repr, close))}." if close else ""
+
+
+def check_keys(given: Iterable[object], valid: Iterable[str], where: str) -> None:
+    """Refuse the first key of a config node that isn't valid."""
+    valid = list(valid)
+    for key in given:
+        if key not in valid:
+            raise AccessError(
+                f"Unknown key {key!r} in {where}.{nearest(str(key), valid, most=1)} "
+                f"Valid keys: {', '.join(valid) or 'none'}."
+            )
+
+
+def check_flag(value: object, where: str) -> bool:
+    """`value`, if it is a real boolean: the text "false" would count as true."""
+    if not isinstance(value, bool):
+        raise AccessError(f"{where} must be true or false, not {value!r}.")
+    return value
+
+
+def check_count(value: object, where: str, least: int = 0) -> int:
+    """`value`, if it is a whole number of at least `least`."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)  # YAML reads 1e3 as a float.
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise AccessError(f"{where} must be a whole number, {least} or more, not {value!r}.")
+    return value
+
+
+def check_number(value: object, where: str) -> float:
+    """`value` as a finite float. Text counts, as PyYAML reads 1e-3 as text."""
+    if isinstance(value, (int, float, str)) and not isinstance(value, bool):
+        try:
+            if abs(float(value)) < float("inf"):
+                return float(value)
+        except ValueError:
+            pass
+    raise AccessError(f"{where} must be a finite number, not {value!r}.")

@@ -1,0 +1,1 @@
+"""Bridges to other libraries. Import the one you need; each needs its library."""

@@ -1,0 +1,32 @@
+"""Published auxiliary losses, as maths on tensors.
+
+Each computes in float32 or wider and never broadcasts. A loss over tokens takes any leading
+dimensions and an optional mask of that shape, in which 0 marks padding; all padding gives 0.
+"""
+
+from accessmix.losses.distillation import (
+    AttentionTransfer,
+    Cosine,
+    Hint,
+    LinearCKA,
+    SimilarityPreserving,
+    SoftTargets,
+)
+from accessmix.losses.penalties import L1, L2
+from accessmix.losses.routing import LoadBalance, RouterZ
+from accessmix.losses.supervision import DeepSupervision, InterCTC
+
+__all__ = [
+    "L1",
+    "L2",
+    "AttentionTransfer",
+    "Cosine",
+    "DeepSupervision",
+    "Hint",
+    "InterCTC",
+    "LinearCKA",
+    "LoadBalance",
+    "RouterZ",
+    "SimilarityPreserving",
+    "SoftTargets",
+]

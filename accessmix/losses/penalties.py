@@ -1,0 +1,31 @@
+"""Penalties on the size of activations `[..., features]`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from accessmix.losses.maths import token_mean, tokens
+
+
+@dataclass(frozen=True)
+class L1:
+    """`|x|`, averaged over the last dimension and then over the tokens.
+
+    Glorot et al. 2011, "Deep Sparse Rectifier Neural Networks".
+    """
+
+    def __call__(self, activations: Tensor, mask: Tensor | None = None) -> Tensor:
+        return token_mean(tokens(self, activations, mask).abs().mean(-1), mask)
+
+
+@dataclass(frozen=True)
+class L2:
+    """`x^2`, averaged over the last dimension and then over the tokens.
+
+    Merity et al. 2017, "Revisiting Activation Regularization for Language RNNs", arXiv:1708.01009.
+    """
+
+    def __call__(self, activations: Tensor, mask: Tensor | None = None) -> Tensor:
+        return token_mean(tokens(self, activations, mask).square().mean(-1), mask)

@@ -1,0 +1,19 @@
+"""Shared by the tests and by the examples in docstrings."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from omegaconf import DictConfig
+
+import accessmix as am
+
+torch.set_num_threads(1)  # Tests run in several processes.
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state(doctest_namespace):
+    doctest_namespace.update(am=am, torch=torch, nn=torch.nn, F=F)
+    torch.manual_seed(0)
+    yield
+    am.AccessMixin.set_access_enabled(False)
+    am.set_access_cfg(DictConfig({"detach": False, "convert_to_cpu": False}))
