@@ -1,6 +1,6 @@
 """Any tensor inside a PyTorch model, by name, safe to train on."""
 
-from accessmix import losses
+from accessmix import integrations, losses
 from accessmix.capture import Capture, capture
 from accessmix.collect import WithCaptures
 from accessmix.config import configure, set_access_cfg
@@ -12,6 +12,10 @@ from accessmix.losses.schedule import Schedule
 from accessmix.losses.term import Term
 from accessmix.losses.with_aux_losses import AuxLosses, WithAuxLosses
 from accessmix.mixin import AccessMixin
+from accessmix.observe.dump import dump, dump_batches
+from accessmix.observe.load import load
+from accessmix.observe.monitor import monitor
+from accessmix.observe.trace import Shape, trace
 from accessmix.pgd import pgd
 
 __all__ = [
@@ -21,15 +25,22 @@ __all__ = [
     "Capture",
     "NonFiniteError",
     "Schedule",
+    "Shape",
     "Term",
     "WithAuxLosses",
     "WithCaptures",
     "capture",
     "configure",
+    "dump",
+    "dump_batches",
     "edit",
     "gather",
+    "integrations",
+    "load",
     "losses",
+    "monitor",
     "paused",
     "pgd",
     "set_access_cfg",
+    "trace",
 ]

@@ -6,11 +6,11 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from accessmix.core import inline, torch_private
+from accessmix.core.compile import lasting_copy
 from accessmix.core.scope import Scope
 from accessmix.core.selectors import Selector, Sites, covers, parse_required
 from accessmix.core.state import Record, Stop
@@ -36,7 +36,8 @@ class _KeepInTrace(Keep):
         self.fired: Fired = []
 
     def apply(self, route: Route, key: str, tensor: Tensor) -> None:
-        self.fired.append((route, key, self.record(route, key, tensor).tensor))
+        kept = self.reduced(route, key, tensor)
+        self.fired.append((route, key, (kept.detach() if self.detach else kept).clone()))
 
 
 class _OneCall(Scope):
@@ -102,7 +103,9 @@ class Collector:
         self.number = id(self)
         _collectors[self.number] = self
 
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Fired, list[Found]]:
+    def __call__(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Any, Fired, list[Found]]:
         """The output, all that fired in order, and what each selector found."""
         run = self._run_in_trace if is_dynamo_compiling() else self._run
         output, fired, requests = run(args, kwargs)
@@ -119,7 +122,9 @@ class Collector:
         output = inline.run_with(routes, planned[2], lambda: self.model(*args, **kwargs))
         return output, tap.fired, requests
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Fired, list[Request]]:
+    def _run(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Any, Fired, list[Request]]:
         scope = self._new_scope()
         output = None
         with scope:
@@ -140,7 +145,7 @@ class Collector:
         by_place: dict[tuple[str, str], list[int]] = {}
         for position, (route, _, _) in enumerate(fired):
             by_place.setdefault((route.path, route.kind), []).append(position)
-        groups = []
+        groups: list[Found] = []
         for selector, routes in requests:
             group: Found = {}
             for position in sorted([p for r in routes for p in by_place.get((r.path, r.kind), [])]):
@@ -215,7 +220,11 @@ class WithCaptures(nn.Module):
         self.model = model
         self.training = model.training
         self._collector = Collector(
-            torch_private.children(self), "model", parse_required(sites), check_flag(detach, "detach"), reduce
+            torch_private.children(self),
+            "model",
+            parse_required(sites),
+            check_flag(detach, "detach"),
+            reduce,
         )
 
     @opens_a_scope
@@ -229,5 +238,5 @@ class WithCaptures(nn.Module):
                     f"{site!r} fired more than once, and WithCaptures returns one tensor for each "
                     "site. Use am.capture and its calls()."
                 )
-            captured[site] = tensor
+            captured[site] = lasting_copy(tensor) if is_dynamo_compiling() else tensor
         return output, captured

@@ -13,7 +13,7 @@ from accessmix.errors import AccessError, check_flag, check_keys
 if TYPE_CHECKING:
     from omegaconf import DictConfig
 
-# omegaconf is imported where it is used: it would be most of the time that `import accessmix` takes.
+# omegaconf is imported where it is used: it would double the time that `import accessmix` takes.
 
 DEFAULT_GUID = "default"
 OPTIONS = {"detach": False, "convert_to_cpu": False, "copy": True}
@@ -76,7 +76,7 @@ def _checked_option(key: str, value: object) -> bool:
 
 
 class TracedConfig:
-    """What compiled code gets as `access_cfg`: the same values, read in a way that Dynamo traces."""
+    """What compiled code gets as `access_cfg`: the same values, in a form that Dynamo traces."""
 
     def __init__(self, nodes: dict[Any, Any]) -> None:
         self._nodes = nodes
@@ -102,7 +102,9 @@ class TracedConfig:
 
     @eager_only
     def __setitem__(self, key: Any, value: Any) -> None:
-        raise AccessError("Compiled code can't write to access_cfg. Set it before the forward pass.")
+        raise AccessError(
+            "Compiled code can't write to access_cfg. Set it before the forward pass."
+        )
 
 
 def _traced_value(node: Any) -> Any:

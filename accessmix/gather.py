@@ -57,5 +57,5 @@ def gather(tensor: Tensor, dim: int = 0, group: Any = None) -> Tensor:
             f"dimension first the ranks have {layouts}. Pad or pool the tensors first."
         )
     counts = [shape[0] for shape, _ in layouts]
-    gathered: Tensor = _Gather.apply(rows, counts, group)
+    gathered: Tensor = _Gather.apply(rows, counts, group)  # type: ignore[no-untyped-call]
     return gathered.movedim(0, dim)

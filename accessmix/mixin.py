@@ -41,7 +41,7 @@ class AccessMixin:
     def register_accessible_tensor(self, name: str, tensor: Tensor) -> Tensor:
         """Offer `tensor` under `name`. Go on with the result, which an open edit may replace."""
         # TorchScript doesn't compile this branch, but has to parse it.
-        if not torch.jit.is_scripting():  # noqa: SIM102
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]  # noqa: SIM102
             if self._accessmix_port is not None or here.state.switches.any_enabled:
                 return _register(self, name, tensor)
         return tensor
@@ -79,7 +79,7 @@ class AccessMixin:
     @classmethod
     def is_access_enabled(cls, guid: str | None = None) -> bool:
         """Whether the flag of `guid` is on, or a scope of this thread asks for registered names."""
-        if not torch.jit.is_scripting():
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
             return here.state.asks_for_names or config.is_enabled(guid)
         return False
 

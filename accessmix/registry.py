@@ -99,8 +99,19 @@ def _entries_under(root: object) -> list[tuple[str, Entries]]:
 
 @torch_private.eager_only
 def collect(root: object) -> dict[str, dict[str, list[Tensor]]]:
+    if config.is_enabled(None) and isinstance(root, nn.Module):
+        for path, module in root.named_modules():
+            if isinstance(module, torch.jit.ScriptModule) and hasattr(
+                module, "register_accessible_tensor"
+            ):
+                raise AccessError(
+                    f"{path!r} is scripted, and scripted code registers nothing. "
+                    "Use the module before it is scripted."
+                )
     return {
-        path: {name: [r.read(f"{path}/{name}") for r in records] for name, records in entries.items()}
+        path: {
+            name: [r.read(f"{path}/{name}") for r in records] for name, records in entries.items()
+        }
         for path, entries in _entries_under(root)
     }
 

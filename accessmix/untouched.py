@@ -48,7 +48,9 @@ def _fork_rng(model: nn.Module) -> Iterator[None]:
     import random
     import sys
 
-    devices = {t.device for t in (*model.parameters(), *model.buffers()) if not (t.is_cpu or t.is_meta)}
+    devices = {
+        t.device for t in (*model.parameters(), *model.buffers()) if not (t.is_cpu or t.is_meta)
+    }
     numpy: Any = sys.modules.get("numpy")
     python_state, numpy_state = random.getstate(), numpy and numpy.random.get_state()
     with contextlib.ExitStack() as stack:

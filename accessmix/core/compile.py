@@ -1,4 +1,4 @@
-"""Operators through which a compiled graph calls back into Python when it runs."""
+"""Operators that a compiled graph can't see into: to call Python when it runs, and to copy."""
 
 from __future__ import annotations
 
@@ -36,6 +36,26 @@ def _drain(effect: Tensor) -> None:
 
 define("refuse(Tensor(a!) effect, str message) -> ()", _refuse, lambda effect, message: None)
 define("drain(Tensor(a!) effect) -> ()", _drain, lambda effect: None)
+
+
+define(
+    "copy(Tensor tensor) -> Tensor",
+    lambda tensor: tensor.clone(),
+    lambda tensor: torch.empty_like(tensor),
+)
+torch.library.register_autograd("accessmix::copy", lambda context, gradient: gradient, lib=_library)
+
+
+def lasting_copy(tensor: Tensor) -> Tensor:
+    """A copy that the compiler can't optimise away.
+
+    Inductor drops a `clone` and returns one tensor for several outputs. Those would change
+    together, and the gradients of all would take the path of one.
+    """
+    if hasattr(tensor, "__tensor_flatten__") or torch.compiler.is_exporting():
+        return tensor.clone()  # A subclass such as DTensor, or another runtime, can't run ours.
+    copy: Tensor = torch.ops.accessmix.copy(tensor)
+    return copy
 
 
 def refuse_when_run(message: str) -> None:

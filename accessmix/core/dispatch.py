@@ -28,7 +28,13 @@ def call(
     for route in routes:
         if route.kind in (INPUT, CALL):
             new_args, new_kwargs, swaps = _enter(routes, route.parameters, args, kwargs)
-            output = run(*new_args, **new_kwargs)
+            try:
+                output = run(*new_args, **new_kwargs)
+            except Exception as error:
+                for followed in routes:
+                    if followed.kind == CALL:
+                        followed.tap.fail(followed, error)
+                raise
             if swaps:
                 _write_back(swaps)
             return fire(routes, OUTPUT, output, "")
@@ -144,7 +150,9 @@ def _note_miss(route: Route, value: Any, name: str) -> None:
         if name not in route.offered:
             route.offered |= {name}
         return
-    if any(isinstance(v, torch.fx.Proxy) for v in (value.values() if route.kind == INPUT else [value])):
+    if any(
+        isinstance(v, torch.fx.Proxy) for v in (value.values() if route.kind == INPUT else [value])
+    ):
         raise traced_from_outside(route.site(""), "torch.fx")
     route.offered |= {"", *(key for key, _, _ in nested.leaves(value))}
 

@@ -67,7 +67,7 @@ class GradientTap(Tap):
         if not is_dynamo_compiling():
             # A module may change its input in place, which has to be told from the caller's tensor.
             passed = tensor.clone() if route.kind == INPUT else tensor
-            return _Node.apply(passed, _anchor, route, key, int(record.tensor))  # type: ignore[no-any-return]
+            return _Node.apply(passed, _anchor, route, key, int(record.tensor))  # type: ignore[no-any-return,no-untyped-call]
         if hasattr(tensor, "placements"):
             raise AccessError(
                 f"The gradient of the DTensor at {route.site(key)!r} can't be reached inside "
@@ -76,7 +76,7 @@ class GradientTap(Tap):
         keeper = Record(_keeper, key, _anchor.clone())
         keeper.extra = route
         log.write(keeper)
-        return _TracedNode.apply(tensor, _anchor, record.tensor, key)  # type: ignore[no-any-return]
+        return _TracedNode.apply(tensor, _anchor, record.tensor, key)  # type: ignore[no-any-return,no-untyped-call]
 
     def _hook(self, route: Route, key: str, ticket: Tensor, tensor: Tensor) -> None:
         """Observe the layer's own tensor, as it won't go on with ours."""
@@ -126,7 +126,7 @@ class _TracedNode(torch.autograd.Function):
     def forward(ctx: Any, tensor: Tensor, anchor: Tensor, ticket: Tensor, key: str) -> Tensor:
         ctx.save_for_backward(ticket)
         ctx.key = key
-        return tensor.clone()
+        return compile.lasting_copy(tensor)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -102,7 +102,7 @@ def _set_recompute(frame: Any, function: Callable[..., Any]) -> None:
 
 
 class _Reentrant(_Replay):
-    """A reentrant checkpoint builds no graph inside, so what is captured there becomes an output."""
+    """A reentrant checkpoint builds no graph inside, so what is kept there becomes an output."""
 
     carried: int | None = None
 
@@ -169,7 +169,7 @@ def _intercept() -> Callable[[], None]:
 
     def backward_as_replay(context: Any, *gradients: Any) -> Any:
         setattr(context, RECOMPUTE_REENTRANT, _as_replay(getattr(context, RECOMPUTE_REENTRANT)))
-        return backward(context, *gradients)
+        return backward(context, *gradients)  # type: ignore[no-untyped-call]
 
     changes: list[tuple[type, str, object]] = [
         (CheckpointFunction, "apply", classmethod(_apply_reentrant)),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from types import TracebackType
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 from torch import nn
 
@@ -88,9 +88,9 @@ class Scope:
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
-    ) -> Literal[False] | bool:
+    ) -> bool | None:
         self._close(self._strict and kind is None)
-        return False
+        return None
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ from accessmix.core.torch_private import DDP_METHODS, FSDP_METHODS, FSDP_PACKAGE
 
 
 class _Join(torch.autograd.Function):
-    """Backward through any output visits the graphs of all inputs, with no gradient for the rest."""
+    """Backward through any output visits the graphs of all inputs, the rest with no gradient."""
 
     @staticmethod
     def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -40,7 +40,7 @@ def join(value: Any) -> Any:
     """DDP reduces gradients only once every parameter has been visited, whatever the loss uses."""
     found = [leaf for leaf in nested.leaves(value) if leaf[2].requires_grad]
     if len(found) > 1:
-        joined = _Join.apply(*[leaf[2] for leaf in found])
+        joined = _Join.apply(*[leaf[2] for leaf in found])  # type: ignore[no-untyped-call]
         for index, leaf in enumerate(found):
             value = nested.replace(value, leaf[1], joined[index])
     return value

@@ -28,10 +28,15 @@ class Stopper:
         self._awaited: dict[int, list[Selector]] = {}
         for selector, routes in requests:
             for route in routes:
-                if route.kind == REGISTERED or not never_called(wiring.tree, route.path, route.module):
+                if route.kind == REGISTERED or not never_called(
+                    wiring.tree, route.path, route.module
+                ):
                     self._awaited.setdefault(id(route.module), []).append(selector)
         # The root's end is where a compiled or sharded pass, which can't be cut, is stopped.
-        calls = [Selector("", (), CALL, ()), *(s._replace(kind=CALL, pattern=()) for s, _ in requests)]
+        calls = [
+            Selector("", (), CALL, ()),
+            *(s._replace(kind=CALL, pattern=()) for s, _ in requests),
+        ]
         ends = _CallEnds()
         ends.pausable = pausable
         wiring.add(ends.report_to(self), calls)

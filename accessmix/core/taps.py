@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from accessmix.core import torch_private
+from accessmix.core.compile import lasting_copy
 from accessmix.core.selectors import Pattern, site_name
 from accessmix.core.state import Clock, Log, Record, Sink, here
 from accessmix.errors import AccessError
@@ -67,6 +68,9 @@ class Tap:
     def leave(self, route: Route, output: Any) -> None:
         """A module's call has ended. For routes of the kind CALL."""
 
+    def fail(self, route: Route, error: Exception) -> None:
+        """A module's call has raised. For routes of the kind CALL."""
+
 
 class Route:
     """The sites of one kind that one tap wants from one module."""
@@ -104,17 +108,20 @@ class Route:
 
 def keep(sink: Sink, key: str, tensor: Tensor, detach: bool, to_cpu: bool, copy: bool) -> Record:
     """A record of `tensor` that later changes can't silently reach."""
-    record = Record(sink, key, tensor.detach() if detach else tensor)
-    if to_cpu and not tensor.is_cpu:
-        overlap = tensor.is_cuda and not is_dynamo_compiling()
-        record.tensor = record.tensor.to("cpu", non_blocking=overlap)
-        if overlap:
-            record.arrival = torch.cuda.current_stream(tensor.device).record_event()
-    else:
-        if not copy and not is_dynamo_compiling():
-            record.version = torch_private.version(tensor)
-        if record.version is None:  # Also where a change could not be detected.
-            record.tensor = record.tensor.clone()
+    # The record is made last: Dynamo would return its first tensor from the graph, too.
+    kept = tensor.detach() if detach else tensor
+    version = arrival = None
+    if is_dynamo_compiling():
+        kept = kept.to("cpu") if to_cpu and not kept.is_cpu else lasting_copy(kept)
+    elif to_cpu and not kept.is_cpu:
+        kept = kept.to("cpu", non_blocking=tensor.is_cuda)
+        if tensor.is_cuda:
+            arrival = torch.cuda.current_stream(tensor.device).record_event()
+    elif copy or (version := torch_private.version(tensor)) is None:
+        kept = kept.clone()  # Also where a change could not be detected.
+    record = Record(sink, key, kept)
+    if version is not None or arrival is not None:
+        record.version, record.arrival = version, arrival
     if not detach and (tensor.is_floating_point() or tensor.is_complex()):
         record.carried = True
     return record
@@ -130,9 +137,9 @@ class Keep(Tap):
         self.reduce = reduce
         self.keeps_graph = not detach
 
-    def record(self, route: Route, key: str, tensor: Tensor) -> Record:
+    def reduced(self, route: Route, key: str, tensor: Tensor) -> Tensor:
         if self.reduce is None:
-            return keep(route, key, tensor, self.detach, self.to_cpu, self.copy)
+            return tensor
         if self.detach:
             tensor = tensor.detach()
         elif self.copy and tensor.requires_grad:
@@ -143,8 +150,13 @@ class Keep(Tap):
                 f"At {route.site(key)!r}, reduce returned a {type(reduced).__name__}. "
                 "It must return one tensor."
             )
+        return reduced
+
+    def record(self, route: Route, key: str, tensor: Tensor) -> Record:
+        if self.reduce is None:
+            return keep(route, key, tensor, self.detach, self.to_cpu, self.copy)
         # Always a copy: a slice would pin the whole storage.
-        return keep(route, key, reduced, self.detach, self.to_cpu, True)
+        return keep(route, key, self.reduced(route, key, tensor), self.detach, self.to_cpu, True)
 
     def apply(self, route: Route, key: str, tensor: Tensor) -> None:
         here.state.log.write(self.record(route, key, tensor))

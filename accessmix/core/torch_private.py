@@ -101,7 +101,7 @@ def is_view(tensor: Tensor) -> bool:
 
 def convert(module: nn.Module, function: Callable[[Tensor], Tensor]) -> None:
     """Convert parameters and buffers, as `.to()` does."""
-    module._apply(function)
+    module._apply(function)  # type: ignore[no-untyped-call]
 
 
 class FollowsConversions(nn.Module):

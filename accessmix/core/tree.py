@@ -53,7 +53,7 @@ class Tree:
         return not _FUSED.isdisjoint(self.met)
 
     def _unwrap(self, module: nn.Module) -> nn.Module:
-        while (base := notable_base(type(module))) is not None:
+        while (base := notable_base(type(module))) is not None:  # type: ignore[arg-type]
             self.met.add(base)
             if base not in torch_private.WRAPPED_CHILD:
                 break

@@ -25,7 +25,9 @@ Request = tuple[Selector, list[Route]]
 _opened = itertools.count()
 
 
-def make_routes(tree: Tree, tap: Tap, selectors: Iterable[Selector]) -> tuple[list[Route], list[Request]]:
+def make_routes(
+    tree: Tree, tap: Tap, selectors: Iterable[Selector]
+) -> tuple[list[Route], list[Request]]:
     """One route for each module and kind, however many selectors or paths lead there."""
     routes: dict[tuple[int, str], Route] = {}
     requests = []

@@ -1,1 +1,12 @@
-"""Bridges to other libraries. Import the one you need; each needs its library."""
+"""Bridges to other libraries: `lightning`, `nemo` and `tensordict`. Each loads on first use."""
+
+from __future__ import annotations
+
+import importlib
+from types import ModuleType
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name not in ("lightning", "nemo", "tensordict"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")

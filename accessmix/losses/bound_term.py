@@ -15,9 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 from accessmix.collect import Found
 from accessmix.core import torch_private
 from accessmix.core.selectors import OUTPUT, REGISTERED, has_wildcard, parse_required, site_name
+from accessmix.core.taps import Tap
 from accessmix.core.tree import Tree, never_called
 from accessmix.core.wiring import make_routes
-from accessmix.core.taps import Tap
 from accessmix.errors import AccessError, nearest
 from accessmix.losses.term import GIVEN, TEACHER, Term
 
@@ -57,7 +57,12 @@ class BoundTerm(nn.Module):
     def _check_path(self, tree: Tree, path: str) -> tuple[str, ...]:
         selectors = parse_required(path)
         found = [entry for selector in selectors for entry in tree.select(selector).values()]
-        if len(found) != 1 or not found[0][0] or selectors[0].kind != OUTPUT or selectors[0].pattern:
+        if (
+            len(found) != 1
+            or not found[0][0]
+            or selectors[0].kind != OUTPUT
+            or selectors[0].pattern
+        ):
             raise AccessError(f"The head of {self.name!r} must be one module's path, not {path!r}.")
         return tuple(found[0][0].split("."))
 
@@ -68,7 +73,9 @@ class BoundTerm(nn.Module):
             if not (may_not_fire or has_wildcard(selector.pattern)):
                 for route in routes:
                     if not never_called(tree, route.path, route.module) or route.kind == REGISTERED:
-                        self._add_head(site_name(route.path, route.kind, ".".join(selector.pattern)))
+                        self._add_head(
+                            site_name(route.path, route.kind, ".".join(selector.pattern))
+                        )
 
     def _add_head(self, site: str) -> nn.Module:
         name = _head_name(site)
@@ -76,7 +83,9 @@ class BoundTerm(nn.Module):
             self.heads[name] = copy.deepcopy(self.templates[0]).train(self.training)
         return self.heads[name]
 
-    def _head_for(self, net: nn.Module, site: str, tensor: Tensor, sizing: bool) -> nn.Module | None:
+    def _head_for(
+        self, net: nn.Module, site: str, tensor: Tensor, sizing: bool
+    ) -> nn.Module | None:
         if self.head_path is not None:
             # The wrappers of compile and checkpointing pass attributes on; DDP doesn't.
             head = net.module if isinstance(net, DistributedDataParallel) else net
@@ -95,7 +104,12 @@ class BoundTerm(nn.Module):
         return self._add_head(site).to(tensor.device)
 
     def value(
-        self, net: nn.Module, own: list[Found], taught: list[Found], given: Mapping[str, Any], sizing: bool
+        self,
+        net: nn.Module,
+        own: list[Found],
+        taught: list[Found],
+        given: Mapping[str, Any],
+        sizing: bool,
     ) -> tuple[Tensor, int]:
         """The unweighted loss, and how many times the weight counts in it.
 
@@ -114,10 +128,15 @@ class BoundTerm(nn.Module):
                 inputs, sources = [], []
                 for index, entry in enumerate(term._inputs):
                     if entry.source == GIVEN:
-                        source, value = f"aux_inputs[{entry.key!r}]", self._given(site, given, entry.key)
+                        source, value = (
+                            f"aux_inputs[{entry.key!r}]",
+                            self._given(site, given, entry.key),
+                        )
                     else:
                         source, value = self._paired(found, position, call, others[index])
-                        source = f"the teacher's {source!r}" if entry.source == TEACHER else repr(source)
+                        source = (
+                            f"the teacher's {source!r}" if entry.source == TEACHER else repr(source)
+                        )
                     inputs.append(value.detach() if entry.detach else value)
                     sources.append(source)
                 value = self._one(site, tensor, head, inputs, sources)
@@ -132,7 +151,7 @@ class BoundTerm(nn.Module):
             hint = "" if is_dynamo_compiling() else nearest(key, map(str, given))
             raise AccessError(
                 f"The term {self.name!r} at {site!r} needs aux_inputs[{key!r}], which is missing."
-                f"{hint} Call model(x, aux_inputs={{{key!r}: ...}}), or make the term training_only."
+                f"{hint} Call model(x, aux_inputs={{{key!r}: ...}}), or set training_only."
             )
         return given[key]
 
@@ -152,7 +171,12 @@ class BoundTerm(nn.Module):
         return source, other[source][call if len(other[source]) > 1 else 0]
 
     def _one(
-        self, site: str, tensor: Tensor, head: nn.Module | None, inputs: list[Any], sources: list[str]
+        self,
+        site: str,
+        tensor: Tensor,
+        head: nn.Module | None,
+        inputs: list[Any],
+        sources: list[str],
     ) -> Tensor:
         term = self.term
         where = f"The term {self.name!r} at {site!r}"
@@ -176,7 +200,9 @@ class BoundTerm(nn.Module):
                 error.add_note(f"{where} raised this, on a tensor of shape {list(tensor.shape)}.")
             raise
         if not isinstance(value, Tensor) or value.numel() != 1:
-            got = f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+            got = (
+                f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+            )
             raise AccessError(
                 f"{where} must give a tensor of one number, but gave {got}. "
                 "Give it a loss that reduces, such as torch.mean."

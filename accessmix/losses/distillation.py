@@ -80,10 +80,15 @@ class AttentionTransfer:
     """
 
     def __call__(self, student: Tensor, teacher: Tensor) -> Tensor:
-        if student.dim() < 3 or (len(student), student.shape[2:]) != (len(teacher), teacher.shape[2:]):
+        if student.dim() < 3 or (len(student), student.shape[2:]) != (
+            len(teacher),
+            teacher.shape[2:],
+        ):
             need = "maps [batch, channels, *positions] that differ only in channels"
             raise mismatch(self, need, student, teacher, "Pool or resize in the term's head.")
-        first, second = (F.normalize(widen(t).square().mean(1).flatten(1)) for t in (student, teacher))
+        first, second = (
+            F.normalize(widen(t).square().mean(1).flatten(1)) for t in (student, teacher)
+        )
         return (first - second).square().mean()
 
 

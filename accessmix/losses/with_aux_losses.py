@@ -110,7 +110,7 @@ class WithAuxLosses(torch_private.FollowsConversions):
         self._is_scheduled = any(term.schedule is not None for term in read.values())
         if self._is_scheduled:
             self.register_buffer("step", torch.zeros((), dtype=torch.int64))
-        self._check_main_weight({name: 1 for name in read})
+        self._check_main_weight(dict.fromkeys(read, 1))
         tree.modules()
         if "DistributedDataParallel" in tree.met:
             self._refuse_unsynchronised_heads("DistributedDataParallel")
@@ -167,7 +167,9 @@ class WithAuxLosses(torch_private.FollowsConversions):
     ) -> tuple[Any, AuxLosses]:
         current = self._in_training if self.training else self._in_eval
         output, own, taught = self._collect(current, args, kwargs)
-        total, parts, main_weight = self._weigh(current, own, taught, {} if given is None else given)
+        total, parts, main_weight = self._weigh(
+            current, own, taught, {} if given is None else given
+        )
         if total is None:
             tensors = nested.find(output, ())
             total = torch.zeros((), device=tensors[0][2].device if tensors else None)
@@ -213,7 +215,9 @@ class WithAuxLosses(torch_private.FollowsConversions):
             term = bound.term
             value, counts[name] = bound.value(self.net, own, taught, given, sizing=False)
             parts[name] = value.detach()
-            weight = term.weight if term.schedule is None else term.weight * term.schedule(self.step)
+            weight = (
+                term.weight if term.schedule is None else term.weight * term.schedule(self.step)
+            )
             total = weight * value if total is None else total + weight * value
             if term.takes_from_main:
                 main_weight = main_weight - weight * counts[name]
