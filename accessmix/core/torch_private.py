@@ -101,7 +101,7 @@ def is_view(tensor: Tensor) -> bool:
 
 def convert(module: nn.Module, function: Callable[[Tensor], Tensor]) -> None:
     """Convert parameters and buffers, as `.to()` does."""
-    module._apply(function)  # type: ignore[no-untyped-call]
+    module._apply(function)
 
 
 class FollowsConversions(nn.Module):
@@ -113,7 +113,7 @@ class FollowsConversions(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         if recurse:
             self.on_convert(fn)
-        return super()._apply(fn, recurse)
+        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
 
 
 def checkpoint_frame_class() -> Any:

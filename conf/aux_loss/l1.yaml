@@ -1,0 +1,7 @@
+# Make activations sparse.
+l1:
+  sites: "blocks.*"
+  loss:
+    _target_: accessmix.losses.L1
+  inputs: []  # For padded batches: [mask]
+  weight: 1e-3

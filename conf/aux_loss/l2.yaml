@@ -1,0 +1,7 @@
+# Keep activations small.
+l2:
+  sites: "blocks.*"
+  loss:
+    _target_: accessmix.losses.L2
+  inputs: []  # For padded batches: [mask]
+  weight: 1e-3

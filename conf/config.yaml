@@ -1,0 +1,39 @@
+# For examples/train.py. Only the groups access, aux_loss, dump and monitor are installed.
+defaults:
+  - _self_
+  - model: mlp
+  - data: digits
+  - access: disabled
+  - aux_loss: null
+  - monitor: null
+  - dump: null
+  - experiment: null
+
+access: null
+aux_loss: null
+monitor: null  # Watches training.
+dump: null  # Written during the test.
+
+seed: 0
+batch_size: 32
+lr: 1e-3
+teacher: null  # A model that is trained first, for the terms that need one.
+registry_penalty: 0.0  # The weight of the mean square of all that the flag stores.
+compile: false  # true, or the name of a backend.
+checkpointing: false
+ckpt_path: null  # Resume from here.
+
+trainer:  # Lightning's; add any other with +trainer.name=value.
+  max_epochs: 20
+  accelerator: auto
+  devices: 1
+  strategy: auto
+  precision: 32-true
+  enable_progress_bar: true
+  enable_model_summary: false
+  num_sanity_val_steps: 0
+  log_every_n_steps: 20
+
+hydra:
+  job:
+    chdir: false

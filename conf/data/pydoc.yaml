@@ -1,0 +1,2 @@
+_target_: data.documentation
+context: 64

@@ -1,0 +1,2 @@
+_target_: data.digit_strips
+strips: 2000

@@ -1,0 +1,5 @@
+# @package _global_
+# Twelve plain layers on handwritten digits.
+defaults:
+  - override /model: mlp
+  - override /data: digits

@@ -1,0 +1,4 @@
+# @package _global_
+defaults:
+  - ctc_baseline
+  - override /aux_loss: interctc

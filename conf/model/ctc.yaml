@@ -1,0 +1,3 @@
+_target_: models.StripReader
+depth: 8
+width: 48

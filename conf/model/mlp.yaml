@@ -1,0 +1,3 @@
+_target_: models.DeepMLP
+depth: 12
+width: 64

@@ -1,0 +1,7 @@
+# Cheap enough to leave on.
+# am.monitor(model, **cfg.monitor), or MonitorCallback(**cfg.monitor).
+sites: null  # Every leaf module.
+every: 10
+history: 500
+grad: true
+raise_on_nonfinite: false

@@ -1,0 +1,114 @@
+"""Train a model with the auxiliary losses that a config declares.
+
+python examples/train.py experiment=deep_supervision
+python examples/train.py experiment=registry access=disabled
+python examples/train.py --multirun experiment=baseline,deep_supervision seed=0,1,2
+"""
+
+import contextlib
+import json
+import re
+import sys
+import warnings
+from pathlib import Path
+
+import hydra
+import lightning as L
+import torch
+from hydra.core.hydra_config import HydraConfig
+from hydra.utils import instantiate
+from lightning.pytorch.loggers import CSVLogger
+from torch.utils.data import DataLoader, default_collate
+
+import accessmix as am
+from accessmix.integrations.lightning import MonitorCallback
+
+
+class Task(L.LightningModule):
+    def __init__(self, model, cfg):
+        super().__init__()
+        self.model = model  # A WithAuxLosses: it owns the heads, so `parameters()` has them.
+        self.cfg = cfg
+        self.registered = 0
+
+    def training_step(self, batch):
+        am.configure(self.cfg.access)
+        out, aux = self.model(batch["x"], aux_inputs=batch)
+        main = self.model.net.loss(out, batch)
+        loss = aux.combine(main)
+
+        registry = am.AccessMixin.get_module_registry(self.model.net)
+        am.AccessMixin.reset_registry(self.model.net)  # This turns the flag off, too.
+        tensors = [t for names in registry.values() for calls in names.values() for t in calls]
+        self.registered = len(tensors)
+        for tensor in tensors:
+            loss = loss + self.cfg.registry_penalty * tensor.square().mean().to(loss.device)
+
+        self.log("loss", main, prog_bar=True)
+        self.log_dict({f"aux/{name}": part for name, part in aux.parts.items()})
+        return loss
+
+    def evaluate(self, name, batch):
+        score, weight = self.model.net.score(self.model.net(batch["x"]), batch)
+        self.log(name, score, batch_size=weight, prog_bar=True, sync_dist=True)
+
+    def validation_step(self, batch):
+        self.evaluate("validation", batch)
+
+    def test_step(self, batch):
+        self.evaluate("test", batch)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=self.cfg.lr)
+
+
+def fit(model, cfg, sets, folder, ckpt_path=None):
+    task = Task(model, cfg)
+    callbacks = [] if cfg.monitor is None else [MonitorCallback(module="model.net", **cfg.monitor)]
+    logger = CSVLogger(folder, name="", version="")
+    trainer = L.Trainer(**cfg.trainer, logger=logger, callbacks=callbacks)
+    train = DataLoader(sets[0], cfg.batch_size, shuffle=True, drop_last=True)
+    trainer.fit(task, train, DataLoader(sets[1], 256), ckpt_path=ckpt_path)
+    if callbacks and trainer.is_global_zero:
+        print(callbacks[0].monitor.summary())
+    return trainer, task
+
+
+@hydra.main(config_path="../conf", config_name="config", version_base="1.3")
+def main(cfg):
+    warnings.filterwarnings("ignore", ".*(does not have many workers|exists and is not empty).*")
+    folder = Path(HydraConfig.get().runtime.output_dir)
+    sets = instantiate(cfg.data)
+    L.seed_everything(cfg.seed, verbose=False)
+    net = instantiate(cfg.model)
+    net.blocks.checkpointing = cfg.checkpointing
+
+    teacher = instantiate(cfg.teacher)
+    if teacher is not None:
+        fit(am.WithAuxLosses(teacher, None), cfg, sets, folder / "teacher")
+
+    model = am.WithAuxLosses(net, cfg.aux_loss, teacher=teacher)
+    first = default_collate([sets[0][0], sets[0][1]])
+    model.materialize(first["x"], aux_inputs=first)
+    if cfg.compile:
+        model.compile(backend="inductor" if cfg.compile is True else cfg.compile, fullgraph=True)
+
+    L.seed_everything(cfg.seed, verbose=False)  # The same batches, with heads or without.
+    trainer, task = fit(model, cfg, sets, folder, cfg.ckpt_path)
+    with contextlib.nullcontext() if cfg.dump is None else am.dump(net, **cfg.dump):
+        score = trainer.test(task, DataLoader(sets[2], 256), verbose=False)[0]["test"]
+    if trainer.is_global_zero:
+        name = HydraConfig.get().runtime.choices.get("experiment") or "default"
+        result = {"name": name, "seed": cfg.seed, "metric": net.score_name, "test": score}
+        if hasattr(net, "expert_load"):
+            result["expert_load"] = net.expert_load(sets[2][:]["x"]).tolist()
+        (folder / "result.json").write_text(json.dumps(result))
+        print(f"The registry held {task.registered} tensors a step.")
+        print(f"{name}, seed {cfg.seed}: test {net.score_name} {score:.3f}")
+
+
+if __name__ == "__main__":
+    # On the command line Hydra takes only a name for a group; the empty list means none.
+    groups = r"^(access|aux_loss|monitor|dump|experiment)=null$"
+    sys.argv[1:] = [re.sub(groups, r"\1=[]", argument) for argument in sys.argv[1:]]
+    main()
