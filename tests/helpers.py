@@ -1,0 +1,154 @@
+"""A small model in two forms: one that uses the library, and a reference written by hand."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import accessmix as am
+
+ROOT = Path(__file__).parent.parent
+WIDTH = 6
+
+
+class Block(nn.Module, am.AccessMixin):
+    def __init__(self, side=False):
+        super().__init__()
+        self.up = nn.Linear(WIDTH, WIDTH)
+        self.act = nn.ReLU(inplace=True)
+        self.down = nn.Linear(WIDTH, WIDTH)
+        self.side = nn.Linear(WIDTH, WIDTH) if side else None
+
+    def forward(self, x):
+        hidden = self.register_accessible_tensor("hidden", self.act(self.up(x)).sin())
+        out = x + self.down(hidden).tanh()
+        if self.side is not None:
+            self.register_accessible_tensor("side", self.side(hidden))
+        return out
+
+
+class Net(nn.Module):
+    def __init__(self, depth=3, side=False, reentrant=None):
+        super().__init__()
+        self.embed = nn.Linear(WIDTH, WIDTH)
+        self.blocks = nn.ModuleList(Block(side) for _ in range(depth))
+        self.head = nn.Linear(WIDTH, 3)
+        self.reentrant = reentrant
+
+    def forward(self, x):
+        x = self.embed(x)
+        for block in self.blocks:
+            if self.reentrant is None:
+                x = block(x)
+            else:
+                x = checkpoint(block, x, use_reentrant=self.reentrant)
+        return self.head(x)
+
+
+def by_hand(net, x, edits=None):
+    """The output of a `Net` and all its intermediates, with no call to the library."""
+    sites = {}
+
+    def at(site, tensor):
+        if edits and site in edits:
+            tensor = edits[site](tensor)
+        sites[site] = tensor = tensor.clone()
+        if tensor.requires_grad:
+            tensor.retain_grad()
+        return tensor
+
+    def linear(layer, x):
+        return F.linear(x, layer.weight, layer.bias)
+
+    x = at("embed", linear(net.embed, x))
+    for index, block in enumerate(net.blocks):
+        path = f"blocks.{index}"
+        up = at(f"{path}.up", linear(block.up, at(f"{path}.up:input", x)))
+        hidden = at(f"{path}/hidden", at(f"{path}.act", up.relu()).sin())
+        x = at(path, x + at(f"{path}.down", linear(block.down, hidden)).tanh())
+        if block.side is not None:
+            at(f"{path}/side", linear(block.side, hidden))
+    return linear(net.head, x), sites
+
+
+def scale_gradient(factor):
+    """By hand: the same value, with its gradient multiplied."""
+    return lambda t: t.detach() + factor * (t - t.detach())
+
+
+def batch(seed=0, size=4):
+    return torch.randn(size, 2, WIDTH, generator=torch.Generator().manual_seed(seed))
+
+
+def gradients(module):
+    """Every parameter's gradient, with zeros for none."""
+    found = [torch.zeros_like(p) if p.grad is None else p.grad for p in module.parameters()]
+    return [g.full_tensor() if hasattr(g, "full_tensor") else g for g in found]
+
+
+def assert_same_gradients(module, reference, **tolerance):
+    expected = gradients(reference)
+    assert any(g.any() for g in expected)
+    assert_close(gradients(module), expected, **tolerance)
+
+
+def in_thread(function):
+    results = []
+
+    def run():
+        try:
+            results.append((function(), None))
+        except BaseException as error:
+            results.append((None, error))
+
+    thread = threading.Thread(target=run)
+    thread.start()
+    thread.join()
+    value, error = results[0]
+    if error is not None:
+        raise error
+    return value
+
+
+@contextlib.contextmanager
+def leaves_no_trace(model):
+    def footprint():
+        classes = [
+            torch.utils.checkpoint.CheckpointFunction,
+            nn.parallel.DistributedDataParallel,
+            nn.Module,
+        ]
+        return (
+            [
+                (set(vars(m)), len(m._forward_hooks), len(m._forward_pre_hooks))
+                for m in model.modules()
+            ],
+            [dict(vars(cls)) for cls in classes],
+            torch.backends.mha.get_fastpath_enabled(),
+        )
+
+    before = footprint()
+    yield
+    assert footprint() == before
+
+
+def run_python(*arguments, cwd=None, python=sys.executable, check=True, env=None):
+    done = subprocess.run(
+        [str(python), *map(str, arguments)],
+        cwd=cwd,
+        env={**os.environ, "OMP_NUM_THREADS": "1", "MPLBACKEND": "Agg", **(env or {})},
+        capture_output=True,
+        text=True,
+        timeout=540,
+        check=False,
+    )
+    assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+    return done
