@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from accessmix.core.gradients import GradientTap
 from accessmix.core.scope import Scope
 from accessmix.core.selectors import Selector, Sites, parse_required
-from accessmix.core.state import Log, Record
+from accessmix.core.state import NOTHING, Log, Record
 from accessmix.core.stopping import Stopper
 from accessmix.core.taps import Keep, Reduce, Route
 from accessmix.core.torch_private import eager_only
@@ -30,7 +30,7 @@ class _OfModel(Recording):
     _records: dict[str, list[Record]]
 
     def _sites(self) -> Mapping[str, Sequence[object]]:
-        if self._log is not None and self._log.pending is not None:
+        if self._log is not None and self._log.pending is not NOTHING:
             self._log.drain()
         return self._records
 

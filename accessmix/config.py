@@ -54,7 +54,7 @@ def get_config(guid: str | None) -> DictConfig:
 
 def get_options(guid: str | None) -> tuple[bool, bool, bool]:
     """`detach`, `convert_to_cpu` and `copy`, as the live config has them now."""
-    config = switches.configs.get(guid or DEFAULT_GUID)
+    config = here.state.switches.configs.get(guid or DEFAULT_GUID)
     if config is None:
         return False, False, True
     return _option(config, "detach"), _option(config, "convert_to_cpu"), _option(config, "copy")
@@ -83,7 +83,7 @@ class TracedConfig:
 
     @staticmethod
     def of(guid: str | None) -> TracedConfig:
-        config = switches.configs.get(guid or DEFAULT_GUID)
+        config = here.state.switches.configs.get(guid or DEFAULT_GUID)
         return TracedConfig({} if config is None else config._content)
 
     def __contains__(self, key: object) -> bool:

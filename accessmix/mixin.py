@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.jit import is_scripting  # type: ignore[attr-defined]
 
 from accessmix import config, registry
 from accessmix.core import dispatch
@@ -34,15 +35,15 @@ class AccessMixin:
     >>> am.AccessMixin.reset_registry(model)
     """
 
-    _accessmix_port = None  # A scope that asks for this layer's names sets it on the instance.
+    _accessmix_routes = None  # A scope that asks for this layer's names sets it on the instance.
     __jit_unused_properties__ = ["access_cfg"]  # noqa: RUF012 - the name and type are torch's.
 
     @no_graph_from_here
     def register_accessible_tensor(self, name: str, tensor: Tensor) -> Tensor:
         """Offer `tensor` under `name`. Go on with the result, which an open edit may replace."""
         # TorchScript doesn't compile this branch, but has to parse it.
-        if not torch.jit.is_scripting():  # type: ignore[attr-defined]  # noqa: SIM102
-            if self._accessmix_port is not None or here.state.switches.any_enabled:
+        if not is_scripting():  # noqa: SIM102
+            if self._accessmix_routes is not None or here.state.switches.any_enabled:
                 return _register(self, name, tensor)
         return tensor
 
@@ -79,7 +80,7 @@ class AccessMixin:
     @classmethod
     def is_access_enabled(cls, guid: str | None = None) -> bool:
         """Whether the flag of `guid` is on, or a scope of this thread asks for registered names."""
-        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+        if not is_scripting():
             return here.state.asks_for_names or config.is_enabled(guid)
         return False
 
@@ -97,9 +98,9 @@ def _register(owner: Any, name: str, tensor: Tensor) -> Tensor:
             f"{type(owner).__name__} called register_accessible_tensor with a "
             f"{type(name).__name__} as the name. Pass the name first, as text, then the tensor."
         )
-    port = owner._accessmix_port
-    if port is not None and port.view.routes:
-        tensor = dispatch.fire(port.view.routes, REGISTERED, tensor, name)
+    routes = owner._accessmix_routes
+    if routes is not None and routes.cell.value:
+        tensor = dispatch.fire(routes.cell.value, REGISTERED, tensor, name)
     if here.state.switches.any_enabled:
         registry.store(owner, name, tensor)
     return tensor

@@ -26,15 +26,18 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> No
     torch.library.register_fake(f"accessmix::{name}", fake, lib=_library)
 
 
-def _refuse(effect: Tensor, message: str) -> None:
-    raise AccessError(message)
+def _refuse(effect: Tensor, message: str, only_in_backward: bool) -> None:
+    if not only_in_backward or torch_private.backward_id() != -1:
+        raise AccessError(message)
 
 
 def _drain(effect: Tensor) -> None:
     here.state.log.drain()
 
 
-define("refuse(Tensor(a!) effect, str message) -> ()", _refuse, lambda effect, message: None)
+define(
+    "refuse(Tensor(a!) effect, str message, bool only_in_backward) -> ()", _refuse, lambda *_: None
+)
 define("drain(Tensor(a!) effect) -> ()", _drain, lambda effect: None)
 
 
@@ -60,7 +63,13 @@ def lasting_copy(tensor: Tensor) -> Tensor:
 
 def refuse_when_run(message: str) -> None:
     """Raise from the graph. Dynamo would turn an error raised while tracing into its own."""
-    torch.ops.accessmix.refuse(_effect, message)
+    torch.ops.accessmix.refuse(_effect, message, False)
+
+
+def refuse_in_backward(message: str) -> None:
+    """Raise if this code, compiled or not, is being recomputed."""
+    refuse = torch.ops.accessmix.refuse if torch.compiler.is_dynamo_compiling() else _refuse
+    refuse(_effect, message, True)
 
 
 def drain_when_run() -> None:

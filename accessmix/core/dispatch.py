@@ -13,7 +13,7 @@ from accessmix.core import nested, torch_private
 from accessmix.core.circumstances import admit, circumstances, traced_from_outside
 from accessmix.core.compile import refuse_when_run
 from accessmix.core.selectors import CALL, INPUT, OUTPUT, REGISTERED, glob
-from accessmix.core.state import here
+from accessmix.core.state import NOTHING, here
 from accessmix.core.taps import Route
 from accessmix.errors import AccessError
 
@@ -80,7 +80,7 @@ def fire(routes: Routes, kind: str, value: Any, name: str) -> Any:
         return torch_private.with_side_effects(_fire_in_graph, routes, kind, value, name)
     value = _fire(routes, kind, value, name, circumstances())
     log = here.state.log
-    if log.pending is not None:
+    if log.pending is not NOTHING:
         log.drain()
     if log.stops:
         log.stop_if_due()

@@ -50,7 +50,7 @@ class GradientTap(Tap):
     def apply(self, route: Route, key: str, tensor: Tensor) -> Tensor | None:
         differentiable = tensor.is_floating_point() or tensor.is_complex()
         record = Record(route, key, route.tickets.now)
-        route.tickets.now = record.tensor + 1
+        route.tickets.set(record.tensor + 1)
         if not differentiable:
             record.extra = "its dtype is not a floating-point one"
         elif not (torch.is_grad_enabled() or here.state.in_reentrant_checkpoint):

@@ -12,11 +12,11 @@ from torch import nn
 from torch.backends import mha
 
 from accessmix.core import torch_private
-from accessmix.core.port import Port
+from accessmix.core.port import PORT, Port
 from accessmix.core.selectors import REGISTERED, Selector
-from accessmix.core.state import here
+from accessmix.core.state import Cell, here
 from accessmix.core.taps import Route, Tap
-from accessmix.core.tree import PORT, Tree
+from accessmix.core.tree import NAMES, Tree
 from accessmix.core.wiring import Request, make_routes
 
 # Routes as constants: (raw path, path, kind, patterns, parameters) of each, the indices of each
@@ -38,7 +38,7 @@ def plan(model: nn.Module, selectors: list[Selector]) -> Plan:
 
 class _View:
     def __init__(self) -> None:
-        self.routes: tuple[Route, ...] = ()
+        self.cell = Cell(())
 
 
 def routes_of(
@@ -73,19 +73,20 @@ def _connect(routes: list[Route], was_fused: bool) -> list[tuple[Any, ...]]:
     for route in routes:
         attributes = route.module.__dict__
         port = attributes.get(PORT)
-        added: list[str] = []
+        new: dict[str, Any] = {}
         if port is None:
             port = Port(route.module, _View())
             new = {PORT: port, torch_private.CALL: port.call}
             if "forward" not in attributes:
                 new["forward"] = route.module.forward
-            for name, value in new.items():
-                attributes[name] = value
-            added = list(new)
-        undo.append((route.module, port, port.view.routes, added))
-        port.view.routes = (*port.view.routes, route)
         if route.kind == REGISTERED:
             here.state.asks_for_names = True
+            if NAMES not in attributes:
+                new[NAMES] = port.view
+        for name, value in new.items():
+            attributes[name] = value
+        undo.append((route.module, port, port.view.cell.value, list(new)))
+        port.view.cell.value = (*port.view.cell.value, route)
     if was_fused:
         mha.set_fastpath_enabled(False)
     return undo
@@ -93,7 +94,7 @@ def _connect(routes: list[Route], was_fused: bool) -> list[tuple[Any, ...]]:
 
 def _disconnect(undo: list[tuple[Any, ...]], asked: bool, was_fused: bool) -> None:
     for module, port, routes, added in reversed(undo):
-        port.view.routes = routes
+        port.view.cell.value = routes
         for name in added:
             if name == torch_private.CALL and port.compiled is not None:
                 module.__dict__[name] = port.compiled

@@ -7,26 +7,20 @@ and which `deepcopy` copies.
 from __future__ import annotations
 
 import copy
-import threading
 from typing import Any
 
 from torch import nn
 
 from accessmix.core import dispatch, torch_private
 from accessmix.core.dispatch import Routes
-from accessmix.core.state import ThreadState
+from accessmix.core.selectors import REGISTERED
+from accessmix.core.state import Cell, PerThread, ThreadState
 from accessmix.core.taps import Route
 from accessmix.core.torch_private import CALL, CALL_WITH_HOOKS, REPLICATE
-from accessmix.core.tree import PORT
+from accessmix.core.tree import NAMES
 from accessmix.errors import AccessError
 
-
-class _View(threading.local):
-    routes: Routes = ()
-
-
-def in_order(routes: Routes) -> Routes:
-    return tuple(sorted(routes, key=_order))
+PORT = "_accessmix_port"
 
 
 def _order(route: Route) -> tuple[int, int]:
@@ -46,7 +40,7 @@ class Port:
         run = self.compiled
         if run is None:
             run = getattr(self.module, CALL_WITH_HOOKS)
-        routes = self.view.routes
+        routes = self.view.cell.value
         if not routes:
             return run(*args, **kwargs)
         return dispatch.call(routes, run, args, kwargs)
@@ -56,9 +50,8 @@ class SharedPort(Port):
     """The port of eager code, where several scopes and threads may want the same module."""
 
     def __init__(self, module: nn.Module) -> None:
-        super().__init__(module, _View())
-        # The view's own dict for each thread, so that another thread can close a scope.
-        self.views: dict[ThreadState, dict[str, Any]] = {}
+        super().__init__(module, PerThread(()))
+        self.cells: dict[ThreadState, Cell] = {}  # So that another thread can close a scope.
         self.attributes: dict[str, Any] = {
             PORT: self,
             CALL: self.call,
@@ -111,12 +104,15 @@ def add_routes(module: nn.Module, routes: Routes, state: ThreadState) -> None:
     """Call it on the thread that `state` belongs to, with the lock held."""
     attributes = module.__dict__
     port = attributes.get(PORT)
-    if port is None or not port.views:
+    if port is None or not port.cells:
         port = SharedPort(module)
         attributes.update(port.attributes)
-    view = port.views[state] = port.view.__dict__
-    routes = view.get("routes", ()) + routes
-    view["routes"] = routes if len(routes) == 1 else in_order(routes)
+    cell = port.cells[state] = port.view.cell
+    for route in routes:
+        if route.kind == REGISTERED:
+            port.attributes[NAMES] = attributes[NAMES] = port.view
+    routes = cell.value + routes
+    cell.value = routes if len(routes) == 1 else tuple(sorted(routes, key=_order))
 
 
 def remove_routes(module: nn.Module, routes: Routes, state: ThreadState) -> None:
@@ -124,11 +120,10 @@ def remove_routes(module: nn.Module, routes: Routes, state: ThreadState) -> None
     port = module.__dict__.get(PORT)
     if port is None:
         return
-    view = port.views.get(state)
-    if view is not None:
-        present = view.get("routes", ())
-        view["routes"] = () if present == routes else tuple(r for r in present if r not in routes)
-        if not view["routes"]:
-            del port.views[state]
-    if not port.views:
+    cell = port.cells.get(state)
+    if cell is not None:
+        cell.value = () if cell.value == routes else tuple(r for r in cell.value if r not in routes)
+        if not cell.value:
+            del port.cells[state]
+    if not port.cells:
         port.remove()

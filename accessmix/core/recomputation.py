@@ -72,7 +72,7 @@ def _switch(
         if connection not in state.connections:
             connection.connect(state)
     for clock, now in times:
-        clock.now = now
+        clock.set(now)
 
 
 class _Replay:

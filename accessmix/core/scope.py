@@ -36,7 +36,7 @@ class Scope:
         """Runs once the taps are off, after an error too."""
 
     def _drain(self) -> None:
-        if self._log is not None and self._log.pending is not None:
+        if self._log is not None:
             self._log.drain()
 
     @eager_only

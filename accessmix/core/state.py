@@ -28,7 +28,7 @@ class Sink(Protocol):
 class Record:
     """One firing of a site."""
 
-    previous: Record | None = None
+    previous: Record
     delivered = False
     carried = False  # Keeps its graph, so wrappers that steer backward have to know of it.
     version: int | None = None  # Set where the tensor was not copied.
@@ -62,6 +62,11 @@ class Record:
         self.tensor = tensor
 
 
+# Ends every chain of records. None would do, but Dynamo guards on the type of what it links to.
+NOTHING = Record(None, "", None)  # type: ignore[arg-type]
+NOTHING.delivered = True
+
+
 class Stop(BaseException):
     """Ends a forward pass early. Not an `Exception`, so that a model's handlers let it through."""
 
@@ -74,7 +79,7 @@ class Log:
 
     def __init__(self, replaying: bool = False) -> None:
         self.replaying = replaying
-        self.pending: Record | None = None
+        self.pending = NOTHING
         # For each wrapper whose forward pass is under way, the records made in it so far.
         self.regions: dict[object, list[Record]] = {}
         self.stops: list[Stop] = []
@@ -87,7 +92,7 @@ class Log:
             record.previous = self.pending
             self.pending = record
             return
-        if self.pending is not None:
+        if self.pending is not NOTHING:
             self.drain()
         self._deliver(record)
 
@@ -100,13 +105,13 @@ class Log:
     def drain(self) -> None:
         """Deliver what compiled code has left."""
         with self._draining:
-            record, self.pending = self.pending, None
+            record, self.pending = self.pending, NOTHING
             newest_first = []
             # A graph that was running during the last drain links to records delivered since.
-            while record is not None and not record.delivered:
+            while not record.delivered:
                 newest_first.append(record)
                 record.delivered = True
-                record.previous, record = None, record.previous
+                record.previous, record = NOTHING, record.previous
             for record in reversed(newest_first):
                 self._deliver(record)
 
@@ -137,11 +142,33 @@ class Switches:
         self.any_enabled = any(enabled.values())
 
 
-class Clock(threading.local):
+class Cell:
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+class PerThread(threading.local):
+    """A cell for each thread. Dynamo loses a write to the `threading.local` itself."""
+
+    def __init__(self, value: Any) -> None:
+        self.cell = Cell(value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PerThread, ((),)  # Reached through a module's own `__deepcopy__`: no routes.
+
+
+class Clock:
     """A position that a tap advances. Recomputation turns it back, on whichever thread it runs."""
 
     def __init__(self, now: Any) -> None:
-        self.now = now
+        self._now = PerThread(now)
+
+    @property
+    def now(self) -> Any:
+        return self._now.cell.value
+
+    def set(self, now: Any) -> None:
+        self._now.cell.value = now
 
 
 class Connection(Protocol):
@@ -166,7 +193,9 @@ class ThreadState:
         self.switches = switches  # Recomputation puts a copy here, as of its forward pass.
         with lock:
             # The log of a thread that has ended stays until it is drained.
-            _logs[:] = [(owner, log) for owner, log in _logs if owner() or log.pending]
+            _logs[:] = [
+                (owner, log) for owner, log in _logs if owner() or log.pending is not NOTHING
+            ]
             _logs.append((weakref.ref(self), self.log))
 
 

@@ -175,5 +175,5 @@ class Turn:
 
 def take_turn(clock: Clock) -> bool:
     turn: Turn = clock.now
-    clock.now = turn.following
+    clock.set(turn.following)
     return turn.due

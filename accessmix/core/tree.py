@@ -11,7 +11,8 @@ from accessmix.core import torch_private
 from accessmix.core.selectors import REGISTERED, Segment, Selector, glob, is_class_segment
 from accessmix.errors import AccessError, nearest
 
-PORT = "_accessmix_port"  # `AccessMixin` has it as a class attribute; a scope sets it on instances.
+# None on the class `AccessMixin`. A scope that asks a layer for names sets it to the layer's routes.
+NAMES = "_accessmix_routes"
 
 Found = dict[int, tuple[str, nn.Module]]  # By id: a module may define its own equality.
 
@@ -33,7 +34,7 @@ def notable_base(cls: type) -> str | None:
 
 
 def can_register(module: nn.Module) -> bool:
-    return hasattr(type(module), PORT)
+    return hasattr(type(module), NAMES)
 
 
 class Tree:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from accessmix.errors import AccessError, check_number
 from accessmix.losses.maths import (
+    Loss,
     mismatch,
     no_autocast,
     rows,
@@ -21,8 +20,7 @@ from accessmix.losses.maths import (
 )
 
 
-@dataclass(frozen=True)
-class Hint:
+class Hint(Loss):
     """`(student - teacher)^2`, averaged over the last dimension and then over the tokens.
 
     The term's head is the regressor. Romero et al. 2015, "FitNets: Hints for Thin Deep Nets",
@@ -34,18 +32,15 @@ class Hint:
         return token_mean((student - teacher).square().mean(-1), mask)
 
 
-@dataclass(frozen=True)
-class SoftTargets:
+class SoftTargets(Loss):
     """`T^2 * KL(softmax(teacher / T) || softmax(student / T))` of logits `[..., classes]`.
 
     Summed over the classes, averaged over the tokens. Hinton et al. 2015, "Distilling the Knowledge
     in a Neural Network", arXiv:1503.02531.
     """
 
-    temperature: float = 1.0
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "temperature", check_number(self.temperature, "temperature"))
+    def __init__(self, temperature: float = 1.0) -> None:
+        self.temperature = check_number(temperature, "temperature")
         if self.temperature <= 0:
             raise AccessError(f"temperature must be above 0, not {self.temperature}.")
 
@@ -58,8 +53,7 @@ class SoftTargets:
         return token_mean((log_p.exp() * log_ratio).sum(-1), mask) * self.temperature**2
 
 
-@dataclass(frozen=True)
-class Cosine:
+class Cosine(Loss):
     """`1 - cos(student, teacher)` along the last dimension, averaged over the tokens.
 
     Sanh et al. 2019, "DistilBERT, a distilled version of BERT", arXiv:1910.01108.
@@ -70,8 +64,7 @@ class Cosine:
         return token_mean(1 - F.cosine_similarity(student, teacher, dim=-1), mask)
 
 
-@dataclass(frozen=True)
-class AttentionTransfer:
+class AttentionTransfer(Loss):
     """`(Q(student) - Q(teacher))^2` of feature maps `[batch, channels, *positions]`.
 
     `Q` is the mean square over the channels, flattened and scaled to unit length, so the channel
@@ -92,8 +85,7 @@ class AttentionTransfer:
         return (first - second).square().mean()
 
 
-@dataclass(frozen=True)
-class SimilarityPreserving:
+class SimilarityPreserving(Loss):
     """`||G(student) - G(teacher)||_F^2 / batch^2` of tensors `[batch, ...]`.
 
     `G` holds the dot products between the batch's flattened samples, each row scaled to unit
@@ -112,8 +104,7 @@ class SimilarityPreserving:
         return difference.square().sum() / token_count(difference[:, 0], samples) ** 2
 
 
-@dataclass(frozen=True)
-class LinearCKA:
+class LinearCKA(Loss):
     """`1 - ||X^T Y||_F^2 / (||X^T X||_F ||Y^T Y||_F)` of tensors `[..., features]`.
 
     `X` and `Y` have a row for each token and centred columns; their widths may differ. The loss is
@@ -127,7 +118,7 @@ class LinearCKA:
             raise mismatch(self, need, student, teacher, "Put the features last, or flatten them.")
         with no_autocast(student):
             x, y = self._centred(student, mask), self._centred(teacher, mask)
-            x, y = x.to(torch.result_type(x, y)), y.to(torch.result_type(x, y))
+            y = y.to(x.dtype)
             cross = (x.T @ y).square().sum()
             scale = (x.T @ x).square().sum() * (y.T @ y).square().sum()
         flat = scale == 0

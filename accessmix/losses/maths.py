@@ -11,6 +11,14 @@ from torch import Tensor
 from accessmix.errors import AccessError
 
 
+class Loss:
+    """Not a dataclass, which Hydra's `instantiate` would turn back into a config node."""
+
+    def __repr__(self) -> str:
+        options = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({options})"
+
+
 def widen(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from torch import Tensor
 
-from accessmix.losses.maths import token_mean, tokens
+from accessmix.losses.maths import Loss, token_mean, tokens
 
 
-@dataclass(frozen=True)
-class L1:
+class L1(Loss):
     """`|x|`, averaged over the last dimension and then over the tokens.
 
     Glorot et al. 2011, "Deep Sparse Rectifier Neural Networks".
@@ -20,8 +17,7 @@ class L1:
         return token_mean(tokens(self, activations, mask).abs().mean(-1), mask)
 
 
-@dataclass(frozen=True)
-class L2:
+class L2(Loss):
     """`x^2`, averaged over the last dimension and then over the tokens.
 
     Merity et al. 2017, "Revisiting Activation Regularization for Language RNNs", arXiv:1708.01009.

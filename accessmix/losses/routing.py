@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
 from accessmix.errors import AccessError, check_count
-from accessmix.losses.maths import rows, token_count, token_mean, tokens
+from accessmix.losses.maths import Loss, rows, token_count, token_mean, tokens
 
 
-@dataclass(frozen=True)
-class LoadBalance:
+class LoadBalance(Loss):
     """`experts * sum over e of f_e * P_e`, which is 1.0 for even routing.
 
     `f_e` is the fraction of all `top_k * tokens` assignments that go to expert `e`, so the
@@ -20,10 +17,8 @@ class LoadBalance:
     the tokens. Fedus et al. 2022, "Switch Transformers", arXiv:2101.03961.
     """
 
-    top_k: int
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "top_k", check_count(self.top_k, "top_k", least=1))
+    def __init__(self, top_k: int) -> None:
+        self.top_k = check_count(top_k, "top_k", least=1)
 
     def __call__(self, logits: Tensor, mask: Tensor | None = None) -> Tensor:
         experts = logits.shape[-1]
@@ -39,8 +34,7 @@ class LoadBalance:
         return experts * (fractions * probabilities).sum()
 
 
-@dataclass(frozen=True)
-class RouterZ:
+class RouterZ(Loss):
     """`logsumexp(logits)^2`, averaged over the tokens.
 
     Zoph et al. 2022, "ST-MoE: Designing Stable and Transferable Sparse Expert Models",

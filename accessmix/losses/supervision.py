@@ -2,35 +2,30 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from accessmix.errors import AccessError, check_count, check_flag, check_number
 from accessmix.losses import ctc_operator  # noqa: F401 - defines the operator.
-from accessmix.losses.maths import check_mask, mismatch, token_mean, tokens, widen
+from accessmix.losses.maths import Loss, check_mask, mismatch, token_mean, tokens, widen
 
 
-@dataclass(frozen=True)
-class DeepSupervision:
+class DeepSupervision(Loss):
     """Cross-entropy of a head's logits `[..., classes]` against class indices `[...]`.
 
     `-log softmax(logits)[target]`, averaged over the positions that are in the mask and whose
     target is not `ignore_index`. Lee et al. 2015, "Deeply-Supervised Nets", arXiv:1409.5185.
     """
 
-    label_smoothing: float = 0.0
-    ignore_index: int = -100
-
-    def __post_init__(self) -> None:
-        smoothing = check_number(self.label_smoothing, "label_smoothing")
+    def __init__(self, label_smoothing: float = 0.0, ignore_index: int = -100) -> None:
+        smoothing = check_number(label_smoothing, "label_smoothing")
         if not 0 <= smoothing <= 1:
             raise AccessError(f"label_smoothing must be between 0 and 1, not {smoothing}.")
-        object.__setattr__(self, "label_smoothing", smoothing)
-        if not isinstance(self.ignore_index, int):
-            raise AccessError(f"ignore_index must be a whole number, not {self.ignore_index!r}.")
+        self.label_smoothing = smoothing
+        if not isinstance(ignore_index, int):
+            raise AccessError(f"ignore_index must be a whole number, not {ignore_index!r}.")
+        self.ignore_index = ignore_index
 
     def __call__(self, logits: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
         if target.shape != logits.shape[:-1]:
@@ -51,8 +46,7 @@ class DeepSupervision:
         return token_mean(values, counted.reshape(-1))
 
 
-@dataclass(frozen=True)
-class InterCTC:
+class InterCTC(Loss):
     """CTC of a decoder's scores `[batch, time, classes]` against targets `[batch, length]`.
 
     `-log P(target | softmax(scores))` for each sequence, divided by its target's length (at least
@@ -65,14 +59,10 @@ class InterCTC:
     arXiv:2102.03216.
     """
 
-    blank: int = 0
-    per_token: bool = True
-    zero_infinity: bool = True
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "blank", check_count(self.blank, "blank"))
-        check_flag(self.per_token, "per_token")
-        check_flag(self.zero_infinity, "zero_infinity")
+    def __init__(self, blank: int = 0, per_token: bool = True, zero_infinity: bool = True) -> None:
+        self.blank = check_count(blank, "blank")
+        self.per_token = check_flag(per_token, "per_token")
+        self.zero_infinity = check_flag(zero_infinity, "zero_infinity")
 
     def __call__(
         self,

@@ -11,9 +11,8 @@ from torch.compiler import is_dynamo_compiling
 
 from accessmix.collect import Collector, Found, opens_a_scope
 from accessmix.core import nested, sharding, torch_private
-from accessmix.core.compile import refuse_when_run
+from accessmix.core.compile import refuse_in_backward, refuse_when_run
 from accessmix.core.selectors import Selector
-from accessmix.core.state import here
 from accessmix.core.tree import Tree
 from accessmix.errors import AccessError, check_count, check_number
 from accessmix.losses.bound_term import BoundTerm
@@ -202,8 +201,8 @@ class WithAuxLosses(torch_private.FollowsConversions):
     ) -> tuple[Tensor | None, dict[str, Tensor], float | Tensor]:
         if not isinstance(given, (dict, Mapping)):
             raise AccessError("aux_inputs must be a dict, such as {'target': y}.")
-        if self._is_scheduled and here.state.log.replaying:
-            raise AccessError(
+        if self._is_scheduled and self.training:
+            refuse_in_backward(
                 "A WithAuxLosses with a schedule is being recomputed, at a later step than its "
                 "forward pass. Checkpoint the blocks of the model, not the wrapper."
             )

@@ -35,7 +35,7 @@ class Passes(Tap):
             if is_dynamo_compiling():
                 drain_when_run()
             if self.clock is not None:
-                self.clock.now = self.clock.now.following
+                self.clock.set(self.clock.now.following)
             here.state.log.write(Record(route, BEGIN, None))
 
     def leave(self, route: Route, output: Any) -> None:

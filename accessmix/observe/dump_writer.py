@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import shutil
 import threading
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from accessmix.core.state import Record
 from accessmix.errors import AccessError
 from accessmix.observe import dump_format
 
-MAX_IN_FLIGHT = 256 * 2**20
+MAX_IN_FLIGHT = 128 * 2**20  # With the allocator's slack, memory grows by less than 256 MiB.
 SHARD_BYTES = 32 * 2**20
 SHARD_SECONDS = 5.0  # A slow run that is killed loses no more than this.
 _RECORD_BYTES = 2048  # Counted for each tensor on top of its data, so that tiny ones are bounded.
@@ -159,6 +160,7 @@ class Writer:
         if tensors:
             path = self._folder / f"{self._name}-{len(self._shards):06d}.safetensors"
             dump_format.write_shard(path, [(site, record.read(site)) for site, record in tensors])
+            shutil.copymode(self._folder / f"{self._name}.json", path)  # safetensors ignores umask.
             self._shards.append({"file": path.name, "bytes": path.stat().st_size})
             self._written += count
             tensors.clear()

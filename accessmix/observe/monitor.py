@@ -132,12 +132,12 @@ class Monitor(Scope):
         """For a trainer that knows when a step begins and ends, whichever modules it calls."""
         self._drain()
         self._begin_step()
-        self._clock.now = self._clock.now.following
+        self._clock.set(self._clock.now.following)
 
     def _end_batch(self) -> bool:
         """Measure nothing until the next step. Returns whether this one was measured."""
         turn: Turn = self._clock.now
-        self._clock.now = Turn(False, turn.following)
+        self._clock.set(Turn(False, turn.following))
         return turn.due
 
     def deliver(self, site: str, record: Record) -> None:
