@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from accessmix.core.gradients import GradientTap
 from accessmix.core.scope import Scope
 from accessmix.core.selectors import Selector, Sites, parse_required
-from accessmix.core.state import NOTHING, Log, Record
+from accessmix.core.state import NOTHING, Log, Record, here
 from accessmix.core.stopping import Stopper
 from accessmix.core.taps import Keep, Reduce, Route
 from accessmix.core.torch_private import eager_only
@@ -27,6 +27,7 @@ class _OfModel(Recording):
 
     _model: nn.Module
     _log: Log | None = None
+    _stopper: Stopper | None = None
     _records: dict[str, list[Record]]
 
     def _sites(self) -> Mapping[str, Sequence[object]]:
@@ -60,8 +61,9 @@ class Gradients(_OfModel):
         self._arrived: dict[tuple[int, str], Record] = {}  # By ticket and key.
 
     def deliver(self, site: str, record: Record) -> None:
-        record.tensor = int(record.tensor)
-        self._records.setdefault(site, []).append(record)
+        if self._stopper is None or not self._stopper.done:
+            record.tensor = int(record.tensor)
+            self._records.setdefault(site, []).append(record)
 
     def arrive(self, route: Route, key: str, ticket: int, gradient: Tensor) -> None:
         new = self._keep.record(route, key, gradient)
@@ -124,7 +126,6 @@ class Capture(Scope, _OfModel):
         detach, to_cpu, _, reduce = keep
         self._gradients = Gradients(model, Keep(detach, to_cpu, True, reduce)) if grad else None
         self._stops = stop
-        self._stopper: Stopper | None = None
         self._in_with = False
 
     @property
@@ -132,26 +133,24 @@ class Capture(Scope, _OfModel):
         """The gradients, summed over backward passes as `.grad` is."""
         if self._gradients is None:
             raise AccessError("This capture keeps no gradients. Pass grad=True to capture.")
-        self._gradients._log = self._log
         return self._gradients
 
     def _wire(self, wiring: Wiring) -> list[Request]:
         if self._stops and not self._in_with:
             raise AccessError("stop=True needs a `with` statement, as it ends that block.")
         requests = wiring.add(Keep(*self._keep).report_to(self), self._selectors)
+        self._stopper = Stopper(wiring, requests) if self._stops else None
         if self._gradients is not None:
             wiring.add(_KeepGradient(self._gradients), self._selectors)
-        self._stopper = Stopper(wiring, requests) if self._stops else None
+            self._gradients._log, self._gradients._stopper = here.state.log, self._stopper
         return requests
 
     def deliver(self, site: str, record: Record) -> None:
-        records = self._records.get(site)
-        if records is None:
-            self._records[site] = [record]
-        else:
-            records.append(record)
         if self._stopper is not None:
+            if self._stopper.done:  # A pass that can't be cut runs on, and adds nothing.
+                return
             self._stopper.deliver(site, record)
+        self._records.setdefault(site, []).append(record)
 
     def _finish(self) -> None:
         self._in_with = False

@@ -41,9 +41,10 @@ class _KeepInTrace(Keep):
 
 
 class _OneCall(Scope):
-    def __init__(self, collector: Collector) -> None:
+    def __init__(self, collector: Collector, stop: bool) -> None:
         super().__init__(collector.model, strict=False)
         self.collector = collector
+        self.stop = stop
         self.records: list[Record] = []
         self.stopper: Stopper | None = None
 
@@ -51,7 +52,7 @@ class _OneCall(Scope):
         tap = Keep(self.collector.detach, False, True, self.collector.reduce)
         tap.pausable = False
         self.requests = wiring.add(tap.report_to(self), self.collector.selectors)
-        if self.collector.stop:
+        if self.stop:
             self.stopper = Stopper(wiring, self.requests, pausable=False)
         return []
 
@@ -79,14 +80,12 @@ class Collector:
         selectors: list[Selector],
         detach: bool = False,
         reduce: Reduce | None = None,
-        stop: bool = False,
     ) -> None:
         self.place = place
         self.name = name
         self.selectors = selectors
         self.detach = detach
         self.reduce = reduce
-        self.stop = stop
         self.__setstate__({})
         tree = Tree(self.model)
         for selector in selectors:
@@ -104,12 +103,20 @@ class Collector:
         _collectors[self.number] = self
 
     def __call__(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], stop: bool = False
     ) -> tuple[Any, Fired, list[Found]]:
-        """The output, all that fired in order, and what each selector found."""
-        run = self._run_in_trace if is_dynamo_compiling() else self._run
-        output, fired, requests = run(args, kwargs)
-        return output, fired, self._group(fired, requests)
+        """The output, all that fired in order, and what each selector found.
+
+        With `stop`, only each site's first call is wanted, and there may be no output.
+        """
+        if is_dynamo_compiling():  # The compiler drops the layers that nothing needs.
+            output, fired, requests = self._run_in_trace(args, kwargs)
+        else:
+            output, fired, requests = self._run(args, kwargs, stop)
+        groups = self._group(fired, requests)
+        if stop:
+            groups = [{site: calls[:1] for site, calls in group.items()} for group in groups]
+        return output, fired, groups
 
     def _run_in_trace(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -123,22 +130,22 @@ class Collector:
         return output, tap.fired, requests
 
     def _run(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], stop: bool
     ) -> tuple[Any, Fired, list[Request]]:
-        scope = self._new_scope()
+        scope = self._new_scope(stop)
         output = None
         with scope:
             try:
                 output = _call(self.model, args, kwargs)
-            except Stop as stop:
-                if scope.stopper is None or stop is not scope.stopper.stop:
+            except Stop as signal:
+                if scope.stopper is None or signal is not scope.stopper.stop:
                     raise
-                stop.__traceback__ = None  # Its frames hold the activations.
+                signal.__traceback__ = None  # Its frames hold the activations.
         return output, _fired(scope), scope.requests
 
     @torch_private.eager_only
-    def _new_scope(self) -> _OneCall:
-        return _OneCall(self)
+    def _new_scope(self, stop: bool) -> _OneCall:
+        return _OneCall(self, stop)
 
     @torch_private.no_graph_from_here
     def _group(self, fired: Fired, requests: list[Request]) -> list[Found]:

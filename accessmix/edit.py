@@ -30,6 +30,7 @@ class _Edit(Tap):
     def __init__(self, change: Change, first_turn: Turn | None) -> None:
         self.change = change
         self.first_turn = first_turn
+        self.always = first_turn is None  # Traced code that saw `first_turn` would guard on it.
         self.must_replay = torch.is_grad_enabled()
 
     def prepare(self, route: Route) -> list[Clock]:
@@ -41,7 +42,7 @@ class _Edit(Tap):
         return clocks + list(route.turns.values())
 
     def is_due(self, route: Route, key: str) -> bool:
-        return self.first_turn is None or take_turn(route.turns[key])
+        return self.always or take_turn(route.turns[key])
 
     def apply(self, route: Route, key: str, tensor: Tensor) -> Tensor | None:
         if route.kind == REGISTERED and is_discarded():

@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from accessmix import config
 from accessmix.core import torch_private
 from accessmix.core.circumstances import ORDINARY, admit, circumstances, traced_from_outside
-from accessmix.core.compile import refuse_when_run
+from accessmix.core.compile import refuse
 from accessmix.core.dispatch import not_a_tensor
 from accessmix.core.state import Log, Record, all_logs, here
 from accessmix.core.taps import keep
@@ -63,10 +63,7 @@ def store(owner: object, name: str, tensor: Tensor) -> None:
         return
     traced = is_dynamo_compiling()
     if not isinstance(tensor, Tensor):
-        error = not_a_tensor(f"{type(owner).__name__}/{name}", tensor)
-        if not traced:
-            raise error
-        refuse_when_run(error.args[0])
+        refuse(not_a_tensor(f"{type(owner).__name__}/{name}", tensor).args[0])
         return
     detach, to_cpu, copy = config.get_options(guid)
     if traced:

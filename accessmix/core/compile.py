@@ -61,15 +61,10 @@ def lasting_copy(tensor: Tensor) -> Tensor:
     return copy
 
 
-def refuse_when_run(message: str) -> None:
-    """Raise from the graph. Dynamo would turn an error raised while tracing into its own."""
-    torch.ops.accessmix.refuse(_effect, message, False)
-
-
-def refuse_in_backward(message: str) -> None:
-    """Raise if this code, compiled or not, is being recomputed."""
-    refuse = torch.ops.accessmix.refuse if torch.compiler.is_dynamo_compiling() else _refuse
-    refuse(_effect, message, True)
+def refuse(message: str, only_in_backward: bool = False) -> None:
+    """Raise; in traced code, when the graph runs. Dynamo would turn our error into its own."""
+    run = torch.ops.accessmix.refuse if torch.compiler.is_dynamo_compiling() else _refuse
+    run(_effect, message, only_in_backward)
 
 
 def drain_when_run() -> None:

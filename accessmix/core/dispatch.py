@@ -11,10 +11,11 @@ from torch.compiler import is_dynamo_compiling
 
 from accessmix.core import nested, torch_private
 from accessmix.core.circumstances import admit, circumstances, traced_from_outside
-from accessmix.core.compile import refuse_when_run
+from accessmix.core.compile import refuse
 from accessmix.core.selectors import CALL, INPUT, OUTPUT, REGISTERED, glob
+from accessmix.core.stand_in import StandIn
 from accessmix.core.state import NOTHING, here
-from accessmix.core.taps import Route
+from accessmix.core.taps import EDIT, Route
 from accessmix.errors import AccessError
 
 Routes = tuple[Route, ...]
@@ -27,50 +28,37 @@ def call(
     """Call a module, with the taps on its inputs before and those on its output after."""
     for route in routes:
         if route.kind in (INPUT, CALL):
-            new_args, new_kwargs, swaps = _enter(routes, route.parameters, args, kwargs)
+            args, kwargs, stand_ins = _enter(routes, route, args, kwargs)
             try:
-                output = run(*new_args, **new_kwargs)
+                output = run(*args, **kwargs)
             except Exception as error:
                 for followed in routes:
                     if followed.kind == CALL:
                         followed.tap.fail(followed, error)
                 raise
-            if swaps:
-                _write_back(swaps)
+            for stand_in in stand_ins:
+                stand_in.settle()
             return fire(routes, OUTPUT, output, "")
     return fire(routes, OUTPUT, run(*args, **kwargs), "")
 
 
 @torch_private.no_graph_from_here
 def _enter(
-    routes: Routes,
-    parameters: tuple[tuple[str, ...], tuple[str, ...]],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> tuple[tuple[Any, ...], dict[str, Any], list[tuple[Tensor, Tensor, int | None]]]:
-    positional, declared = parameters
+    routes: Routes, route: Route, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any], list[StandIn]]:
+    positional, declared = route.parameters
     names = [positional[i] if i < len(positional) else str(i) for i in range(len(args))]
     inputs = {name: args[i] for i, name in enumerate(names)}
     # In the order of the signature, so that the first tensor doesn't depend on the call.
     inputs.update({name: kwargs[name] for name in declared if name in kwargs})
     inputs.update(kwargs)
-    tapped = fire(routes, INPUT, inputs, "")
-    swaps = []
-    if not is_dynamo_compiling():
-        if tapped is inputs:
-            return args, kwargs, []
-        for old, new in zip(nested.leaves(inputs), nested.leaves(tapped), strict=True):
-            if new[2] is not old[2]:
-                swaps.append((old[2], new[2], torch_private.version(new[2])))
-    return tuple([tapped[name] for name in names]), {name: tapped[name] for name in kwargs}, swaps
-
-
-@torch_private.no_graph_from_here
-def _write_back(swaps: list[tuple[Tensor, Tensor, int | None]]) -> None:
-    """The caller of an in-place module expects its own tensor to change, not a tap's copy."""
-    for original, passed, version in swaps:
-        if torch_private.version(passed) != version:
-            original.copy_(passed)
+    tapped = fire(routes, INPUT, dict(inputs), "")
+    stand_ins = []
+    for name, value in inputs.items():
+        if tapped[name] is not value:
+            stand_ins.append(StandIn(route, name, value, tapped[name]))
+            tapped[name] = stand_ins[-1].value
+    return tuple([tapped[name] for name in names]), {n: tapped[n] for n in kwargs}, stand_ins
 
 
 @torch_private.no_graph_from_here
@@ -95,7 +83,7 @@ def _fire_in_graph(routes: Routes, kind: str, value: Any, name: str) -> Any:
     try:
         return _fire(routes, kind, value, name, None)
     except AccessError as error:
-        refuse_when_run(error.args[0])
+        refuse(error.args[0])
         return value
 
 
@@ -124,7 +112,10 @@ def _fire(routes: Routes, kind: str, value: Any, name: str, now: tuple[Any, ...]
             for key, address, tensor in found:
                 replacement = tap.apply(route, key, tensor)
                 if replacement is not None:
-                    value = nested.replace(value, address, replacement)
+                    # A gradient's node changes no value, so an output's list or dict, which the
+                    # caller may hold too, can stay the same object.
+                    same = kind == OUTPUT and tap.rank != EDIT and tensor.requires_grad
+                    value = nested.replace(value, address, replacement, same)
     return value
 
 

@@ -34,6 +34,7 @@ class GradientTap(Tap):
     """Its inbox gets a record for each call: the ticket, and in `extra` why none can arrive."""
 
     rank = OBSERVE_GRADIENT
+    prefers_hook = False  # Where it can, observe an output's own tensor and pass on no other.
     unfreezes = True  # Make a gradient flow where nothing before the site requires one.
 
     def on_gradient(self, route: Route, key: str, ticket: int, gradient: Tensor) -> Tensor | None:
@@ -65,6 +66,9 @@ class GradientTap(Tap):
             self._hook(route, key, record.tensor, tensor)
             return None
         if not is_dynamo_compiling():
+            if self.prefers_hook and route.kind != INPUT and _can_hook(tensor):
+                self._hook(route, key, record.tensor, tensor)
+                return None
             # A module may change its input in place, which has to be told from the caller's tensor.
             passed = tensor.clone() if route.kind == INPUT else tensor
             return _Node.apply(passed, _anchor, route, key, int(record.tensor))  # type: ignore[no-any-return,no-untyped-call]
@@ -79,7 +83,7 @@ class GradientTap(Tap):
         return _TracedNode.apply(tensor, _anchor, record.tensor, key)  # type: ignore[no-any-return,no-untyped-call]
 
     def _hook(self, route: Route, key: str, ticket: Tensor, tensor: Tensor) -> None:
-        """Observe the layer's own tensor, as it won't go on with ours."""
+        """Observe the model's own tensor."""
         if self.rank != OBSERVE_GRADIENT or is_dynamo_compiling() or tensor.grad_fn is None:
             raise discarded_error(route.site(key), "its gradient can't be reached")
         # A view that is changed in place takes part of its gradient by another way.
@@ -92,6 +96,11 @@ class GradientTap(Tap):
             _arrive(route, key, int(ticket), gradient)
 
         tensor.register_hook(hook)
+
+
+def _can_hook(tensor: Tensor) -> bool:
+    """A leaf's hook would outlive the pass, and an in-place operation bypasses a view's."""
+    return tensor.grad_fn is not None and not torch_private.is_view(tensor)
 
 
 @torch_private.no_graph_from_here

@@ -71,30 +71,47 @@ def find(value: Any, pattern: Pattern) -> list[Leaf]:
     return [leaf for name, address, child in reached for leaf in take(child, name, address)]
 
 
-def replace(value: Any, address: Address, tensor: Tensor) -> Any:
-    """A copy of `value`, of the same types, with `tensor` at `address`."""
+def nodes(value: Any) -> list[Any]:
+    """`value` and everything in it, tensor or not."""
+    found = [value]
+    if not isinstance(value, Tensor):
+        for _, _, child in _children(value):
+            found.extend(nodes(child))
+    return found
+
+
+def replace(value: Any, address: Address, tensor: Tensor, in_place: bool = False) -> Any:
+    """`value` with `tensor` at `address`, and the same types. `in_place` spares lists and dicts."""
     if not address:
         return tensor
     key = address[0]
     if isinstance(value, tuple):
         items = list(value)
-        items[key] = replace(items[key], address[1:], tensor)
+        items[key] = replace(items[key], address[1:], tensor, in_place)
         make = getattr(type(value), "_make", type(value))
         return make(items)
-    is_dataclass = hasattr(type(value), "__dataclass_fields__")
-    is_indexed = isinstance(value, (list, dict, Mapping))
-    child = replace(value[key] if is_indexed else getattr(value, key), address[1:], tensor)
-    if is_dataclass and is_dynamo_compiling():
-        return dataclasses.replace(value, **{key: child})
-    if not is_indexed:
+    if not isinstance(value, (list, dict, Mapping)):
         # Not `dataclasses.replace`, which would run `__post_init__` a second time.
-        value = copy.copy(value)
-        object.__setattr__(value, key, child)
-        return value
-    # OrderedDict.copy() would pass a dataclass's items to its first field.
-    value = copy.copy(value) if is_dataclass or not _copies_itself(value) else value.copy()
+        child = replace(getattr(value, key), address[1:], tensor, in_place)
+        twin = _copy_of_dataclass(value)
+        object.__setattr__(twin, key, child)
+        return twin
+    child = replace(value[key], address[1:], tensor, in_place)
+    if hasattr(type(value), "__dataclass_fields__"):  # A ModelOutput, which is a dict too.
+        return dataclasses.replace(value, **{key: child})  # type: ignore[type-var]
+    if not in_place:
+        value = value.copy() if _copies_itself(value) else copy.copy(value)  # type: ignore[union-attr]
     value[key] = child
     return value
+
+
+def _copy_of_dataclass(value: Any) -> Any:
+    if not is_dynamo_compiling():
+        return copy.copy(value)
+    twin = object.__new__(type(value))
+    for name, _, child in _children(value):
+        object.__setattr__(twin, name, child)
+    return twin
 
 
 def _copies_itself(value: Any) -> bool:

@@ -212,10 +212,10 @@ def all_logs() -> list[Log]:
 
 
 class Hold:
-    """A change to torch that lasts while anything holds it. `apply` returns its own undoing."""
+    """A change to torch that lasts while anything holds it. `change` returns its own undoing."""
 
-    def __init__(self, apply: Callable[[], Callable[[], None]]) -> None:
-        self._apply = apply
+    def __init__(self, change: Callable[[], Callable[[], None]]) -> None:
+        self._change = change
         self._undo: Callable[[], None] | None = None
         self._holders: set[object] = set()
 
@@ -223,7 +223,7 @@ class Hold:
         with lock:
             self._holders.add(holder)
             if self._undo is None:
-                self._undo = self._apply()
+                self._undo = self._change()
 
     def release(self, holder: object) -> None:
         with lock:

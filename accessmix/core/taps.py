@@ -127,6 +127,18 @@ def keep(sink: Sink, key: str, tensor: Tensor, detach: bool, to_cpu: bool, copy:
     return record
 
 
+def look_at(function: Callable[[Tensor], Any], tensor: Tensor, route: Route, key: str) -> Any:
+    """Call an observer's function, which must not change the model's tensor."""
+    version = torch_private.version(tensor)
+    result = function(tensor.clone() if version is None else tensor)
+    if torch_private.version(tensor) != version:
+        raise AccessError(
+            f"At {route.site(key)!r}, a reduce or a statistic changed the model's tensor in place. "
+            "Use operations that return a new tensor; to change the model's, use am.edit."
+        )
+    return result
+
+
 class Keep(Tap):
     """Records the value at a site."""
 
@@ -144,7 +156,7 @@ class Keep(Tap):
             tensor = tensor.detach()
         elif self.copy and tensor.requires_grad:
             tensor = tensor.clone()  # `reduce` may save it for backward.
-        reduced = self.reduce(tensor)
+        reduced = look_at(self.reduce, tensor, route, key)
         if not isinstance(reduced, Tensor):
             raise AccessError(
                 f"At {route.site(key)!r}, reduce returned a {type(reduced).__name__}. "
@@ -170,7 +182,8 @@ class Turn:
 
     def __init__(self, due: bool, following: Turn | None = None) -> None:
         self.due = due
-        self.following = following or self
+        # With none, the same for ever: two links, as Dynamo guards on one that is its own next.
+        self.following = following or Turn(due, self)
 
 
 def take_turn(clock: Clock) -> bool:

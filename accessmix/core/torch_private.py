@@ -92,6 +92,8 @@ def is_replica(module: object) -> bool:
 
 def version(tensor: Tensor) -> int | None:
     """A number that each in-place change raises, or None where torch doesn't count them."""
+    if torch.compiler.is_dynamo_compiling():
+        return _traced_version()
     return None if tensor.is_inference() else tensor._version
 
 
@@ -182,18 +184,35 @@ def with_side_effects(function: Callable[..., Any], *args: Any) -> Any:
     return function(*args)  # Dynamo refuses this inside a checkpoint, and only there.
 
 
+def _traced_frame() -> Any:
+    translator = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator
+    return translator.current_tx().output.current_tx
+
+
 def traced_stack() -> list[tuple[CodeType, int]] | None:
     """Code and offset of each call that Dynamo is inside, innermost first; None if unknown."""
     try:
-        translator = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator
-        frame = translator.current_tx().output.current_tx
-        stack = []
+        frame, stack = _traced_frame(), []
         while frame is not None:
             stack.append((frame.f_code, frame.current_instruction.offset))
             frame = frame.parent
     except (KeyError, AttributeError):
         return None
     return stack
+
+
+@run_while_tracing
+def _traced_version() -> int | None:
+    """The version of the stand-in for the caller's `tensor`."""
+    try:
+        variable = _traced_frame().symbolic_locals["tensor"]
+        return version(variable.as_proxy().node.meta["example_value"])
+    except (KeyError, AttributeError):
+        warnings.warn(
+            str(missing("Dynamo's InstructionTranslator", "Detecting an in-place change")),
+            stacklevel=1,
+        )
+        return None
 
 
 def dynamo_is_loaded() -> bool:

@@ -11,7 +11,7 @@ from accessmix.core import torch_private
 from accessmix.core.selectors import REGISTERED, Segment, Selector, glob, is_class_segment
 from accessmix.errors import AccessError, nearest
 
-# None on the class `AccessMixin`. A scope that asks a layer for names sets it to the layer's routes.
+# None on the class `AccessMixin`. A scope that asks a layer for names sets it to the routes.
 NAMES = "_accessmix_routes"
 
 Found = dict[int, tuple[str, nn.Module]]  # By id: a module may define its own equality.

@@ -36,6 +36,7 @@ class BoundTerm(nn.Module):
     def __init__(self, name: str, term: Term, net: nn.Module) -> None:
         super().__init__()
         self.name = name
+        self.training = net.training
         self.term = copy.copy(term)
         tree = Tree(net)
         paths = {id(module): path for path, module in tree.modules().values()}
@@ -80,12 +81,10 @@ class BoundTerm(nn.Module):
     def _add_head(self, site: str) -> nn.Module:
         name = _head_name(site)
         if name not in self.heads:
-            self.heads[name] = copy.deepcopy(self.templates[0]).train(self.training)
+            self.heads[name] = copy.deepcopy(self.templates[0])
         return self.heads[name]
 
-    def _head_for(
-        self, net: nn.Module, site: str, tensor: Tensor, sizing: bool
-    ) -> nn.Module | None:
+    def _head_for(self, net: nn.Module, site: str) -> nn.Module | None:
         if self.head_path is not None:
             # The wrappers of compile and checkpointing pass attributes on; DDP doesn't.
             head = net.module if isinstance(net, DistributedDataParallel) else net
@@ -94,14 +93,26 @@ class BoundTerm(nn.Module):
             return head
         if not self.term.per_site:
             return self.head
-        if _head_name(site) in self.heads:
-            return self.heads[_head_name(site)]
-        if not sizing:
+        if _head_name(site) not in self.heads:
             raise AccessError(
                 f"The term {self.name!r} has no head for {site!r} yet. Call "
                 "model.materialize(x, ...) once, before you build the optimiser."
             )
-        return self._add_head(site).to(tensor.device)
+        return self.heads[_head_name(site)]
+
+    def size_heads(
+        self, net: nn.Module, own: list[Found], taught: list[Found], given: Mapping[str, Any]
+    ) -> None:
+        """Run the term in eval mode, so that no head learns statistics from the batch."""
+        for site, tensors in _merged(own[: len(self.term._selectors)]).items():
+            if self.term.per_site:
+                self._add_head(site).to(tensors[0].device)
+        modes = [(module, module.training) for module in self.modules()]
+        try:
+            self.eval().value(net, own, taught, given)
+        finally:
+            for module, training in modes:
+                module.training = training
 
     def value(
         self,
@@ -109,7 +120,6 @@ class BoundTerm(nn.Module):
         own: list[Found],
         taught: list[Found],
         given: Mapping[str, Any],
-        sizing: bool,
     ) -> tuple[Tensor, int]:
         """The unweighted loss, and how many times the weight counts in it.
 
@@ -123,7 +133,7 @@ class BoundTerm(nn.Module):
         ]
         values = []
         for position, (site, tensors) in enumerate(found.items()):
-            head = self._head_for(net, site, tensors[0], sizing)
+            head = self._head_for(net, site)
             for call, tensor in enumerate(tensors):
                 inputs, sources = [], []
                 for index, entry in enumerate(term._inputs):

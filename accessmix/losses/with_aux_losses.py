@@ -11,11 +11,13 @@ from torch.compiler import is_dynamo_compiling
 
 from accessmix.collect import Collector, Found, opens_a_scope
 from accessmix.core import nested, sharding, torch_private
-from accessmix.core.compile import refuse_in_backward, refuse_when_run
+from accessmix.core.compile import refuse
+from accessmix.core.scope import paused
 from accessmix.core.selectors import Selector
 from accessmix.core.tree import Tree
 from accessmix.errors import AccessError, check_count, check_number
 from accessmix.losses.bound_term import BoundTerm
+from accessmix.losses.teacher import consult, own_arguments, put_in_eval
 from accessmix.losses.term import SITE, TEACHER, Term, read_terms
 from accessmix.untouched import untouched
 
@@ -40,9 +42,12 @@ class _Pass:
 
     def __init__(self, terms: dict[str, Term], owner: nn.Module, teacher: nn.Module | None) -> None:
         self.names = list(terms)
+        self.paired: list[int] = []  # The selectors whose sites are paired with the teacher's.
         own: list[Selector] = []
         taught: list[Selector] = []
         for name, term in terms.items():
+            if any(entry.source == TEACHER for entry in term._inputs):
+                self.paired += range(len(own), len(own) + len(term._selectors))
             own += term._selectors
             for entry in term._inputs:
                 if entry.source == TEACHER and teacher is None:
@@ -54,7 +59,7 @@ class _Pass:
         self.net = Collector(torch_private.children(owner), "net", own)
         self.teacher = None
         if teacher is not None and taught:
-            self.teacher = Collector({TEACHER: teacher}, TEACHER, taught, detach=True, stop=True)
+            self.teacher = Collector({TEACHER: teacher}, TEACHER, taught, detach=True)
 
 
 class WithAuxLosses(torch_private.FollowsConversions):
@@ -104,8 +109,10 @@ class WithAuxLosses(torch_private.FollowsConversions):
         for name, term in read.items():
             # Not `add_module`, which refuses names such as "type" and "train".
             torch_private.children(self.terms)[name] = BoundTerm(name, term, net)
-        self.terms.train(net.training)
-        self._teachers = [] if teacher is None else [teacher.eval()]  # A list doesn't register it.
+        self.terms.training = net.training
+        self._teachers = [] if teacher is None else [teacher]  # A list doesn't register it.
+        if teacher is not None:
+            put_in_eval(teacher, net)
         self._is_scheduled = any(term.schedule is not None for term in read.values())
         if self._is_scheduled:
             self.register_buffer("step", torch.zeros((), dtype=torch.int64))
@@ -136,16 +143,12 @@ class WithAuxLosses(torch_private.FollowsConversions):
 
         Call it before you build the optimiser, wrap the model or load a checkpoint.
         """
-        with untouched(self.net, random_state=False), torch.no_grad():
+        with torch.no_grad(), paused():
             with untouched(self.net, random_state=True):
                 _, own, taught = self._collect(self._in_training, args, kwargs)
-            for name in self._in_training.names:
-                term = self._term(name)
-                was_training = term.training
-                try:
-                    term.eval().value(self.net, own, taught, aux_inputs or {}, sizing=True)
-                finally:
-                    term.train(was_training)
+            with untouched(self.net, random_state=False):  # A head may be part of it.
+                for name in self._in_training.names:
+                    self._term(name).size_heads(self.net, own, taught, aux_inputs or {})
         return self
 
     @opens_a_scope
@@ -157,7 +160,7 @@ class WithAuxLosses(torch_private.FollowsConversions):
         try:
             return self._forward(args, kwargs, aux_inputs)
         except AccessError as error:
-            refuse_when_run(error.args[0])
+            refuse(error.args[0])
             return None, AuxLosses(torch.zeros(()), {}, 1.0)
 
     @torch_private.no_graph_of_its_own
@@ -182,14 +185,13 @@ class WithAuxLosses(torch_private.FollowsConversions):
     def _collect(
         self, current: _Pass, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Any, list[Found], list[Found]]:
-        taught: list[Found] = []
-        if current.teacher is not None:
-            if current.teacher.model.training:
-                current.teacher.model.eval()
-            with torch.no_grad():
-                taught = current.teacher(args, kwargs)[2]
+        call = None if current.teacher is None else own_arguments((args, kwargs))
         output, _, own = current.net(args, kwargs)
-        return output, own, taught
+        if current.teacher is None or call is None:
+            return output, own, []
+        # Where a site is called again and again, the teacher's last call of it can't be foreseen.
+        once = all([len(calls) == 1 for index in current.paired for calls in own[index].values()])
+        return output, own, consult(current.teacher, call, stop=once)
 
     def _term(self, name: str) -> BoundTerm:
         term = torch_private.children(self.terms)[name]
@@ -202,9 +204,10 @@ class WithAuxLosses(torch_private.FollowsConversions):
         if not isinstance(given, (dict, Mapping)):
             raise AccessError("aux_inputs must be a dict, such as {'target': y}.")
         if self._is_scheduled and self.training:
-            refuse_in_backward(
+            refuse(
                 "A WithAuxLosses with a schedule is being recomputed, at a later step than its "
-                "forward pass. Checkpoint the blocks of the model, not the wrapper."
+                "forward pass. Checkpoint the blocks of the model, not the wrapper.",
+                only_in_backward=True,
             )
         total: Tensor | None = None
         main_weight: float | Tensor = self.main_weight
@@ -212,7 +215,7 @@ class WithAuxLosses(torch_private.FollowsConversions):
         for name in current.names:
             bound = self._term(name)
             term = bound.term
-            value, counts[name] = bound.value(self.net, own, taught, given, sizing=False)
+            value, counts[name] = bound.value(self.net, own, taught, given)
             parts[name] = value.detach()
             weight = (
                 term.weight if term.schedule is None else term.weight * term.schedule(self.step)

@@ -19,7 +19,7 @@ from accessmix.core.taps import EDIT, OBSERVE, Route, Tap
 from accessmix.errors import AccessError, check_keys
 
 ROOT_CALL = [Selector("", (), CALL, ())]
-BEGIN, END = "begin", "end"
+BEGIN, END, FAILURE = "begin", "end", "failure"
 
 
 class Passes(Tap):
@@ -41,6 +41,10 @@ class Passes(Tap):
     def leave(self, route: Route, output: Any) -> None:
         if self.event == END:
             here.state.log.write(Record(route, END, None))
+
+    def fail(self, route: Route, error: Exception) -> None:
+        if self.event == END:
+            here.state.log.write(Record(route, FAILURE, None))
 
 
 def with_config_sites(

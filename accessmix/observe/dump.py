@@ -19,7 +19,15 @@ from accessmix.core.state import Record
 from accessmix.core.taps import Keep, Reduce, Route
 from accessmix.core.wiring import Request, Wiring
 from accessmix.errors import AccessError, check_flag
-from accessmix.observe.common import BEGIN, END, ROOT_CALL, Passes, device_of, with_config_sites
+from accessmix.observe.common import (
+    BEGIN,
+    END,
+    FAILURE,
+    ROOT_CALL,
+    Passes,
+    device_of,
+    with_config_sites,
+)
 from accessmix.observe.dump_writer import Writer
 from accessmix.observe.load import Dump, as_path, load
 
@@ -57,7 +65,7 @@ class Dumping(Scope):
         assert isinstance(route, Route)
         assert self._writer is not None
         if route.kind == CALL:
-            self._writer.end_pass()
+            self._writer.end_pass(failed=record.key == FAILURE)
             self._in_pass = record.key == BEGIN
             return
         tensor = record.tensor

@@ -62,9 +62,17 @@ def _as_bytes(tensor: Tensor) -> Tensor:
     return flat.copy_(tensor.reshape(-1)).view(torch.uint8)
 
 
-def write_manifest(path: Path, shards: list[dict[str, Any]], records: int) -> None:
+def write_manifest(
+    path: Path, shards: list[dict[str, Any]], records: int, failed: list[list[int]]
+) -> None:
     """Whoever reads it meanwhile, and whenever the writer dies, it is the old one or the new."""
-    manifest = {"format": FORMAT, "version": VERSION, "records": records, "shards": shards}
+    manifest = {
+        "format": FORMAT,
+        "version": VERSION,
+        "records": records,
+        "failed": failed,
+        "shards": shards,
+    }
     draft = path.with_suffix(".tmp")
     draft.write_text(json.dumps(manifest, indent=1), encoding="utf-8")
     os.replace(draft, path)
@@ -81,8 +89,8 @@ def _damaged(path: Path, cause: object) -> AccessError:
     return AccessError(f"Can't read {str(path)!r}: {cause}. Restore the file, or dump again.")
 
 
-def read_manifest(path: Path) -> tuple[list[tuple[Path, int]], int]:
-    """Each shard with its size, and how many of their records belong to finished passes."""
+def read_manifest(path: Path) -> tuple[list[tuple[Path, int]], int, list[range]]:
+    """Each shard with its size, how many records belong to ended passes, and those that failed."""
     try:
         manifest = json.loads(path.read_bytes())
         if manifest["format"] != FORMAT:
@@ -96,7 +104,7 @@ def read_manifest(path: Path) -> tuple[list[tuple[Path, int]], int]:
         for shard, _ in shards:
             if shard.resolve().parent != path.parent.resolve():
                 raise _damaged(path, f"it points to {str(shard)!r}, outside its folder")
-        return shards, int(manifest["records"])
+        return shards, int(manifest["records"]), [range(a, b) for a, b in manifest["failed"]]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise _damaged(path, f"it is not a valid manifest ({error!r})") from error
 

@@ -45,13 +45,14 @@ class Writer:
         self._waiting: list[tuple[str, Record, int]] = []
         self._changed = threading.Condition()
         self._waiting_bytes = self._in_flight = 0
-        self._added = self._written = self._finished = 0  # Counts of records.
+        self._added = self._pass_start = self._written = self._finished = 0  # Counts of records.
         self._pass_ends: list[int] = []
+        self._failed: list[list[int]] = []
         self._hurry = self._closing = False
         self._error: BaseException | None = None
         try:
             self._name = dump_format.part_name(rank, ranks, self._next_part(rank, ranks, append))
-            dump_format.write_manifest(folder / f"{self._name}.json", [], 0)
+            dump_format.write_manifest(folder / f"{self._name}.json", [], 0, [])
         except BaseException as error:
             self._lock.release()
             if isinstance(error, OSError):
@@ -106,11 +107,14 @@ class Writer:
                 self._changed.notify_all()
                 self._changed.wait()
 
-    def end_pass(self) -> None:
-        """What was added so far is a whole. Readers see nothing past the last such point."""
+    def end_pass(self, failed: bool = False) -> None:
+        """Readers see nothing past the last such point, and nothing of a pass that failed."""
         with self._changed:
-            if not self._pass_ends or self._pass_ends[-1] < self._added:
+            if self._pass_start < self._added:
+                if failed:
+                    self._failed.append([self._pass_start, self._added])
                 self._pass_ends.append(self._added)
+                self._pass_start = self._added
 
     def flush(self) -> None:
         with self._changed:
@@ -166,10 +170,11 @@ class Writer:
             tensors.clear()
         with self._changed:
             ended = [end for end in self._pass_ends if end <= self._written]
+            failed = list(self._failed)
         if count or ended:
             self._finished = max(ended, default=self._finished)
             dump_format.write_manifest(
-                self._folder / f"{self._name}.json", self._shards, self._finished
+                self._folder / f"{self._name}.json", self._shards, self._finished, failed
             )
         with self._changed:
             del self._pass_ends[: len(ended)]

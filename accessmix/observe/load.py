@@ -115,7 +115,7 @@ def load(folder: str | os.PathLike[str], rank: int | None = None) -> Dump:
     sizes: dict[Path, int] = {}
     for owner, manifest in manifests:
         if rank in (None, owner):
-            shards, finished = dump_format.read_manifest(manifest)
+            shards, finished, failed = dump_format.read_manifest(manifest)
             sizes.update(shards)
             index = [record for shard in shards for record in dump_format.read_index(*shard)]
             if not 0 <= finished <= len(index):
@@ -123,6 +123,9 @@ def load(folder: str | os.PathLike[str], rank: int | None = None) -> Dump:
                     f"{str(manifest)!r} counts {finished} records, but its shards hold "
                     f"{len(index)}. Restore the file, or dump again."
                 )
-            for site, entry in index[:finished]:
+            del index[finished:]
+            for records in reversed(failed):
+                del index[records.start : records.stop]
+            for site, entry in index:
                 entries.setdefault(site, []).append(entry)
     return Dump(entries, sizes)

@@ -39,13 +39,14 @@ class _Measure(Tap):
         return due
 
     def apply(self, route: Route, key: str, tensor: Tensor) -> Tensor | None:
-        record = Record(route, key, measure(tensor, self.custom, lambda: route.site(key)))
+        record = Record(route, key, measure(tensor, self.custom, route, key))
         record.extra = tensor.numel()
         here.state.log.write(record)
         return None
 
 
 class _MeasureGradient(_Measure, GradientTap):
+    prefers_hook = True
     unfreezes = False
 
     def __init__(self, clock: Clock, custom: Custom, monitor: Monitor) -> None:
@@ -58,9 +59,8 @@ class _MeasureGradient(_Measure, GradientTap):
     def on_gradient(self, route: Route, key: str, ticket: int, gradient: Tensor) -> None:
         monitor = self.monitor()
         if monitor is not None and (step := monitor._ticket_steps.get(ticket)) is not None:
-            site = route.fired[key]
-            measurement = measure(gradient, self.custom, lambda: site)
-            monitor._history.add(site, True, step, gradient.numel(), measurement)
+            measurement = measure(gradient, self.custom, route, key)
+            monitor._history.add(route.site(key), True, step, gradient.numel(), measurement)
 
 
 def _is_leaf(module: nn.Module) -> bool:

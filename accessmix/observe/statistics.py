@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
+from accessmix.core.taps import Route, look_at
 from accessmix.errors import AccessError
 
 Custom = Mapping[str, Callable[[Tensor], Tensor]]
@@ -16,7 +17,7 @@ BUILT_IN = ("rms", "norm", "mean", "std", "absmax", "zeros")
 ABSMAX = 2  # Its place in a measurement. It is finite only if every element is.
 
 
-def measure(tensor: Tensor, custom: Custom, site: Callable[[], str]) -> Tensor:
+def measure(tensor: Tensor, custom: Custom, route: Route, key: str) -> Tensor:
     """Mean, sum of squared deviations, absmax, fraction of zeros, then each custom statistic."""
     tensor = tensor.detach()
     if hasattr(tensor, "full_tensor"):
@@ -38,12 +39,12 @@ def measure(tensor: Tensor, custom: Custom, site: Callable[[], str]) -> Tensor:
         1 - tensor.count_nonzero().to(tensor.dtype) / tensor.numel(),
     ]
     for name, function in custom.items():
-        value = function(tensor)
+        value = look_at(function, tensor, route, key)
         value = value if isinstance(value, Tensor) else tensor.new_tensor(value)
         if value.numel() != 1:
             raise AccessError(
                 f"The statistic {name!r} must give one number, but gave the shape "
-                f"{list(value.shape)} at {site()!r}."
+                f"{list(value.shape)} at {route.site(key)!r}."
             )
         values.append(value.detach().reshape(()).to(tensor))
     return torch.stack(values)
