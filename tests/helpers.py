@@ -17,6 +17,7 @@ import accessmix as am
 
 ROOT = Path(__file__).parent.parent
 WIDTH = 6
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
 class Block(nn.Module, am.AccessMixin):
@@ -144,7 +145,7 @@ def run_python(*arguments, cwd=None, python=sys.executable, check=True, env=None
     done = subprocess.run(
         [str(python), *map(str, arguments)],
         cwd=cwd,
-        env={**os.environ, "OMP_NUM_THREADS": "1", "MPLBACKEND": "Agg", **(env or {})},
+        env={**os.environ, "OMP_NUM_THREADS": "1", "MPLBACKEND": "Agg", **LOOPBACK, **(env or {})},
         capture_output=True,
         text=True,
         timeout=540,

@@ -1,0 +1,51 @@
+"""The code in the README and in docs/ runs, and their links lead somewhere."""
+
+import re
+import sys
+
+import pytest
+from helpers import ROOT, Net
+from hydra import compose, initialize_config_dir
+
+import accessmix as am
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(
+        rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE
+    )
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_python_blocks_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    script = tmp_path / "page.py"
+    script.write_text("\n".join(blocks(page, "python")), "utf-8")
+    exec(compile(script.read_text("utf-8"), script, "exec"), {"__name__": "page"})
+
+
+def test_yaml_blocks_declare_their_terms(tmp_path):
+    found = []
+    for index, block in enumerate(b for page in PAGES for b in blocks(page, "yaml")):
+        (tmp_path / f"block{index}.yaml").write_text(block)
+        with initialize_config_dir(str(tmp_path), version_base="1.3"):
+            cfg = compose(f"block{index}")
+        am.configure(cfg.get("access"))
+        found.append(
+            [name for name, _ in am.WithAuxLosses(Net(), cfg.aux_loss).terms.named_children()]
+        )
+    assert found == [["load_balance", "router_z"], ["deep"]]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+def test_links(page):
+    for target, anchor in re.findall(r"\]\(([\w./]+)(?:#([\w-]+))?\)", page.read_text("utf-8")):
+        assert (page.parent / target).exists()
+        if anchor:
+            headings = re.findall(
+                r"^#+ (.*)", (page.parent / target).read_text("utf-8"), re.MULTILINE
+            )
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]

@@ -1,0 +1,158 @@
+"""The examples, run as a user runs them. Those on pretrained models download them."""
+
+import csv
+import json
+import re
+import runpy
+import socket
+
+import pytest
+import torch
+from helpers import ROOT, run_python
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+import accessmix as am
+
+EXAMPLES = ROOT / "examples"
+QUICK = ("trainer.enable_progress_bar=false", "trainer.accelerator=cpu")
+
+
+def train(folder, *overrides, epochs=1):
+    return run_python(
+        EXAMPLES / "train.py", *overrides, *QUICK, f"trainer.max_epochs={epochs}", cwd=folder
+    ).stdout
+
+
+def losses(folder):
+    rows = csv.DictReader((folder / "metrics.csv").read_text().splitlines())
+    return [(float(r["loss"]), float(r["aux/deep_supervision"])) for r in rows if r["loss"]]
+
+
+@pytest.fixture
+def run_example(tmp_path, monkeypatch, capsys):
+    """In this process, which has paid for the imports."""
+
+    def run(name):
+        monkeypatch.chdir(tmp_path)
+        with torch.enable_grad():
+            runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_a_sweep_its_report_and_the_flag(tmp_path):
+    sweep = (
+        "--multirun",
+        "hydra.sweep.dir=runs",
+        "monitor=default",
+        "dump=default",
+        "aux_loss=null",
+    )
+    out = train(tmp_path, *sweep, "experiment=registry", "access=graph,disabled")
+    assert re.findall(r"registry held (\d+)", out) == ["12", "0"]
+    assert len(am.load(tmp_path / "runs/0/activations")) == 12
+    assert "monitor/grad_rms/classifier" in (tmp_path / "runs/0/metrics.csv").read_text()
+
+    import report
+
+    scores = [json.loads((tmp_path / f"runs/{n}/result.json").read_text())["test"] for n in (0, 1)]
+    page = tmp_path / "page.md"
+    page.write_text("before\n<!-- table -->\nold\n<!-- end of table -->\n")
+    report.table(tmp_path / "runs", page)
+    assert f"| `registry` | accuracy | {sum(scores) / 2:.3f} ±" in page.read_text("utf-8")
+    assert "old" not in page.read_text("utf-8")
+    report.curves(tmp_path / "runs")
+    assert (tmp_path / "runs/curves.png").stat().st_size > 0
+
+
+def test_compile_checkpointing_and_precision_change_no_loss(tmp_path):
+    small = ("--multirun", "hydra.sweep.dir=runs", "experiment=deep_supervision", "model.depth=8")
+    train(
+        tmp_path,
+        *small,
+        "compile=false,aot_eager",
+        "checkpointing=true",
+        "trainer.precision=32-true,bf16-mixed",
+    )
+    plain, half, compiled, compiled_half = (losses(tmp_path / f"runs/{n}") for n in range(4))
+    assert plain
+    assert_close(compiled, plain, rtol=1e-4, atol=0)
+    assert_close([half, compiled_half], [plain, plain], rtol=0.02, atol=0)
+
+
+def test_two_process_ddp_and_resume(tmp_path):
+    ddp = ("experiment=deep_supervision", "trainer.devices=2", "trainer.strategy=ddp")
+    assert "test accuracy" in train(tmp_path, *ddp, "hydra.run.dir=first")
+    (saved,) = tmp_path.glob("first/checkpoints/*step=18.ckpt")  # 36 batches over two ranks.
+    train(tmp_path, ddp[0], f"ckpt_path='{saved}'", "hydra.run.dir=second", epochs=2)
+    assert [path.name for path in tmp_path.glob("second/checkpoints/*")] == ["epoch=1-step=54.ckpt"]
+
+
+def test_fsdp2_under_torchrun(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
+    out = run_python(*launch, f"--master-port={port}", EXAMPLES / "fsdp2.py", cwd=tmp_path).stdout
+    deep = [float(value) for value in re.findall(r"deep (\S+)", out)]
+    assert deep[-1] < deep[0] / 2
+
+
+def test_the_monitor_finds_the_planted_fault(run_example):
+    assert re.findall(r"outlying +\w+ +(\w+)", run_example("find_fault.py")) == ["linear6"] * 2
+
+
+def test_linear_probes(run_example):
+    accuracies = re.findall(r"probe accuracy (\S+)", run_example("linear_probe.py"))
+    assert [float(accuracy) > 0.85 for accuracy in accuracies] == [True] * 4
+
+
+@pytest.mark.xdist_group("gpt2")
+def test_patching(run_example):
+    out = run_example("patching.py")
+    assert "Layer 0: patching position 9 restores 100%" in out
+    assert "Layer 11: patching position 13 restores 100%" in out
+
+
+@pytest.mark.xdist_group("gpt2")
+def test_steering(run_example):
+    plain, steered = run_example("steering.py").splitlines()
+    assert [bool(re.search("wedding|bride", text)) for text in (plain, steered)] == [False, True]
+
+
+def test_grad_cam_points_at_the_palace(run_example):
+    across = re.match(r"palace: strongest at (\d+)% across", run_example("gradcam.py"))[1]
+    assert 15 < int(across) < 45
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.xdist_group("gpt2")
+def test_distillation_with_the_trainer_resumes_exactly(tmp_path):
+    from distil_gpt2 import main
+
+    whole = main(["trainer", str(tmp_path / "whole"), "--steps=4"])
+    main(["trainer", str(tmp_path), "--steps=2"])
+    resumed = main(["trainer", str(tmp_path), "--steps=4", f"--resume={tmp_path / 'checkpoint-2'}"])
+    assert_close(resumed.state_dict(), whole.state_dict())
+    logs = json.loads((tmp_path / "checkpoint-4/trainer_state.json").read_text())["log_history"]
+    assert logs[1]["soft"] < logs[0]["soft"]
+    assert {"main", "hidden"} < set(logs[0])
+    bare = load_file(tmp_path / "student/model.safetensors")
+    assert all(key.startswith(("transformer.", "lm_head.")) for key in bare)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.xdist_group("gpt2")
+def test_distillation_with_lightning_resumes(tmp_path):
+    from distil_gpt2 import main
+
+    first = main(["lightning", str(tmp_path), "--steps=2"]).state_dict()
+    assert {"main", "hidden", "soft"} < set(
+        (tmp_path / "metrics.csv").read_text().split()[0].split(",")
+    )
+    resume = f"--resume={tmp_path / 'checkpoint-2.ckpt'}"
+    assert_close(
+        main(["lightning", str(tmp_path / "same"), "--steps=2", resume]).state_dict(), first
+    )
+    assert main(["lightning", str(tmp_path / "on"), "--steps=3", resume]).step == 3

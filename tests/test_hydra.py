@@ -1,0 +1,173 @@
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+
+import pytest
+import torch
+from helpers import ROOT, Net, batch, run_python
+from hydra import compose, initialize_config_dir
+from hydra.utils import instantiate
+from omegaconf import OmegaConf
+from torch import nn
+
+import accessmix as am
+
+
+def options(group):
+    return sorted(path.stem for path in (ROOT / "conf" / group).glob("*.yaml"))
+
+
+def config(*overrides):
+    with initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
+        return compose("config", list(overrides))
+
+
+@pytest.mark.parametrize(
+    ("option", "kept"),
+    [("disabled", []), ("graph", [True]), ("detached", [False]), ("cpu", [False])],
+)
+def test_the_access_group(option, kept):
+    model, cfg = Net(1), config("experiment=registry", f"access={option}")
+    am.configure(cfg.access)
+    model(batch())
+    found = am.AccessMixin.get_module_registry(model).values()
+    assert [names["hidden"][0].requires_grad for names in found] == kept
+    assert model.blocks[0].access_cfg.convert_to_cpu == (option == "cpu")
+
+
+@pytest.mark.parametrize("name", options("aux_loss"))
+def test_every_ready_term_trains(name):
+    node = config(f"aux_loss={name}").aux_loss
+    node[name].sites = "blocks.0"
+    for entry in node[name].inputs:
+        if not isinstance(entry, str):
+            entry.teacher = "blocks.1"
+    if name == "hint":
+        node.hint.head.out_features = 6
+    net = Net(2)
+    net.decoder = nn.Linear(6, 4)
+    lengths = {"input_lengths": torch.full((4,), 2), "target_lengths": torch.full((4,), 1)}
+    given = {"target": torch.ones(4, 2, dtype=torch.long), **lengths}
+    for terms in (node, instantiate(node)):
+        net.zero_grad()
+        model = am.WithAuxLosses(net, terms, teacher=Net(2))
+        aux = model(batch(), aux_inputs=given)[1]
+        aux.total.backward()
+        assert list(aux.parts) == [name]
+        assert net.embed.weight.grad.any()
+
+
+def test_every_loss_has_a_ready_term():
+    text = "".join(path.read_text() for path in (ROOT / "conf/aux_loss").glob("*.yaml"))
+    assert all(f"accessmix.losses.{name}\n" in text for name in am.losses.__all__)
+
+
+@pytest.mark.parametrize("name", options("experiment"))
+def test_every_experiment_trains(name):
+    cfg = config(f"experiment={name}")
+    net, rows = instantiate(cfg.model), instantiate(cfg.data)[1][:4]
+    model = am.WithAuxLosses(net, cfg.aux_loss, teacher=instantiate(cfg.teacher))
+    out, aux = model.materialize(rows["x"], aux_inputs=rows)(rows["x"], aux_inputs=rows)
+    aux.combine(net.loss(out, rows)).backward()
+    assert set(aux.parts) == set(cfg.aux_loss or {})
+    assert all(p.grad.isfinite().all() for p in model.parameters())
+    assert net.score(out, rows)[0] >= 0
+
+
+def test_the_short_forms():
+    terms = OmegaConf.create("""
+        size: {sites: 0, loss: torch.mean, weight: 1e-3, inputs: null, schedule: null}
+        text: {sites: ["0"], loss: torch.dist, weight: "1e-3", inputs: target}
+        off_here: null
+    """)
+    x = torch.ones(1, requires_grad=True)
+    aux = am.WithAuxLosses(nn.Sequential(nn.ReLU()), terms)(x, aux_inputs={"target": 3 * x})[1]
+    assert aux.total.item() == pytest.approx(3e-3)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("+aux_loss.load_balance.wieght=1", "'load_balance'.*'wieght'.*Nearest: 'weight'"),
+        ("aux_loss.load_balance.weight=heavy", "weight must be a finite number"),
+        ("+aux_loss.load_balance.loss.topk=1", "'topk'.*Nearest: 'top_k'"),
+        ("aux_loss.load_balance.loss.top_k=1.5", "top_k must be a whole number"),
+        ("aux_loss.load_balance.loss._target_=accessmix.losses.Balance", "losses.LoadBalance"),
+        ("+aux_loss.load_balance.schedule.warm_up=5", "Nearest: 'warmup'"),
+        ("+aux_loss.load_balance.detach=maybe", "detach must be true or false"),
+        ("aux_loss.load_balance.sites=1.5", "quotes"),
+        ("+aux_loss.weight=1", "'weight': expected a Term"),
+        ("aux_loss=linear_cka", "Missing mandatory value: sites"),
+    ],
+)
+def test_a_mistake_in_a_term_is_named(override, message):
+    with pytest.raises(am.AccessError, match=message):
+        am.WithAuxLosses(Net(), config("aux_loss=load_balance", override).aux_loss)
+
+
+def test_the_monitor_and_dump_groups(tmp_path):
+    model, cfg = Net(), config("monitor=default", "dump=default", f"dump.folder='{tmp_path}'")
+    with am.monitor(model, **cfg.monitor) as monitor, am.dump(model, **cfg.dump):
+        for _ in range(11):
+            model(batch())
+    assert monitor.steps("head") == [0, 10]
+    assert list(am.load(tmp_path)) == ["blocks.0", "blocks.1", "blocks.2"]
+    with pytest.raises(am.AccessError, match=r"'evrey'.*Nearest: 'every'"):
+        am.monitor(model, **config("monitor=debug", "+monitor.evrey=2").monitor)
+    with pytest.raises(am.AccessError, match="append must be true or false"):
+        am.dump(model, **{**cfg.dump, "append": "no"})
+
+
+def test_importing_loads_nothing_optional_and_patches_nothing():
+    script = """
+import sys, torch
+classes = [torch.nn.Module, torch.Tensor, torch.utils.checkpoint.CheckpointFunction,
+           torch.nn.parallel.DistributedDataParallel, torch, torch.nn.functional]
+before, loaded = [dict(vars(c)) for c in classes], set(sys.modules)
+import accessmix
+assert all(vars(c)[name] is value for c, b in zip(classes, before) for name, value in b.items())
+assert all(len(vars(c)) == len(b) for c, b in zip(classes[:4], before))
+new = set(sys.modules) - loaded
+print(sorted({name.split(".")[0] for name in new} - sys.stdlib_module_names - {"torch"}),
+      "torch._dynamo" in new)
+"""
+    assert run_python("-c", script).stdout.strip() == "['accessmix'] False"
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_a_users_app_composes_the_installed_groups(source, tmp_path):
+    checkout = tmp_path / "checkout"
+    for name in ("accessmix", "conf"):
+        shutil.copytree(ROOT / name, checkout / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("setup.cfg", "setup.py", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, checkout)
+    if source == "wheel":
+        run_python("-m", "build", "--outdir", tmp_path, checkout)
+        (target,) = tmp_path.glob("*.whl")
+        names = zipfile.ZipFile(target).namelist()
+        assert "accessmix/py.typed" in names
+        assert all(name.startswith("accessmix") and "experiment" not in name for name in names)
+    else:
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Test"]):
+            subprocess.run(["git", *command], cwd=checkout, check=True, capture_output=True)
+        target = f"git+{checkout.as_uri()}"
+
+    # A new environment that borrows the dependencies, but not the editable install.
+    venv.create(tmp_path / "env")
+    python = tmp_path / "env" / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
+    run_python("-m", "pip", "--python", python, "install", "--no-deps", target)
+    installed = next((tmp_path / "env").rglob("site-packages"))
+    (installed / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    app = shutil.copytree(ROOT / "examples/own_app", tmp_path / "app")
+    outside = {"cwd": app, "python": python, "env": {"PYTHONPATH": ""}}
+    where = "import importlib.util as u; print(u.find_spec('accessmix').origin)"
+    assert run_python("-c", where, **outside).stdout.startswith(str(installed))
+
+    first, last, flag = run_python("app.py", "access=cpu", **outside).stdout.splitlines()
+    assert first.startswith("step 0: deep_supervision")
+    assert float(last.split()[-1]) < float(first.split()[-1]) / 2
+    assert flag == "flag: True"

@@ -1,0 +1,94 @@
+"""docs/support.md holds the expected outcome of each combination."""
+
+import json
+
+import pytest
+import torch
+from combinations import (
+    FEATURES,
+    Setup,
+    compile_blocks,
+    compile_blocks_in_place,
+    compile_whole,
+    outcome,
+    then,
+)
+from distributed_worker import SETUPS as DISTRIBUTED
+from helpers import ROOT, run_python
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+
+def with_accelerate(model, net):
+    from accelerate.hooks import ModelHook, add_hook_to_module
+
+    for module in (*net.blocks, net.blocks[1].up):
+        add_hook_to_module(module, ModelHook())
+    return model
+
+
+def with_checkpoint_wrappers(model, net):
+    for index, block in enumerate(net.blocks):
+        net.blocks[index] = checkpoint_wrapper(block)
+    return model
+
+
+def scripted(model, net):
+    for index, block in enumerate(net.blocks):
+        net.blocks[index] = torch.jit.script(block)
+    return model
+
+
+BF16 = {"rtol": 0.05, "atol": 0.02}
+SETUPS = {
+    "eager": Setup(),
+    "bf16 autocast": Setup(autocast=True, tolerance=BF16),
+    "compile, whole model": Setup(compile_whole()),
+    "compile, whole model, inductor": Setup(compile_whole("inductor"), depth=2),
+    "compile, each block": Setup(compile_blocks),
+    "`block.compile()`": Setup(compile_blocks_in_place),
+    "checkpoint": Setup(reentrant=False),
+    "checkpoint, bf16 autocast": Setup(reentrant=False, autocast=True, tolerance=BF16),
+    "`checkpoint_wrapper`": Setup(with_checkpoint_wrappers),
+    "checkpoint inside compile": Setup(compile_whole(), reentrant=False),
+    "checkpoint around compiled blocks": Setup(compile_blocks, reentrant=False),
+    "reentrant checkpoint": Setup(reentrant=True),
+    "reentrant checkpoint inside compile": Setup(compile_whole(), reentrant=True),
+    "reentrant checkpoint around compiled blocks": Setup(compile_blocks, reentrant=True),
+    "accelerate's `forward`": Setup(with_accelerate),
+    "accelerate's `forward`, compiled": Setup(then(with_accelerate, compile_whole())),
+    "scripted blocks": Setup(scripted),
+}
+
+
+def documented():
+    rows = [
+        [cell.strip() for cell in line.strip("| ").split("|")]
+        for line in (ROOT / "docs/support.md").read_text().split("\n## ")[1].splitlines()
+        if line.startswith("| ")
+    ]
+    assert [name.strip("`") for name in rows[0][1:]] == list(FEATURES)
+    return {row[0]: dict(zip(FEATURES, row[1:], strict=True)) for row in rows[1:]}
+
+
+@pytest.fixture(scope="module")
+def distributed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    run_python(ROOT / "tests/distributed_worker.py", "table", folder)
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+
+
+def test_the_table_has_every_setup_and_no_other():
+    assert list(documented()) == [*SETUPS, *DISTRIBUTED]
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.parametrize(
+    "setup",
+    [*SETUPS, *(pytest.param(s, marks=pytest.mark.xdist_group("ranks")) for s in DISTRIBUTED)],
+)
+def test_combination(setup, feature, request):
+    if setup in SETUPS:
+        results = [outcome(feature, SETUPS[setup])]
+    else:
+        results = [rank[setup][feature] for rank in request.getfixturevalue("distributed")]
+    assert set(results) == {documented()[setup][feature]}
