@@ -5,7 +5,7 @@ INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 TRAIN = $(BIN)/python examples/train.py --multirun
 EXPERIMENTS = baseline,deep_supervision,ctc_baseline,interctc,moe_baseline,moe_balanced,student_baseline,distillation
 
-.PHONY: demo test lint experiments bench
+.PHONY: demo test lint experiments bench test-nemo
 
 demo: $(VENV)/.examples
 	rm -rf outputs/demo
@@ -26,6 +26,12 @@ experiments: $(VENV)/.examples
 	$(TRAIN) experiment=$(EXPERIMENTS) seed=0,1,2 hydra.sweep.dir=outputs/experiments
 	$(BIN)/python examples/report.py table outputs/experiments docs/experiments.md
 
+bench: $(VENV)/.dev .venv-peers/.done .venv-nemo/.done
+	$(BIN)/python benchmarks/run.py --peers .venv-peers/bin/python --nemo .venv-nemo/bin/python
+
+test-nemo: .venv-nemo/.done
+	PYTHONPATH=$(CURDIR) .venv-nemo/bin/python -m pytest tests/test_nemo.py
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -35,4 +41,10 @@ $(VENV)/.examples: setup.cfg constraints.txt | $(BIN)/python
 
 $(VENV)/.dev: setup.cfg constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[examples,pretrained,dev]'
+	touch $@
+
+# The peers stay apart: they pin other versions, and some patch torch.
+.venv-%/.done: benchmarks/requirements-%.txt
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/python -m pip install --quiet --requirement $<
 	touch $@

@@ -1,0 +1,227 @@
+"""The library against the same work done by hand. Each case gives label -> ratios."""
+
+import copy
+import gc
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import timeit
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from timing import interleave, ratios
+from torch import nn
+from torch.testing import assert_close
+
+import accessmix as am
+
+
+def registration_off():
+    class Layer(nn.Module, am.AccessMixin):
+        def empty(self, name, tensor):
+            return tensor
+
+    names = {"layer": Layer(), "x": torch.ones(1)}
+    timers = {
+        m: timeit.Timer(f"layer.{m}('x', x)", globals=names)
+        for m in ("empty", "register_accessible_tensor")
+    }
+    seconds = interleave({m: lambda t=t: t.timeit(100_000) for m, t in timers.items()}, rounds=31)
+    return {"off": ratios(seconds["register_accessible_tensor"], seconds["empty"])}
+
+
+@torch.no_grad()
+def gpt2():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model, ids = GPT2LMHeadModel(GPT2Config()).eval(), torch.randint(50_000, (8, 128))
+
+    def captured():
+        with am.capture(model, "transformer.h.*") as run:
+            model(ids)
+        return list(run.values())
+
+    assert_close(captured()[:-1], list(model(ids, output_hidden_states=True).hidden_states[1:-1]))
+    seconds = interleave({"plain": lambda: model(ids), "ours": captured}, rounds=10)
+    return {"time": ratios(seconds["ours"], seconds["plain"])}
+
+
+class Encoder(nn.Module):
+    TAPPED = (1, 3)
+
+    def __init__(self):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(256, 4, 1024, dropout=0, batch_first=True)
+        self.blocks = nn.ModuleList(copy.deepcopy(layer) for _ in range(6))
+        self.classifier = nn.Linear(256, 10)
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return self.classifier(x)
+
+
+class ReturnsIntermediates(nn.Module):
+    def __init__(self, net, head):
+        super().__init__()
+        self.net, self.head = net, head
+
+    def forward(self, x, target):
+        losses = []
+        for index, block in enumerate(self.net.blocks):
+            x = block(x)
+            if index in Encoder.TAPPED:
+                losses.append(token_loss(self.head(x), target))
+        return self.net.classifier(x), 0.3 * sum(losses) / len(losses)
+
+
+def token_loss(logits, target):
+    return F.cross_entropy(logits.flatten(0, 1), target.flatten())
+
+
+def peak_bytes(run):
+    """The most that torch's CPU allocator holds at once, on top of what it held before."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return int(torch.tensor(changes).cumsum(0).max())
+
+
+def aux_losses(compiled=False):
+    net, head = Encoder(), nn.Linear(256, 10)
+    by_hand = ReturnsIntermediates(*copy.deepcopy((net, head)))
+    term = am.Term([f"blocks.{i}" for i in Encoder.TAPPED], token_loss, 0.3, head=head, inputs="y")
+    ours = am.WithAuxLosses(net, {"deep": term})
+    if compiled:
+        by_hand.compile(fullgraph=True)
+        ours.compile(fullgraph=True)
+    x, y = torch.randn(8, 64, 256), torch.randint(10, (8, 64))
+
+    def step(model):
+        out, aux = model(x, aux_inputs={"y": y}) if model is ours else model(x, y)
+        loss = token_loss(out, y) + (aux.total if model is ours else aux)
+        return torch.autograd.grad(loss, list(model.parameters()))
+
+    runs = {"plain": lambda: step(by_hand), "ours": lambda: step(ours)}
+    assert_close(runs["ours"](), runs["plain"]())
+    seconds = interleave(runs, rounds=40)
+    memory = peak_bytes(runs["ours"]) / peak_bytes(runs["plain"])
+    return {"time": ratios(seconds["ours"], seconds["plain"]), "memory": [memory]}
+
+
+def aux_losses_inductor():
+    return aux_losses(compiled=True)
+
+
+def monitor():
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    sizes = {"depths": [2, 2, 2, 2], "hidden_sizes": [64, 128, 256, 512], "layer_type": "basic"}
+    model = ResNetForImageClassification(ResNetConfig(**sizes, num_labels=1000)).train()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
+    x, y = torch.randn(4, 3, 224, 224), torch.randint(1000, (4,))
+
+    def step():
+        optimizer.zero_grad()
+        logits = model(x).logits
+        F.cross_entropy(logits, y).backward()
+        optimizer.step()
+        return logits
+
+    def monitored(every, steps):
+        with am.monitor(model, every=every) as mon:
+            first = [step() for _ in range(steps)][0]  # noqa: RUF015 - every step has to run.
+        assert_close(mon.series("classifier.1", "norm")[0], first.norm())
+
+    each = interleave({"plain": step, "ours": lambda: monitored(1, 1)}, rounds=30)
+    tenth = interleave(
+        {"plain": lambda: [step() for _ in range(10)], "ours": lambda: monitored(10, 10)}, rounds=8
+    )
+    return {
+        "every=1": ratios(each["ours"], each["plain"]),
+        "every=10": ratios(tenth["ours"], tenth["plain"]),
+    }
+
+
+def dump():
+    model, x, passes = nn.Sequential(nn.Identity()), torch.randn(2**20), 1193  # 4 MiB each: 5 GB.
+
+    def timed(write, passes=passes):
+        with tempfile.TemporaryDirectory() as folder:
+            os.sync()
+            seconds = timeit.timeit(lambda: write(Path(folder), passes), number=1)
+            if write is ours:
+                rows = am.load(folder).dataset("0", dims=0)
+                assert len(rows) == passes
+                assert torch.equal(rows[-1], x)
+        return seconds
+
+    def plain(folder, passes):
+        with open(folder / "plain", "wb") as file:
+            for _ in range(passes):
+                file.write(model(x).numpy().data)
+
+    def ours(folder, passes):
+        with am.dump(model, folder, "0"):
+            for _ in range(passes):
+                model(x)
+
+    def peak():
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+    timed(ours, passes=1)
+    before = peak()
+    rates = [timed(plain) / timed(ours) for _ in range(5)]
+    return {"rate": rates, "MiB": [peak() - before]}
+
+
+@torch.no_grad()
+def scaling():
+    x = torch.ones(1)
+
+    def work(modules, selectors, calls):
+        model = nn.Sequential(*(nn.Identity() for _ in range(modules)))
+
+        def run():
+            with am.capture(model, selectors) as kept:
+                for _ in range(calls):
+                    model(x)
+            assert sum(len(kept.calls(site)) for site in kept) >= calls
+
+        return run
+
+    growing = {
+        "modules": lambda n: work(n, "**", 1),
+        "sites": lambda n: work(n, [str(index) for index in range(n)], 1),
+        "calls": lambda n: work(1, "0", n),
+    }
+    results = {}
+    for name, make in growing.items():
+        seconds = interleave({"small": make(1_000), "large": make(10_000)}, rounds=15)
+        results[name] = ratios(seconds["large"], seconds["small"])
+    gc.disable()
+    seconds = interleave(
+        {"small": growing["modules"](1_000), "large": growing["modules"](10_000)}, 15
+    )
+    results["modules, collector off"] = ratios(seconds["large"], seconds["small"])
+    return results
+
+
+def importing():
+    script = "import torch, timeit; print(timeit.timeit('import accessmix', number=1))"
+    return {
+        "ms": [
+            1e3 * float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(7)
+        ]
+    }
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    print(json.dumps(globals()[sys.argv[1]]()))

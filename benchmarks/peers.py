@@ -1,0 +1,163 @@
+"""One contender beside hand-written hooks, in a process of its own, as some patch torch."""
+
+import json
+import sys
+import timeit
+from importlib.metadata import version
+
+import torch
+from timing import added, interleave, ratios
+from torch import nn
+
+LAYERS = 48
+
+
+class Chain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(64, 64) for _ in range(LAYERS))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+
+def hooks(model, x, keep=torch.Tensor.clone):
+    def run():
+        kept = []
+        handles = [
+            m.register_forward_hook(lambda m, a, out: kept.append(keep(out))) for m in model.layers
+        ]
+        model(x)
+        for handle in handles:
+            handle.remove()
+        return kept
+
+    return run
+
+
+def accessmix(model, x):
+    import accessmix as am
+
+    def run():
+        with am.capture(model, "layers.*") as kept:
+            model(x)
+        return list(kept.values())
+
+    return run
+
+
+def nnsight(model, x):
+    from nnsight import NNsight
+
+    wrapped = NNsight(model)
+
+    def run():
+        kept = []
+        with wrapped.trace(x):
+            for layer in wrapped.layers:
+                kept.append(layer.output)
+        return kept
+
+    return run
+
+
+def transformer_lens(model, x):
+    from transformer_lens.hook_points import HookPoint
+    from transformer_lens.HookedRootModule import HookedRootModule
+
+    class Hooked(HookedRootModule):
+        def __init__(self):
+            super().__init__()
+            self.layers = model.layers
+            self.points = nn.ModuleList(HookPoint() for _ in model.layers)
+            self.setup()
+
+        def forward(self, x):
+            for layer, point in zip(self.layers, self.points, strict=True):
+                x = point(layer(x))
+            return x
+
+    hooked = Hooked()
+    return lambda: list(hooked.run_with_cache(x)[1].values())
+
+
+def tdhook(model, x):
+    from tdhook.latent import ActivationCaching
+    from tensordict import TensorDict
+
+    def run():
+        context = ActivationCaching(r"layers\.\d+").prepare(model)
+        with context as hooked:
+            hooked(TensorDict({"input": x}))
+            return [context.cache[f"layers.{index}"] for index in range(LAYERS)]
+
+    return run
+
+
+def torchlens(model, x):
+    from torchlens import extract
+
+    return lambda: list(
+        extract(model, x, [f"linear_{n}_{n}" for n in range(1, LAYERS + 1)]).values()
+    )
+
+
+def hooks_without_a_copy(model, x):
+    return hooks(model, x, keep=lambda out: out)
+
+
+def capture_cost(name):
+    def chain():
+        torch.manual_seed(0)
+        return Chain()
+
+    plain, x = chain(), torch.randn(8, 64)
+    runs = {
+        "plain": lambda: plain(x),
+        "hooks": hooks(chain(), x),
+        name: globals()[name](chain(), x),
+    }
+    expected = runs["hooks"]()
+    torch.testing.assert_close(runs[name](), expected, rtol=0, atol=0)
+    slow = name == "torchlens"
+    seconds = interleave(runs, rounds=9 if slow else 61, repeats=3 if slow else 20)
+    return {
+        "microseconds": [1e6 * s / LAYERS for s in added(seconds, name)],
+        "ratio": ratios(added(seconds, name), added(seconds, "hooks")),
+    }
+
+
+def registration_cost(name):
+    """In clones of the same tensor, which is the yardstick that both processes share."""
+    if name == "nemo":
+        from nemo.core.classes.mixins import AccessMixin
+    else:
+        from accessmix import AccessMixin
+
+    class Layer(nn.Module, AccessMixin):
+        pass
+
+    layer, x, calls = Layer(), torch.randn(8, 64), 500
+
+    def register():
+        AccessMixin.set_access_enabled(True)
+        seconds = timeit.timeit(lambda: layer.register_accessible_tensor("x", x), number=calls)
+        torch.testing.assert_close(AccessMixin.get_module_registry(layer), {"": {"x": [x] * calls}})
+        layer.reset_registry()
+        return seconds
+
+    pairs = [(register(), timeit.timeit(x.clone, number=calls)) for _ in range(32)][1:]
+    return {"microseconds": [1e6 * s / calls for s, _ in pairs], "ratio": [s / c for s, c in pairs]}
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    torch.set_grad_enabled(False)
+    work, name = sys.argv[1:]
+    result = {"capture": capture_cost, "register": registration_cost}[work](name)
+    package = {"nemo": "nemo-toolkit", "accessmix": None, "hooks_without_a_copy": None}.get(
+        name, name
+    )
+    print(json.dumps({**result, "version": package and version(package)}))

@@ -1,0 +1,39 @@
+"""Interleaved timing: a machine's speed drifts, so each ratio compares neighbouring runs."""
+
+import gc
+import statistics
+import time
+
+
+def interleave(contenders, rounds, repeats=1):
+    """Name -> seconds for one call, in each round. The order turns from round to round."""
+    for run in contenders.values():
+        for _ in range(2):
+            run()
+    names = list(contenders)
+    seconds = {name: [] for name in names}
+    for index in range(rounds):
+        gc.collect()
+        for name in names[index % len(names) :] + names[: index % len(names)]:
+            run = contenders[name]
+            start = time.perf_counter()
+            for _ in range(repeats):
+                run()
+            seconds[name].append((time.perf_counter() - start) / repeats)
+    return seconds
+
+
+def ratios(numerators, denominators):
+    return [a / b for a, b in zip(numerators, denominators, strict=True)]
+
+
+def added(seconds, name):
+    return [a - b for a, b in zip(seconds[name], seconds["plain"], strict=True)]
+
+
+def spread(values):
+    """The median, then the first and third quartile."""
+    low, middle, high = (
+        statistics.quantiles(values, n=4, method="inclusive") if len(values) > 1 else values * 3
+    )
+    return middle, low, high
