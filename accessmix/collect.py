@@ -126,7 +126,7 @@ class Collector:
         tap = _KeepInTrace(self.detach, self.reduce)
         planned = _plan(self.number)
         routes, requests = inline.routes_of(self.model, planned, tap, self.selectors)
-        output = inline.run_with(routes, planned[2], lambda: self.model(*args, **kwargs))
+        output = inline.run_with(self.model, planned, routes, lambda: self.model(*args, **kwargs))
         return output, tap.fired, requests
 
     def _run(

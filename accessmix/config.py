@@ -52,23 +52,23 @@ def get_config(guid: str | None) -> DictConfig:
     return config
 
 
-def get_options(guid: str | None) -> tuple[bool, bool, bool]:
-    """`detach`, `convert_to_cpu` and `copy`, as the live config has them now."""
-    config = here.state.switches.configs.get(guid or DEFAULT_GUID)
-    if config is None:
-        return False, False, True
-    return _option(config, "detach"), _option(config, "convert_to_cpu"), _option(config, "copy")
+def guid_of(owner: object) -> Any:
+    # A plain `getattr` that misses on a module costs as much as the rest of a registration.
+    if "model_guid" in owner.__dict__ or hasattr(type(owner), "model_guid"):
+        return getattr(owner, "model_guid", None) or DEFAULT_GUID
+    return DEFAULT_GUID
 
 
-def _option(config: Any, key: str) -> bool:
-    # Straight from the node: `config[key]` costs more than a registration, and can't be traced.
-    node = config._content.get(key)
-    if node is None:
-        return OPTIONS[key]
-    value = getattr(node, "_val", None)
-    if isinstance(value, bool):
-        return value
-    return _checked_option(key, config[key])
+def get_options(config: Any) -> tuple[bool, bool, bool]:
+    """`detach`, `convert_to_cpu` and `copy`, as a live config has them now."""
+    # Straight from the nodes: `config[key]` costs more than a registration, and can't be traced.
+    nodes = {} if config is None else config._content
+    detach = getattr(nodes["detach"], "_val", None) if "detach" in nodes else False
+    to_cpu = getattr(nodes["convert_to_cpu"], "_val", None) if "convert_to_cpu" in nodes else False
+    copy = getattr(nodes["copy"], "_val", None) if "copy" in nodes else True
+    if not (type(detach) is type(to_cpu) is type(copy) is bool):
+        detach, to_cpu, copy = [_checked_option(key, config.get(key)) for key in OPTIONS]
+    return detach, to_cpu, copy
 
 
 def _checked_option(key: str, value: object) -> bool:

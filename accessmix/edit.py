@@ -30,19 +30,19 @@ class _Edit(Tap):
     def __init__(self, change: Change, first_turn: Turn | None) -> None:
         self.change = change
         self.first_turn = first_turn
-        self.always = first_turn is None  # Traced code that saw `first_turn` would guard on it.
+        self.always_due = first_turn is None
         self.must_replay = torch.is_grad_enabled()
 
-    def prepare(self, route: Route) -> list[Clock]:
-        clocks = super().prepare(route)
-        if self.first_turn is None:
-            return clocks
-        names = [pattern[0] for pattern in route.patterns] if route.kind == REGISTERED else [""]
-        route.turns = {name: Clock(self.first_turn) for name in names}
-        return clocks + list(route.turns.values())
+    def prepare(self, routes: list[Route]) -> list[Clock]:
+        clocks = super().prepare(routes)
+        for route in [] if self.always_due else routes:
+            names = [pattern[0] for pattern in route.patterns] if route.kind == REGISTERED else [""]
+            route.turns = {name: Clock(self.first_turn) for name in names}
+            clocks += route.turns.values()
+        return clocks
 
     def is_due(self, route: Route, key: str) -> bool:
-        return self.always or take_turn(route.turns[key])
+        return take_turn(route.turns[key])
 
     def apply(self, route: Route, key: str, tensor: Tensor) -> Tensor | None:
         if route.kind == REGISTERED and is_discarded():

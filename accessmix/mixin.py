@@ -67,7 +67,7 @@ class AccessMixin:
         propagate = getattr(self, "propagate_model_guid", None)
         if propagate is not None:
             propagate()
-        guid = getattr(self, "model_guid", None)
+        guid = config.guid_of(self)
         if is_dynamo_compiling():
             return config.TracedConfig.of(guid)  # type: ignore[return-value]
         return config.get_config(guid)

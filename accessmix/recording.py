@@ -61,12 +61,13 @@ class Recording(Mapping[str, Tensor]):
 
     @eager_only
     def __getitem__(self, site: str) -> Tensor:
-        sites = self._sites()
-        if not (isinstance(site, str) and site in sites):
+        calls = self._sites().get(site) if type(site) is str else None
+        if calls is None:
             site = self._resolve(site)
-        if len(sites[site]) > 1:
+            calls = self._sites()[site]
+        if len(calls) > 1:
             raise AccessError(
-                f"{site!r} fired {len(sites[site])} times. Use .calls({site!r}) for the list."
+                f"{site!r} fired {len(calls)} times. Use .calls({site!r}) for the list."
             )
         return self._read(site, 0)
 

@@ -58,14 +58,14 @@ _registry = _Registry()
 def store(owner: object, name: str, tensor: Tensor) -> None:
     """Store `tensor` if the owner's flag or the default flag is on."""
     state = here.state
-    guid = getattr(owner, "model_guid", None)
-    if state.paused or not (config.is_enabled(None) or (guid and config.is_enabled(guid))):
+    guid, enabled = config.guid_of(owner), state.switches.enabled
+    if state.paused or not (enabled.get(config.DEFAULT_GUID) or enabled.get(guid)):
         return
     traced = is_dynamo_compiling()
     if not isinstance(tensor, Tensor):
         refuse(not_a_tensor(f"{type(owner).__name__}/{name}", tensor).args[0])
         return
-    detach, to_cpu, copy = config.get_options(guid)
+    detach, to_cpu, copy = config.get_options(state.switches.configs.get(guid))
     if traced:
         if torch.compiler.is_exporting():
             raise traced_from_outside(name, "torch.export")
@@ -126,4 +126,4 @@ def reset(root: object, key: str | None) -> None:
             entries.pop(key, None)
     _registry.warned = False
     bare = Tree(root).root if isinstance(root, nn.Module) else root
-    config.set_enabled(False, getattr(bare, "model_guid", None))
+    config.set_enabled(False, config.guid_of(bare))

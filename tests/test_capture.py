@@ -159,7 +159,7 @@ def test_an_interrupt_at_any_line_of_opening_leaves_no_trace():
         scope, lines = am.capture(model, "blocks.0", "**/hidden", strict=False), itertools.count()
 
         def interrupt(frame, event, _, line=line, lines=lines):
-            if frame.f_code.co_name in ("connect", "add_routes", "acquire"):
+            if frame.f_code.co_name in ("connect", "add_routes", "attach", "acquire"):
                 # A trace function, unlike a signal, could strike between a block and its exit.
                 text = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
                 if event == "line" and "with lock" not in text and next(lines) == line:

@@ -86,14 +86,16 @@ def test_every_leaf_of_a_cnn_and_of_a_transformer():
         torch.randn(8, 64, 1000, generator=torch.Generator().manual_seed(0)).relu().transpose(0, 2),
         torch.full((70_000,), 300.0, dtype=torch.float16),
         torch.tensor([0, -7, 3]),
+        torch.tensor([1e25, -3e25]),
+        torch.tensor([1e-30, -3e-30]),
     ],
-    ids=["far from zero", "not contiguous", "overflows half", "integers"],
+    ids=["far from zero", "not contiguous", "overflows half", "integers", "huge", "tiny"],
 )
 def test_awkward_tensors(x):
     model = nn.Identity()
     with am.monitor(model) as monitor:
         model(x)
-    assert_statistics(monitor, "", [x], rtol=1e-4, atol=1e-6)
+    assert_statistics(monitor, "", [x], rtol=1e-4, atol=0)
 
 
 class Root(nn.Module):

@@ -118,7 +118,9 @@ def test_a_transformer_encoder_in_eval_gives_plain_tensors(how):
     with torch.no_grad(), leaves_no_trace(model):
         if how == "compiled":
             wrapped = am.WithCaptures(model, "layers.0.norm2")
-            _, run = torch.compile(wrapped, backend="aot_eager")(x, src_key_padding_mask=padding)
+            _, run = torch.compile(wrapped, backend="aot_eager", fullgraph=True)(
+                x, src_key_padding_mask=padding
+            )
         else:
             on = (model, "layers.0.norm2") if how == "capture" else (model.layers[0], "")
             with am.capture(*on) as run:

@@ -14,32 +14,35 @@ from accessmix.core.circumstances import admit, circumstances, traced_from_outsi
 from accessmix.core.compile import refuse
 from accessmix.core.selectors import CALL, INPUT, OUTPUT, REGISTERED, glob
 from accessmix.core.stand_in import StandIn
-from accessmix.core.state import NOTHING, here
+from accessmix.core.state import NOTHING, ThreadState, here
 from accessmix.core.taps import EDIT, Route
 from accessmix.errors import AccessError
 
 Routes = tuple[Route, ...]
 
+WHOLE = ((),)  # The patterns of a plain path, by far the commonest.
+
 
 @torch_private.no_graph_of_its_own
-def call(
-    routes: Routes, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+def call_with_inputs(
+    routes: Routes,
+    route: Route,
+    run: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> Any:
     """Call a module, with the taps on its inputs before and those on its output after."""
-    for route in routes:
-        if route.kind in (INPUT, CALL):
-            args, kwargs, stand_ins = _enter(routes, route, args, kwargs)
-            try:
-                output = run(*args, **kwargs)
-            except Exception as error:
-                for followed in routes:
-                    if followed.kind == CALL:
-                        followed.tap.fail(followed, error)
-                raise
-            for stand_in in stand_ins:
-                stand_in.settle()
-            return fire(routes, OUTPUT, output, "")
-    return fire(routes, OUTPUT, run(*args, **kwargs), "")
+    args, kwargs, stand_ins = _enter(routes, route, args, kwargs)
+    try:
+        output = run(*args, **kwargs)
+    except Exception as error:
+        for followed in routes:
+            if followed.kind == CALL:
+                followed.tap.fail(followed, error)
+        raise
+    for stand_in in stand_ins:
+        stand_in.settle()
+    return fire(routes, OUTPUT, output, "")
 
 
 @torch_private.no_graph_from_here
@@ -66,8 +69,9 @@ def fire(routes: Routes, kind: str, value: Any, name: str) -> Any:
     """Run the taps of one kind on `value`, and return what the model goes on with."""
     if is_dynamo_compiling():
         return torch_private.with_side_effects(_fire_in_graph, routes, kind, value, name)
-    value = _fire(routes, kind, value, name, circumstances())
-    log = here.state.log
+    state = here.state
+    value = _fire(routes, kind, value, name, state, circumstances())
+    log = state.log
     if log.pending is not NOTHING:
         log.drain()
     if log.stops:
@@ -81,14 +85,20 @@ def _fire_in_graph(routes: Routes, kind: str, value: Any, name: str) -> Any:
             if route.tap.pausable:  # The others belong to the module that is being exported.
                 raise traced_from_outside(route.site(name), "torch.export")
     try:
-        return _fire(routes, kind, value, name, None)
+        return _fire(routes, kind, value, name, here.state, None)
     except AccessError as error:
         refuse(error.args[0])
         return value
 
 
-def _fire(routes: Routes, kind: str, value: Any, name: str, now: tuple[Any, ...] | None) -> Any:
-    state = here.state
+def _fire(
+    routes: Routes,
+    kind: str,
+    value: Any,
+    name: str,
+    state: ThreadState,
+    now: tuple[Any, ...] | None,
+) -> Any:
     for route in routes:
         if route.kind != kind and (route.kind != CALL or kind == REGISTERED):
             continue
@@ -105,10 +115,14 @@ def _fire(routes: Routes, kind: str, value: Any, name: str, now: tuple[Any, ...]
             else:
                 tap.leave(route, value)
             continue
-        found = _find(route, value, name)
-        if not found and now is not None:
-            _note_miss(route, value, name)
-        if found and tap.is_due(route, name):
+        found: list[nested.Leaf]
+        if route.patterns == WHOLE and isinstance(value, Tensor):
+            found = [("", (), value)]
+        else:
+            found = _find(route, value, name)
+            if not found and now is not None:
+                _note_miss(route, value, name)
+        if found and (tap.always_due or tap.is_due(route, name)):
             for key, address, tensor in found:
                 replacement = tap.apply(route, key, tensor)
                 if replacement is not None:
@@ -129,8 +143,6 @@ def _find(route: Route, value: Any, name: str) -> list[nested.Leaf]:
                 return [(name, (), value)]
         return []
     if len(patterns) == 1:
-        if not patterns[0] and isinstance(value, Tensor):
-            return [("", (), value)]
         return nested.find(value, patterns[0])
     by_key = {leaf[0]: leaf for pattern in patterns for leaf in nested.find(value, pattern)}
     return list(by_key.values())

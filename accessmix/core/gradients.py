@@ -41,12 +41,13 @@ class GradientTap(Tap):
         """Runs in eager code, on autograd's thread. Returns the gradient to go on with, or None."""
         raise NotImplementedError
 
-    def prepare(self, route: Route) -> list[Clock]:
-        number = next(_numbers)
-        _routes[number] = route
+    def prepare(self, routes: list[Route]) -> list[Clock]:
         with torch.inference_mode(False):
-            route.tickets = Clock(torch.tensor(number << _CALL_BITS, device="cpu"))
-        return [route.tickets]
+            for route in routes:
+                number = next(_numbers)
+                _routes[number] = route
+                route.tickets = Clock(torch.tensor(number << _CALL_BITS, device="cpu"))
+        return [route.tickets for route in routes]
 
     def apply(self, route: Route, key: str, tensor: Tensor) -> Tensor | None:
         differentiable = tensor.is_floating_point() or tensor.is_complex()

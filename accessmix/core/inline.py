@@ -9,9 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
-from torch.backends import mha
 
-from accessmix.core import torch_private
+from accessmix.core import fused, torch_private
 from accessmix.core.port import PORT, Port
 from accessmix.core.selectors import REGISTERED, Selector
 from accessmix.core.state import Cell, here
@@ -20,8 +19,8 @@ from accessmix.core.tree import NAMES, Tree
 from accessmix.core.wiring import Request, make_routes
 
 # Routes as constants: (raw path, path, kind, patterns, parameters) of each, the indices of each
-# selector's routes, and whether there are fused layers.
-Plan = tuple[tuple[Any, ...], tuple[tuple[int, ...], ...], bool]
+# selector's routes, and the raw path and attribute that switch off each fused layer.
+Plan = tuple[tuple[Any, ...], tuple[tuple[int, ...], ...], tuple[Any, ...]]
 
 
 def plan(model: nn.Module, selectors: list[Selector]) -> Plan:
@@ -32,7 +31,12 @@ def plan(model: nn.Module, selectors: list[Selector]) -> Plan:
     return (
         tuple((raw[id(r.module)], r.path, r.kind, r.patterns, r.parameters) for r in routes),
         tuple(tuple(index[route] for route in reached) for _, reached in requests),
-        tree.has_fused_layers,
+        tuple(
+            (raw[id(module)], name)
+            for module in model.modules()
+            for cls, name in fused.SWITCHES.items()
+            if isinstance(module, cls) and not module.training and name in vars(module)
+        ),
     )
 
 
@@ -46,29 +50,41 @@ def routes_of(
 ) -> tuple[list[Route], list[Request]]:
     routes = []
     for raw_path, path, kind, patterns, parameters in planned[0]:
-        module: Any = model
-        for name in raw_path:
-            module = torch_private.children(module)[name]
-        route = Route(tap, module, path, kind, patterns)
+        route = Route(tap, _follow(model, raw_path), path, kind, patterns)
         route.parameters = parameters
         routes.append(route)
     return routes, [(s, [routes[i] for i in planned[1][n]]) for n, s in enumerate(selectors)]
 
 
-def run_with(routes: list[Route], unfuse: bool, run: Callable[[], Any]) -> Any:
+def run_with(model: nn.Module, planned: Plan, routes: list[Route], run: Callable[[], Any]) -> Any:
     """Call `run` with `routes` connected after all others, as is right for observers."""
-    state = here.state
-    asked = state.asks_for_names
-    was_fused = unfuse and mha.get_fastpath_enabled()
-    undo = torch_private.with_side_effects(_connect, routes, was_fused)
+    asked = here.state.asks_for_names
+    switches = [(_follow(model, raw_path).__dict__, name) for raw_path, name in planned[2]]
+    before = [attributes[name] for attributes, name in switches]
+    undo = torch_private.with_side_effects(_connect, routes)
+    torch_private.with_side_effects(_set, switches, [False] * len(switches))
     # Dynamo can't resume inside `try`, so a graph break sends the whole call to eager code.
     try:
         return run()
     finally:
-        torch_private.with_side_effects(_disconnect, undo, asked, was_fused)
+        torch_private.with_side_effects(_set, switches, before)
+        torch_private.with_side_effects(_disconnect, undo, asked)
 
 
-def _connect(routes: list[Route], was_fused: bool) -> list[tuple[Any, ...]]:
+def _follow(model: nn.Module, raw_path: tuple[str, ...]) -> nn.Module:
+    module: Any = model
+    for name in raw_path:
+        module = torch_private.children(module)[name]
+    found: nn.Module = module
+    return found
+
+
+def _set(switches: list[tuple[dict[str, Any], str]], values: list[Any]) -> None:
+    for index, (attributes, name) in enumerate(switches):
+        attributes[name] = values[index]
+
+
+def _connect(routes: list[Route]) -> list[tuple[Any, ...]]:
     undo = []
     for route in routes:
         attributes = route.module.__dict__
@@ -87,12 +103,10 @@ def _connect(routes: list[Route], was_fused: bool) -> list[tuple[Any, ...]]:
             attributes[name] = value
         undo.append((route.module, port, port.view.cell.value, list(new)))
         port.view.cell.value = (*port.view.cell.value, route)
-    if was_fused:
-        mha.set_fastpath_enabled(False)
     return undo
 
 
-def _disconnect(undo: list[tuple[Any, ...]], asked: bool, was_fused: bool) -> None:
+def _disconnect(undo: list[tuple[Any, ...]], asked: bool) -> None:
     for module, port, routes, added in reversed(undo):
         port.view.cell.value = routes
         for name in added:
@@ -101,5 +115,3 @@ def _disconnect(undo: list[tuple[Any, ...]], asked: bool, was_fused: bool) -> No
             else:
                 del module.__dict__[name]
     here.state.asks_for_names = asked
-    if was_fused:
-        mha.set_fastpath_enabled(True)

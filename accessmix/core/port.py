@@ -7,20 +7,23 @@ and which `deepcopy` copies.
 from __future__ import annotations
 
 import copy
+import itertools
 from typing import Any
 
 from torch import nn
 
 from accessmix.core import dispatch, torch_private
-from accessmix.core.dispatch import Routes
-from accessmix.core.selectors import REGISTERED
-from accessmix.core.state import Cell, PerThread, ThreadState
+from accessmix.core.selectors import OUTPUT, REGISTERED
+from accessmix.core.state import Cell, PerThread
 from accessmix.core.taps import Route
 from accessmix.core.torch_private import CALL, CALL_WITH_HOOKS, REPLICATE
 from accessmix.core.tree import NAMES
 from accessmix.errors import AccessError
 
 PORT = "_accessmix_port"
+_ATTRIBUTES = (CALL, REPLICATE, "__getstate__", "compile", NAMES, PORT)
+
+_idle_views: list[PerThread] = []  # Used again, as making one is a third of the cost of a port.
 
 
 def _order(route: Route) -> tuple[int, int]:
@@ -43,30 +46,41 @@ class Port:
         routes = self.view.cell.value
         if not routes:
             return run(*args, **kwargs)
-        return dispatch.call(routes, run, args, kwargs)
+        for route in routes:
+            if route.sees_inputs:
+                return dispatch.call_with_inputs(routes, route, run, args, kwargs)
+        return dispatch.fire(routes, OUTPUT, run(*args, **kwargs), "")
 
 
 class SharedPort(Port):
     """The port of eager code, where several scopes and threads may want the same module."""
 
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__(module, PerThread(()))
-        self.cells: dict[ThreadState, Cell] = {}  # So that another thread can close a scope.
-        self.attributes: dict[str, Any] = {
-            PORT: self,
-            CALL: self.call,
-            REPLICATE: _refuse_replica,
-            "__getstate__": self._state_without_port,
-            "compile": self._compile,
-        }
-        if "forward" not in module.__dict__:
+    forward: Any = None
+    users = 0  # The routes on it, of all threads.
+
+    def attach(self) -> None:
+        attributes = self.module.__dict__
+        attributes[PORT] = self
+        attributes[CALL] = self.call
+        attributes[REPLICATE] = _refuse_replica
+        attributes["__getstate__"] = self._state_without_port
+        attributes["compile"] = self._compile
+        if "forward" not in attributes:
             # Dynamo skips `__call__` where it can, but guards that `forward` is the class's.
-            self.attributes["forward"] = module.forward
+            attributes["forward"] = self.forward = self.module.forward
 
     def _strip(self, attributes: dict[str, Any]) -> None:
-        for name, value in self.attributes.items():
-            if attributes.get(name) is value:
-                del attributes[name]
+        for name in _ATTRIBUTES:
+            attributes.pop(name, None)
+        if attributes.get("forward", self) is self.forward:  # Unless it was replaced meanwhile.
+            del attributes["forward"]
+
+    def detach(self) -> None:
+        attributes = self.module.__dict__
+        self._strip(attributes)
+        if self.compiled is not None:
+            attributes[CALL] = self.compiled
+        _idle_views.append(self.view)
 
     def _state_without_port(self) -> Any:
         state = type(self.module).__getstate__(self.module)
@@ -77,20 +91,15 @@ class SharedPort(Port):
 
     def _compile(self, *args: Any, **kwargs: Any) -> None:
         attributes = self.module.__dict__
-        type(self.module).compile(self.module, *args, **kwargs)
-        if attributes[CALL] is not self.attributes[CALL]:
-            self.compiled, attributes[CALL] = attributes[CALL], self.attributes[CALL]
+        attributes[CALL] = self.compiled
+        try:
+            type(self.module).compile(self.module, *args, **kwargs)
+        finally:
+            self.compiled, attributes[CALL] = attributes[CALL], self.call
 
     def __deepcopy__(self, memo: dict[int, Any]) -> SharedPort:
         # Reached through a module's own `__deepcopy__`. The copy gets a port with no routes.
-        return SharedPort(copy.deepcopy(self.module, memo))
-
-    def remove(self) -> None:
-        attributes = self.module.__dict__
-        self._strip(attributes)
-        self.attributes = {}  # They refer back to the port.
-        if self.compiled is not None:
-            attributes.setdefault(CALL, self.compiled)
+        return SharedPort(copy.deepcopy(self.module, memo), PerThread(()))
 
 
 def _refuse_replica() -> None:
@@ -100,30 +109,32 @@ def _refuse_replica() -> None:
     )
 
 
-def add_routes(module: nn.Module, routes: Routes, state: ThreadState) -> None:
-    """Call it on the thread that `state` belongs to, with the lock held."""
-    attributes = module.__dict__
-    port = attributes.get(PORT)
-    if port is None or not port.cells:
-        port = SharedPort(module)
-        attributes.update(port.attributes)
-    cell = port.cells[state] = port.view.cell
+def add_routes(routes: list[Route], cells: list[Cell]) -> None:
+    """Connect routes for this thread, with the lock held. `cells` gets each one's place."""
     for route in routes:
+        attributes = route.module.__dict__
+        port = attributes.get(PORT)
+        if port is None:
+            port = SharedPort(route.module, _idle_views.pop() if _idle_views else PerThread(()))
+            port.attach()
         if route.kind == REGISTERED:
-            port.attributes[NAMES] = attributes[NAMES] = port.view
-    routes = cell.value + routes
-    cell.value = routes if len(routes) == 1 else tuple(sorted(routes, key=_order))
+            attributes[NAMES] = port.view
+        cell = port.view.cell
+        cells.append(cell)
+        present = cell.value
+        added = tuple(sorted((*present, route), key=_order)) if present else (route,)
+        cell.value, port.users = added, port.users + 1
 
 
-def remove_routes(module: nn.Module, routes: Routes, state: ThreadState) -> None:
-    """Safe after an `add_routes` that was interrupted or never ran."""
-    port = module.__dict__.get(PORT)
-    if port is None:
-        return
-    cell = port.cells.get(state)
-    if cell is not None:
-        cell.value = () if cell.value == routes else tuple(r for r in cell.value if r not in routes)
-        if not cell.value:
-            del port.cells[state]
-    if not port.cells:
-        port.remove()
+def remove_routes(routes: list[Route], cells: list[Cell]) -> None:
+    """On any thread. Safe after an `add_routes` or a `remove_routes` that was interrupted."""
+    for route, cell in zip(routes, itertools.chain(cells, [Cell(())]), strict=False):
+        port = route.module.__dict__.get(PORT)
+        if port is None:
+            continue
+        present = cell.value
+        if route in present:
+            left = () if len(present) == 1 else tuple(r for r in present if r is not route)
+            cell.value, port.users = left, port.users - 1
+        if not port.users:
+            port.detach()

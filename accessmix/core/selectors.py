@@ -64,7 +64,7 @@ def parse_required(sites: Sites) -> list[Selector]:
     return selectors
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=16384)
 def _parse(text: str) -> tuple[Selector, ...]:
     if len(text) > MAX_LENGTH:
         raise _bad(text[:40] + "...", f"it is longer than {MAX_LENGTH} characters. Split it up")

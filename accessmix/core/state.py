@@ -40,14 +40,11 @@ class Record:
         self.key = key
         self.tensor = tensor
 
-    def _is_stale(self) -> bool:
-        return self.version is not None and self.version != torch_private.version(self.tensor)
-
     def read(self, site: str) -> Tensor:
         if self.arrival is not None:
             self.arrival.synchronize()
             self.arrival = None
-        if self._is_stale():
+        if self.version is not None and self.version != torch_private.version(self.tensor):
             raise AccessError(
                 f"The tensor at {site!r} was changed in place after it was recorded with "
                 "copy=False. Leave copy on to keep the value that it had at the site."
@@ -58,7 +55,8 @@ class Record:
     def reroute(self, tensor: Tensor) -> None:
         """Take the same value with another way into the graph."""
         if self.version is not None:
-            self.version = -1 if self._is_stale() else torch_private.version(tensor)
+            unchanged = self.version == torch_private.version(self.tensor)
+            self.version = torch_private.version(tensor) if unchanged else -1
         self.tensor = tensor
 
 
@@ -94,13 +92,14 @@ class Log:
             return
         if self.pending is not NOTHING:
             self.drain()
-        self._deliver(record)
-
-    def _deliver(self, record: Record) -> None:
-        if self.regions and record.carried:
-            for records in self.regions.values():
-                records.append(record)
+        if self.regions:
+            self._carry(record)
         record.sink.receive(record, self)
+
+    def _carry(self, record: Record) -> None:
+        if record.carried and (record.tensor.is_floating_point() or record.tensor.is_complex()):
+            for records in list(self.regions.values()):
+                records.append(record)
 
     def drain(self) -> None:
         """Deliver what compiled code has left."""
@@ -113,7 +112,8 @@ class Log:
                 record.delivered = True
                 record.previous, record = NOTHING, record.previous
             for record in reversed(newest_first):
-                self._deliver(record)
+                self._carry(record)
+                record.sink.receive(record, self)
 
     def begin_region(self, wrapper: object) -> None:
         self.drain()

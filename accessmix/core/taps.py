@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from accessmix.core import torch_private
 from accessmix.core.compile import lasting_copy
-from accessmix.core.selectors import Pattern, site_name
+from accessmix.core.selectors import CALL, INPUT, OUTPUT, Pattern, site_name
 from accessmix.core.state import Clock, Log, Record, Sink, here
 from accessmix.errors import AccessError
 
@@ -36,6 +36,7 @@ class Tap:
     """
 
     rank = OBSERVE
+    always_due = True
     pausable = True
     keeps_graph = False
     must_replay = False
@@ -50,13 +51,13 @@ class Tap:
         self.inbox = weakref.ref(inbox)
         return self
 
-    def prepare(self, route: Route) -> list[Clock]:
-        """Set up a route. Returns the clocks that the tap will advance."""
+    def prepare(self, routes: list[Route]) -> list[Clock]:
+        """Set up the routes. Returns the clocks that the tap will advance."""
         return []
 
     def is_due(self, route: Route, key: str) -> bool:
-        """Asked once for each call that reaches the route."""
-        return True
+        """Unless `always_due`, asked once for each call that reaches the route."""
+        raise NotImplementedError
 
     def apply(self, route: Route, key: str, tensor: Tensor) -> Tensor | None:
         """Returns the tensor that the model goes on with, or None for the same one."""
@@ -87,8 +88,9 @@ class Route:
         self.module = module
         self.path = path
         self.kind = kind
+        self.sees_inputs = kind in (INPUT, CALL)
         self.patterns = patterns
-        self.fired: dict[str, str] = {}  # Key -> site.
+        self.fired: dict[str, bool] = {}  # A set would be one more object for the collector.
 
     def site(self, key: str) -> str:
         return site_name(self.path, self.kind, key)
@@ -99,11 +101,11 @@ class Route:
     def receive(self, record: Record, log: Log) -> None:
         tap = self.tap
         if log is tap.log:  # Any other log is a recomputation's.
-            site = self.fired.get(record.key)
-            if site is None:
-                site = self.fired[record.key] = site_name(self.path, self.kind, record.key)
+            key = record.key
+            self.fired[key] = True
             if tap.inbox is not None and (inbox := tap.inbox()) is not None:
-                inbox.deliver(site, record)
+                is_plain = not key and self.kind == OUTPUT
+                inbox.deliver(self.path if is_plain else self.site(key), record)
 
 
 def keep(sink: Sink, key: str, tensor: Tensor, detach: bool, to_cpu: bool, copy: bool) -> Record:
@@ -122,7 +124,7 @@ def keep(sink: Sink, key: str, tensor: Tensor, detach: bool, to_cpu: bool, copy:
     record = Record(sink, key, kept)
     if version is not None or arrival is not None:
         record.version, record.arrival = version, arrival
-    if not detach and (tensor.is_floating_point() or tensor.is_complex()):
+    if not detach:
         record.carried = True
     return record
 
@@ -165,13 +167,14 @@ class Keep(Tap):
         return reduced
 
     def record(self, route: Route, key: str, tensor: Tensor) -> Record:
-        if self.reduce is None:
-            return keep(route, key, tensor, self.detach, self.to_cpu, self.copy)
         # Always a copy: a slice would pin the whole storage.
         return keep(route, key, self.reduced(route, key, tensor), self.detach, self.to_cpu, True)
 
     def apply(self, route: Route, key: str, tensor: Tensor) -> None:
-        here.state.log.write(self.record(route, key, tensor))
+        if self.reduce is None:
+            here.state.log.write(keep(route, key, tensor, self.detach, self.to_cpu, self.copy))
+        else:
+            here.state.log.write(self.record(route, key, tensor))
 
 
 class Turn:

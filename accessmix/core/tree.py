@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable
 
 from torch import nn
 
@@ -24,13 +24,15 @@ _FUSED = {"TransformerEncoder", "TransformerEncoderLayer"}
 _NOTABLE = {*torch_private.WRAPPED_CHILD, *_REFUSED, *_FUSED}
 
 
-@functools.lru_cache(maxsize=1024)
-def notable_base(cls: type) -> str | None:
+def _find_notable_base(cls: type) -> str | None:
     """The name of the torch class, if any, that makes `cls` a special case."""
     for base in cls.__mro__:
         if base.__name__ in _NOTABLE and base.__module__.startswith("torch."):
             return base.__name__
     return None
+
+
+_notable_base: Callable[[type], str | None] = functools.lru_cache(1024)(_find_notable_base)
 
 
 def can_register(module: nn.Module) -> bool:
@@ -54,7 +56,7 @@ class Tree:
         return not _FUSED.isdisjoint(self.met)
 
     def _unwrap(self, module: nn.Module) -> nn.Module:
-        while (base := notable_base(type(module))) is not None:  # type: ignore[arg-type]
+        while (base := _notable_base(type(module))) is not None:
             self.met.add(base)
             if base not in torch_private.WRAPPED_CHILD:
                 break
@@ -70,21 +72,24 @@ class Tree:
     def _descend(self, path: str, module: nn.Module, found: Found) -> None:
         if id(module) not in found:
             found[id(module)] = (path, module)
-            for child_path, child in self.children(path, module):
-                self._descend(child_path, child, found)
+            if torch_private.children(module):
+                for child_path, child in self.children(path, module):
+                    self._descend(child_path, child, found)
 
     def children(
         self, path: str, module: nn.Module, segment: Segment = "*"
-    ) -> Iterator[tuple[str, nn.Module]]:
+    ) -> list[tuple[str, nn.Module]]:
         children = torch_private.children(module)
         prefix = path + "." if path else ""
         if isinstance(segment, str) and segment != "*" and segment in children:
             children, segment = {segment: children[segment]}, "*"
+        found = []
         for name, child in children.items():
             if child is not None:
-                child = self._unwrap(child)
+                child = self._unwrap(child) if _notable_base(type(child)) else child
                 if segment == "*" or _accepts(segment, name, child):
-                    yield prefix + name, child
+                    found.append((prefix + name, child))
+        return found
 
     def match(self, segments: tuple[Segment, ...]) -> Found:
         found: Found = {id(self.root): ("", self.root)}

@@ -13,9 +13,8 @@ from torch import nn
 
 from accessmix.core import fused, port, recomputation, sharding, torch_private
 from accessmix.core.circumstances import circumstances
-from accessmix.core.dispatch import Routes
-from accessmix.core.selectors import CALL, INPUT, REGISTERED, Selector, covers
-from accessmix.core.state import Clock, ThreadState, here, lock
+from accessmix.core.selectors import REGISTERED, Selector, covers
+from accessmix.core.state import Cell, Clock, ThreadState, here, lock
 from accessmix.core.taps import EDIT_GRADIENT, Route, Tap
 from accessmix.core.tree import Tree, never_called
 from accessmix.errors import AccessError, nearest
@@ -29,24 +28,25 @@ def make_routes(
     tree: Tree, tap: Tap, selectors: Iterable[Selector]
 ) -> tuple[list[Route], list[Request]]:
     """One route for each module and kind, however many selectors or paths lead there."""
-    routes: dict[tuple[int, str], Route] = {}
+    by_kind: dict[str, dict[int, Route]] = {}
     requests = []
     for selector in selectors:
         kind, pattern = selector.kind, selector.pattern
+        routes, patterns = by_kind.setdefault(kind, {}), (pattern,)
         if kind != REGISTERED and not torch_private.CAN_INTERCEPT_CALLS:
             raise torch_private.missing(f"nn.Module.{torch_private.CALL}", repr(selector.text))
         reached = []
         for key, (path, module) in tree.select(selector).items():
-            route = routes.get((key, kind))
+            route = routes.get(key)
             if route is None:
-                route = routes[key, kind] = Route(tap, module, path, kind, (pattern,))
-                if kind in (INPUT, CALL):
+                route = routes[key] = Route(tap, module, path, kind, patterns)
+                if route.sees_inputs:
                     route.parameters = _parameters(module)
             elif pattern not in route.patterns:
-                route.patterns += (pattern,)
+                route.patterns += patterns
             reached.append(route)
         requests.append((selector, reached))
-    return list(routes.values()), requests
+    return [route for routes in by_kind.values() for route in routes.values()], requests
 
 
 def _parameters(module: nn.Module) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -77,7 +77,8 @@ class Wiring:
         self.tree = Tree(model)
         self.clocks: list[Clock] = []
         self.asks_for_names = False
-        self._by_module: dict[int, Routes] = {}
+        self._routes: list[Route] = []
+        self._cells: dict[ThreadState, list[Cell]] = {}  # So that another thread can disconnect.
         self._keeps_graph = False
 
     def add(self, tap: Tap, selectors: list[Selector]) -> list[Request]:
@@ -95,10 +96,8 @@ class Wiring:
             raise torch_private.missing(
                 "the frame class of torch.utils.checkpoint", "An edit with gradients enabled"
             )
-        by_module = self._by_module
-        for route in routes:
-            self.clocks += tap.prepare(route)
-            by_module[id(route.module)] = (*by_module.get(id(route.module), ()), route)
+        self.clocks += tap.prepare(routes)
+        self._routes += routes
         self.asks_for_names |= any(selector.kind == REGISTERED for selector in selectors)
         self._keeps_graph |= tap.keeps_graph
         return requests
@@ -117,8 +116,7 @@ class Wiring:
                 sharding.acquire(holder)
             if self.tree.has_fused_layers:
                 fused.hold.acquire(holder)
-            for routes in self._by_module.values():
-                port.add_routes(routes[0].module, routes, state)
+            port.add_routes(self._routes, self._cells.setdefault(state, []))
 
     def disconnect(self, state: ThreadState) -> None:
         try:
@@ -129,8 +127,8 @@ class Wiring:
 
     def _disconnect(self, state: ThreadState) -> None:
         with lock:
-            for routes in self._by_module.values():
-                port.remove_routes(routes[0].module, routes, state)
+            port.remove_routes(self._routes, self._cells.get(state, []))
+            self._cells.pop(state, None)
             state.connections = tuple(c for c in state.connections if c is not self)
             state.asks_for_names = any(c.asks_for_names for c in state.connections)
             holder = (self, state)

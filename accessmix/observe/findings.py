@@ -66,7 +66,7 @@ def summarise(history: History) -> Summary:
         dead = {site for site in zeros if zeros[site] >= (1.0 if grad else DEAD_ZEROS)}
         found += [Finding("dead", s, grad, f"{zeros[s]:.1%} zeros") for s in zeros if s in dead]
         sizes = history.at_step("rms", grad, None)[1]
-        sizes = {s: rms for s, rms in sizes.items() if s not in dead and not math.isnan(rms)}
+        sizes = {s: rms for s, rms in sizes.items() if s not in dead and math.isfinite(rms)}
         if not sizes:
             continue
         start = list(sizes.values())[-1 if grad else 0]

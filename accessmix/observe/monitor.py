@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 
 class _Measure(Tap):
+    always_due = False
+
     def __init__(self, clock: Clock, custom: Custom) -> None:
         self.clock = clock
         self.custom = custom

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from accessmix.core.taps import Route, look_at
 from accessmix.errors import AccessError
@@ -15,10 +16,11 @@ Custom = Mapping[str, Callable[[Tensor], Tensor]]
 
 BUILT_IN = ("rms", "norm", "mean", "std", "absmax", "zeros")
 ABSMAX = 2  # Its place in a measurement. It is finite only if every element is.
+_PIECE = 2**17
 
 
 def measure(tensor: Tensor, custom: Custom, route: Route, key: str) -> Tensor:
-    """Mean, sum of squared deviations, absmax, fraction of zeros, then each custom statistic."""
+    """Mean, root mean square deviation, absmax, fraction of zeros, then each custom statistic."""
     tensor = tensor.detach()
     if hasattr(tensor, "full_tensor"):
         tensor = tensor.full_tensor()
@@ -30,14 +32,14 @@ def measure(tensor: Tensor, custom: Custom, route: Route, key: str) -> Tensor:
         tensor = tensor.to_dense()
     if tensor.numel() == 0:
         return tensor.new_zeros(4 + len(custom))
-    mean = tensor.mean()
-    low, high = tensor.aminmax()
-    values = [
-        mean,
-        (tensor - mean).square().sum(),
-        torch.maximum(-low, high),
-        1 - tensor.count_nonzero().to(tensor.dtype) / tensor.numel(),
-    ]
+    built_in = None
+    if tensor.is_cpu and not is_dynamo_compiling():
+        built_in = _measure_on_cpu(tensor)
+    if built_in is None:
+        built_in = _measure_anywhere(tensor)
+    if not custom:
+        return built_in
+    values = []
     for name, function in custom.items():
         value = look_at(function, tensor, route, key)
         value = value if isinstance(value, Tensor) else tensor.new_tensor(value)
@@ -47,7 +49,35 @@ def measure(tensor: Tensor, custom: Custom, route: Route, key: str) -> Tensor:
                 f"{list(value.shape)} at {route.site(key)!r}."
             )
         values.append(value.detach().reshape(()).to(tensor))
-    return torch.stack(values)
+    return torch.cat([built_in, torch.stack(values)])
+
+
+def _measure_anywhere(tensor: Tensor) -> Tensor:
+    absmax = tensor.abs().amax()
+    # Scaled, as the squares of exploding or vanishing values would leave float32's range.
+    scale = torch.where(absmax.isfinite() & (absmax > 0), absmax, 1.0)
+    scaled = tensor / scale
+    mean = scaled.mean()
+    spread = (scaled - mean).square().mean().sqrt()
+    return torch.stack(
+        [mean * scale, spread * scale, absmax, (tensor == 0).to(tensor.dtype).mean()]
+    )
+
+
+def _measure_on_cpu(tensor: Tensor) -> Tensor | None:
+    """One trip through memory, a cache-sized piece at a time. None if that would lose precision."""
+    flat, count = tensor.reshape(-1), tensor.numel()
+    is_zero = flat.new_empty(min(count, _PIECE))
+    total = squares = zeros = absmax = 0.0
+    for piece in flat.split(_PIECE) if count > _PIECE else (flat,):
+        squares += float(piece.dot(piece))
+        total += float(piece.sum())
+        absmax = max(absmax, float(piece.amax()), -float(piece.amin()))
+        zeros += float(torch.eq(piece, 0, out=is_zero[: len(piece)]).sum())
+    mean, mean_square = total / count, squares / count
+    if not (1e-25 < mean_square < math.inf and mean * mean < 0.8 * mean_square):
+        return None
+    return flat.new_tensor([mean, math.sqrt(mean_square - mean * mean), absmax, zeros / count])
 
 
 class Point:
@@ -58,7 +88,8 @@ class Point:
     def __init__(self, count: int, measurement: list[float]) -> None:
         self.count = count
         self.calls = 1
-        self.mean, self.deviations, self.absmax, self.zeros, *self.custom = measurement
+        self.mean, spread, self.absmax, self.zeros, *self.custom = measurement
+        self.deviations = spread * spread * count
 
     def pool(self, other: Point) -> None:
         """As if the two tensors were one. Custom statistics are averaged over the calls."""
@@ -79,6 +110,7 @@ class Point:
         if index >= len(BUILT_IN):
             return self.custom[index - len(BUILT_IN)]
         squares = self.deviations + self.count * self.mean * self.mean
+        squares = math.inf if self.absmax == math.inf else squares
         return (
             math.sqrt(squares / max(self.count, 1)),
             math.sqrt(squares),
