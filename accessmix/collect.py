@@ -121,7 +121,7 @@ class Collector:
     def _run_in_trace(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Any, Fired, list[Request]]:
-        if not torch_private.CAN_CONNECT_WHILE_TRACING:
+        if torch_private.OLD_DYNAMO:
             _needs_newer_torch()
         tap = _KeepInTrace(self.detach, self.reduce)
         planned = _plan(self.number)
@@ -199,9 +199,7 @@ def _needs_newer_torch() -> None:
 
 def opens_a_scope(forward: F) -> F:
     """Where Dynamo can't trace a `Collector`, have it compile the model that this one calls."""
-    if torch_private.CAN_CONNECT_WHILE_TRACING:
-        return forward
-    return torch_private.no_graph_of_its_own(forward)
+    return torch_private.no_graph_of_its_own(forward) if torch_private.OLD_DYNAMO else forward
 
 
 for _method in (Collector.__call__, Collector._run):

@@ -47,8 +47,11 @@ def check_flag(value: object, where: str) -> bool:
 
 def check_count(value: object, where: str, least: int = 0) -> int:
     """`value`, if it is a whole number of at least `least`."""
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)  # YAML reads 1e3 as a float.
+    # YAML reads 1e3 as a float, and a value from the environment is text.
+    if (isinstance(value, float) and value.is_integer()) or (
+        isinstance(value, str) and value.isdecimal()
+    ):
+        value = int(value)
     if isinstance(value, bool) or not isinstance(value, int) or value < least:
         raise AccessError(f"{where} must be a whole number, {least} or more, not {value!r}.")
     return value

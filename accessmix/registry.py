@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from accessmix import config
 from accessmix.core import torch_private
 from accessmix.core.circumstances import ORDINARY, admit, circumstances, traced_from_outside
-from accessmix.core.compile import refuse
+from accessmix.core.compile import is_exporting, refuse
 from accessmix.core.dispatch import not_a_tensor
 from accessmix.core.state import Log, Record, all_logs, here
 from accessmix.core.taps import keep
@@ -67,7 +67,7 @@ def store(owner: object, name: str, tensor: Tensor) -> None:
         return
     detach, to_cpu, copy = config.get_options(state.switches.configs.get(guid))
     if traced:
-        if torch.compiler.is_exporting():
+        if is_exporting():
             raise traced_from_outside(name, "torch.export")
     elif torch_private.is_replica(owner):
         raise AccessError(

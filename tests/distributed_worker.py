@@ -82,12 +82,16 @@ def table(rank, folder):
     (folder / f"{rank}.json").write_text(json.dumps(results))
 
 
-def scope_on_the_bare_model(rank):
+def wrapped_models():
     for wrap in (ddp(), fsdp):
         torch.manual_seed(0)
         net = Net()
         reference = copy.deepcopy(net)
-        model = wrap(net, net)
+        yield wrap(net, net), net, reference
+
+
+def scope_on_the_bare_model(rank):
+    for model, net, reference in wrapped_models():
         for _ in range(2):
             with am.capture(net.blocks[1].up, "") as run:
                 model(batch(rank))
@@ -98,11 +102,7 @@ def scope_on_the_bare_model(rank):
 
 
 def stop_lets_the_wrapper_finish(rank):
-    for wrap in (ddp(), fsdp):
-        torch.manual_seed(0)
-        net = Net()
-        reference = copy.deepcopy(net)
-        model = wrap(net, net)
+    for model, net, reference in wrapped_models():
         for _ in range(2):
             with am.capture(model, "blocks.0/hidden", stop=True) as run:
                 model(batch(rank))

@@ -7,6 +7,7 @@ import sys
 import threading
 from pathlib import Path
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -17,6 +18,7 @@ import accessmix as am
 
 ROOT = Path(__file__).parent.parent
 WIDTH = 6
+OLD_TORCH = torch.__version__ < "2.13"
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
@@ -83,6 +85,12 @@ def by_hand(net, x, edits=None):
 def scale_gradient(factor):
     """By hand: the same value, with its gradient multiplied."""
     return lambda t: t.detach() + factor * (t - t.detach())
+
+
+def skip_on_old_torch(condition=True):
+    """For what docs/support.md lists as needing torch 2.13."""
+    if OLD_TORCH and condition:
+        pytest.skip("needs torch 2.13")
 
 
 def batch(seed=0, size=4):

@@ -14,6 +14,7 @@ from combinations import (
     penalty,
 )
 from helpers import (
+    OLD_TORCH,
     WIDTH,
     Block,
     Net,
@@ -252,7 +253,7 @@ def test_random_models_and_selections(data):
     depth = data.draw(st.integers(1, 4))
     everything = ["embed", *(f"blocks.{i}{kind}" for i in range(depth) for kind in SITE_KINDS)]
     # Compiling is slow, so it is drawn less often.
-    wraps = [*[Setup().wrap] * 6, compile_whole(), compile_blocks]
+    wraps = [*[Setup().wrap] * 6, compile_blocks, compile_blocks if OLD_TORCH else compile_whole()]
     setup = Setup(
         wrap=data.draw(st.sampled_from(wraps)),
         reentrant=data.draw(st.sampled_from([None, False, True])),

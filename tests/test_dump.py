@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT, Net, batch, by_hand, leaves_no_trace, run_python
+from helpers import ROOT, Net, batch, by_hand, leaves_no_trace, run_python, skip_on_old_torch
 from safetensors.torch import load_file
 from test_other_peoples_models import IDS, gpt2
 from test_trace import cnn
@@ -61,6 +61,7 @@ def test_any_dtype_and_shape(tmp_path):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_once_for_each_call_under_compile_and_checkpointing(tmp_path, reentrant):
+    skip_on_old_torch()
     torch.compiler.reset()
     model = Net(2, reentrant=reentrant)
     step = torch.compile(lambda x: model(x).sum(), backend="aot_eager", fullgraph=True)
@@ -136,6 +137,18 @@ def test_after_a_kill(tmp_path):
         finally:
             writer.kill()
     assert_whole_passes_and_appendable(tmp_path, least=16)  # 256 MiB may have been in flight.
+
+
+def test_a_scope_that_is_never_closed_is_written_at_exit(tmp_path):
+    script = """
+import gc, sys, torch, accessmix as am
+model = torch.nn.ReLU()
+am.dump(model, sys.argv[1], "").open()
+gc.collect()
+model(torch.ones(1))
+"""
+    run_python("-c", script, tmp_path)
+    assert am.load(tmp_path)[""] == 1
 
 
 @posix

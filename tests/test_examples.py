@@ -8,7 +8,7 @@ import socket
 
 import pytest
 import torch
-from helpers import ROOT, run_python
+from helpers import ROOT, run_python, skip_on_old_torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
@@ -68,6 +68,7 @@ def test_a_sweep_its_report_and_the_flag(tmp_path):
 
 
 def test_compile_checkpointing_and_precision_change_no_loss(tmp_path):
+    skip_on_old_torch()
     small = ("--multirun", "hydra.sweep.dir=runs", "experiment=deep_supervision", "model.depth=8")
     train(
         tmp_path,

@@ -80,7 +80,8 @@ def test_every_experiment_trains(name):
 def test_the_short_forms():
     terms = OmegaConf.create("""
         size: {sites: 0, loss: torch.mean, weight: 1e-3, inputs: null, schedule: null}
-        text: {sites: ["0"], loss: torch.dist, weight: "1e-3", inputs: target}
+        text: {sites: ["0"], loss: torch.dist, weight: "1e-3", inputs: target,
+               schedule: {hold: "2", decay: 1e3}}
         off_here: null
     """)
     x = torch.ones(1, requires_grad=True)

@@ -8,7 +8,7 @@ import matplotlib
 import pytest
 import torch
 from combinations import compile_blocks, compile_whole, penalty
-from helpers import Net, assert_same_gradients, batch, by_hand, leaves_no_trace
+from helpers import Net, assert_same_gradients, batch, by_hand, leaves_no_trace, skip_on_old_torch
 from lightning.pytorch.loggers import TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from test_other_peoples_models import IDS, gpt2
@@ -39,6 +39,7 @@ def assert_statistics(monitor, site, tensors, grad=False, **tolerance):
 @pytest.mark.parametrize("reentrant", [None, False, True])
 @pytest.mark.parametrize("compiled", [None, "whole", "blocks"])
 def test_statistics_equal_direct_computation(reentrant, compiled):
+    skip_on_old_torch(compiled == "whole" and reentrant is not None)
     torch.compiler.reset()
     counter = CompileCounterWithBackend("aot_eager")
     net = Net(2, reentrant=reentrant)
@@ -93,7 +94,7 @@ def test_every_leaf_of_a_cnn_and_of_a_transformer():
 )
 def test_awkward_tensors(x):
     model = nn.Identity()
-    with am.monitor(model) as monitor:
+    with am.monitor(model) as monitor, torch.autocast("cpu", dtype=torch.bfloat16):
         model(x)
     assert_statistics(monitor, "", [x], rtol=1e-4, atol=0)
 

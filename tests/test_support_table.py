@@ -14,7 +14,7 @@ from combinations import (
     then,
 )
 from distributed_worker import SETUPS as DISTRIBUTED
-from helpers import ROOT, run_python
+from helpers import ROOT, run_python, skip_on_old_torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 
@@ -87,6 +87,7 @@ def test_the_table_has_every_setup_and_no_other():
     [*SETUPS, *(pytest.param(s, marks=pytest.mark.xdist_group("ranks")) for s in DISTRIBUTED)],
 )
 def test_combination(setup, feature, request):
+    skip_on_old_torch("checkpoint inside compile" in setup)
     if setup in SETUPS:
         results = [outcome(feature, SETUPS[setup])]
     else:

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from helpers import ROOT, run_python
+from helpers import ROOT, run_python, skip_on_old_torch
 from torch import nn
 from torch._dynamo.testing import CompileCounter
 from torch.utils.checkpoint import checkpoint
@@ -144,6 +144,7 @@ def test_running_while_tracing_and_its_stack():
 
 
 def test_side_effects_inside_a_traced_checkpoint():
+    skip_on_old_torch()
     seen, counter = [], CompileCounter()
 
     def block(x):

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import Block, Net, batch, by_hand, leaves_no_trace
+from helpers import Block, Net, batch, by_hand, leaves_no_trace, skip_on_old_torch
 from torch import nn
 from torch.testing import assert_close
 
@@ -51,8 +51,7 @@ def test_a_scope_outside_a_strict_export_is_refused():
 
 @pytest.mark.parametrize("transform", ["export", "strict export", "trace", "vmap"])
 def test_with_captures_passes(transform):
-    if transform == "strict export" and torch.__version__ < "2.13":
-        pytest.skip("needs torch 2.13")
+    skip_on_old_torch(transform == "strict export")
     net = Net(2)
     sites = ("blocks.0.up", "blocks.1/hidden")
     with leaves_no_trace(net):

@@ -49,13 +49,19 @@ define(
 torch.library.register_autograd("accessmix::copy", lambda context, gradient: gradient, lib=_library)
 
 
+@torch_private.run_while_tracing
+def is_exporting() -> bool:
+    """For traced code: torch 2.9 traces its own function as true under compile too."""
+    return torch.compiler.is_exporting()
+
+
 def lasting_copy(tensor: Tensor) -> Tensor:
     """A copy that the compiler can't optimise away.
 
     Inductor drops a `clone` and returns one tensor for several outputs. Those would change
     together, and the gradients of all would take the path of one.
     """
-    if hasattr(tensor, "__tensor_flatten__") or torch.compiler.is_exporting():
+    if hasattr(tensor, "__tensor_flatten__") or is_exporting():
         return tensor.clone()  # A subclass such as DTensor, or another runtime, can't run ours.
     copy: Tensor = torch.ops.accessmix.copy(tensor)
     return copy

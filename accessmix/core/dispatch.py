@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from accessmix.core import nested, torch_private
 from accessmix.core.circumstances import admit, circumstances, traced_from_outside
-from accessmix.core.compile import refuse
+from accessmix.core.compile import is_exporting, refuse
 from accessmix.core.selectors import CALL, INPUT, OUTPUT, REGISTERED, glob
 from accessmix.core.stand_in import StandIn
 from accessmix.core.state import NOTHING, ThreadState, here
@@ -80,7 +80,7 @@ def fire(routes: Routes, kind: str, value: Any, name: str) -> Any:
 
 
 def _fire_in_graph(routes: Routes, kind: str, value: Any, name: str) -> Any:
-    if torch.compiler.is_exporting():
+    if is_exporting():
         for route in routes:
             if route.tap.pausable:  # The others belong to the module that is being exported.
                 raise traced_from_outside(route.site(name), "torch.export")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -16,12 +17,12 @@ from accessmix.core import dispatch, torch_private
 from accessmix.core.selectors import OUTPUT, REGISTERED
 from accessmix.core.state import Cell, PerThread
 from accessmix.core.taps import Route
-from accessmix.core.torch_private import CALL, CALL_WITH_HOOKS, REPLICATE
+from accessmix.core.torch_private import CALL, CALL_WITH_HOOKS, OLD_DYNAMO, REPLICATE
 from accessmix.core.tree import NAMES
 from accessmix.errors import AccessError
 
 PORT = "_accessmix_port"
-_ATTRIBUTES = (CALL, REPLICATE, "__getstate__", "compile", NAMES, PORT)
+_ATTRIBUTES = (CALL, REPLICATE, "__getstate__", "compile", NAMES, PORT) + ("__call__",) * OLD_DYNAMO
 
 _idle_views: list[PerThread] = []  # Used again, as making one is a third of the cost of a port.
 
@@ -65,6 +66,8 @@ class SharedPort(Port):
         attributes[REPLICATE] = _refuse_replica
         attributes["__getstate__"] = self._state_without_port
         attributes["compile"] = self._compile
+        if OLD_DYNAMO:
+            attributes["__call__"] = MethodType(_call_as_usual, self.module)
         if "forward" not in attributes:
             # Dynamo skips `__call__` where it can, but guards that `forward` is the class's.
             attributes["forward"] = self.forward = self.module.forward
@@ -100,6 +103,10 @@ class SharedPort(Port):
     def __deepcopy__(self, memo: dict[int, Any]) -> SharedPort:
         # Reached through a module's own `__deepcopy__`. The copy gets a port with no routes.
         return SharedPort(copy.deepcopy(self.module, memo), PerThread(()))
+
+
+def _call_as_usual(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return type(module).__call__(module, *args, **kwargs)
 
 
 def _refuse_replica() -> None:

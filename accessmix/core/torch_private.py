@@ -45,8 +45,10 @@ FSDP_PACKAGE = "torch.distributed.fsdp"
 RECOMPUTE = "recompute_fn"
 RECOMPUTE_REENTRANT = "run_function"
 
-# Before 2.13, Dynamo is not known to notice attributes that traced code sets on a module.
-CAN_CONNECT_WHILE_TRACING = torch.__version__ >= "2.13"
+# Dynamo 2.9 misses attributes that traced code sets on a module, drops side effects that it is
+# told to allow in a checkpoint, and skips CALL unless the instance has its own `__call__`.
+# The releases up to 2.13 are treated alike.
+OLD_DYNAMO = torch.__version__ < "2.13"
 
 
 def lookup(module: str, *attributes: str) -> Any:
@@ -179,7 +181,9 @@ def run_while_tracing(function: F) -> F:
 def with_side_effects(function: Callable[..., Any], *args: Any) -> Any:
     """In traced code, call `function` and let it record, even inside a checkpoint."""
     utils = torch._dynamo.utils
-    if hasattr(utils, "_disable_side_effect_safety_checks_for_current_subtracer"):
+    if not OLD_DYNAMO and hasattr(
+        utils, "_disable_side_effect_safety_checks_for_current_subtracer"
+    ):
         return utils._disable_side_effect_safety_checks_for_current_subtracer(function, *args)
     return function(*args)  # Dynamo refuses this inside a checkpoint, and only there.
 

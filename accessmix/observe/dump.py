@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import importlib.util
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -58,6 +59,7 @@ class Dumping(Scope):
         wiring.add(Passes(END).report_to(self), ROOT_CALL)
         self._in_pass = self._failed = False
         self._writer = Writer(self._folder, self._append)  # Last: a typo leaves no files.
+        atexit.register(self.close)  # This also keeps a scope alive that was opened and dropped.
         return requests
 
     def deliver(self, site: str, record: Record) -> None:
@@ -90,6 +92,7 @@ class Dumping(Scope):
             self._writer.flush()
 
     def _finish(self) -> None:
+        atexit.unregister(self.close)
         writer, self._writer = self._writer, None
         if writer is not None:
             if not self._failed:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import shutil
 import threading
 from pathlib import Path
@@ -60,7 +59,6 @@ class Writer:
             raise
         self._thread = threading.Thread(target=self._run, name="accessmix-dump", daemon=True)
         self._thread.start()
-        atexit.register(self.close)
 
     def _next_part(self, rank: int, ranks: int, append: bool) -> int:
         parts = [-1]
@@ -133,7 +131,6 @@ class Writer:
                 self._changed.notify_all()
             self._thread.join()
             self._lock.release()
-            atexit.unregister(self.close)
 
     def _run(self) -> None:
         try:

@@ -90,6 +90,8 @@ def across_depth(history: History, stat: str, grad: bool, log: bool, step: int |
     if log:
         _log_scale(axes, list(values.values()))
     ratios = outliers(values)
+    if any(value < 0 for value in values.values()):  # What changes sign passes near 0 by chance.
+        ratios = {site: ratio for site, ratio in ratios.items() if ratio > 1}
     for site in sorted(ratios, key=lambda s: -abs(math.log(ratios[s])))[:_MOST_OUTLIER_LABELS]:
         place = (sites.index(site), values[site])
         side = -1 if place[0] > len(sites) / 2 else 1
