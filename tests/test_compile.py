@@ -24,6 +24,7 @@ from helpers import (
     in_thread,
     leaves_no_trace,
     scale_gradient,
+    skip_on_old_torch,
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -215,6 +216,7 @@ def test_errors_in_a_full_graph_are_access_errors(backend):
     with pytest.raises(am.AccessError, match="'embed' gave the shape"):
         with am.edit(model, {"embed": lambda h: h[0]}):
             torch.compile(model, backend=backend, fullgraph=True)(batch())
+    skip_on_old_torch()
     for term, message in (
         (am.Term("embed", torch.dist, inputs=["y"]), r"aux_inputs\['y'\]"),
         (am.Term("blocks", penalty), "only holds modules"),

@@ -58,7 +58,7 @@ def _enter(
     tapped = fire(routes, INPUT, dict(inputs), "")
     stand_ins = []
     for name, value in inputs.items():
-        if tapped[name] is not value:
+        if not nested.is_same(tapped[name], value):
             stand_ins.append(StandIn(route, name, value, tapped[name]))
             tapped[name] = stand_ins[-1].value
     return tuple([tapped[name] for name in names]), {n: tapped[n] for n in kwargs}, stand_ins

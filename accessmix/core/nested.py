@@ -80,6 +80,14 @@ def nodes(value: Any) -> list[Any]:
     return found
 
 
+def is_same(first: Any, second: Any) -> bool:
+    """`is`. Dynamo can be relied on to compare only tensors, so there it looks at those."""
+    if not is_dynamo_compiling():
+        return first is second
+    ours, theirs = leaves(first), leaves(second)
+    return len(ours) == len(theirs) and all([a[2] is theirs[i][2] for i, a in enumerate(ours)])
+
+
 def replace(value: Any, address: Address, tensor: Tensor, in_place: bool = False) -> Any:
     """`value` with `tensor` at `address`, and the same types. `in_place` spares lists and dicts."""
     if not address:

@@ -40,7 +40,7 @@ class StandIn:
                 original.copy_(passed)
         contents = nested.nodes(self.value)
         if len(contents) != len(self.contents) or any(
-            [now is not self.contents[i] for i, now in enumerate(contents)]
+            [not nested.is_same(now, self.contents[i]) for i, now in enumerate(contents)]
         ):
             site = site_name(self.route.path, INPUT, self.name)
             refuse(

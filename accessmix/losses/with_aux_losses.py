@@ -61,6 +61,10 @@ class _Pass:
         if teacher is not None and taught:
             self.teacher = Collector({TEACHER: teacher}, TEACHER, taught, detach=True)
 
+    @torch_private.no_graph_from_here
+    def pairs_once(self, own: list[Found]) -> bool:
+        return all([len(calls) == 1 for index in self.paired for calls in own[index].values()])
+
 
 class WithAuxLosses(torch_private.FollowsConversions):
     """Calls `net`, and returns its output together with the auxiliary losses.
@@ -190,8 +194,7 @@ class WithAuxLosses(torch_private.FollowsConversions):
         if current.teacher is None or call is None:
             return output, own, []
         # Where a site is called again and again, the teacher's last call of it can't be foreseen.
-        once = all([len(calls) == 1 for index in current.paired for calls in own[index].values()])
-        return output, own, consult(current.teacher, call, stop=once)
+        return output, own, consult(current.teacher, call, stop=current.pairs_once(own))
 
     def _term(self, name: str) -> BoundTerm:
         term = torch_private.children(self.terms)[name]
