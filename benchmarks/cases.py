@@ -46,7 +46,7 @@ def gpt2():
         return list(run.values())
 
     assert_close(captured()[:-1], list(model(ids, output_hidden_states=True).hidden_states[1:-1]))
-    seconds = interleave({"plain": lambda: model(ids), "ours": captured}, rounds=10)
+    seconds = interleave({"plain": lambda: model(ids), "ours": captured}, rounds=20)
     return {"time": ratios(seconds["ours"], seconds["plain"])}
 
 

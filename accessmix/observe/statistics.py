@@ -67,17 +67,20 @@ def _measure_anywhere(tensor: Tensor) -> Tensor:
 def _measure_on_cpu(tensor: Tensor) -> Tensor | None:
     """One trip through memory, a cache-sized piece at a time. None if that would lose precision."""
     flat, count = tensor.reshape(-1), tensor.numel()
-    is_zero = flat.new_empty(min(count, _PIECE))
-    total = squares = zeros = absmax = 0.0
+    scratch = flat.new_empty(min(count, _PIECE))
+    total = squares = nonzero = absmax = 0.0
     for piece in flat.split(_PIECE) if count > _PIECE else (flat,):
         squares += float(piece.dot(piece))
         total += float(piece.sum())
-        absmax = max(absmax, float(piece.amax()), -float(piece.amin()))
-        zeros += float(torch.eq(piece, 0, out=is_zero[: len(piece)]).sum())
+        sizes = torch.abs(piece, out=scratch[: len(piece)])
+        absmax = max(absmax, float(sizes.amax()))
+        nonzero += float(sizes.sign_().sum())  # Several times faster than `count_nonzero`.
     mean, mean_square = total / count, squares / count
     if not (1e-25 < mean_square < math.inf and mean * mean < 0.8 * mean_square):
         return None
-    return flat.new_tensor([mean, math.sqrt(mean_square - mean * mean), absmax, zeros / count])
+    return flat.new_tensor(
+        [mean, math.sqrt(mean_square - mean * mean), absmax, 1 - nonzero / count]
+    )
 
 
 class Point:
