@@ -38,6 +38,17 @@ def untouched(model: nn.Module, random_state: bool) -> Iterator[None]:
             container.extend(saved) if isinstance(container, list) else container.update(saved)
 
 
+@contextlib.contextmanager
+def keeping_modes(model: nn.Module) -> Iterator[None]:
+    """Give each module its own mode back; `model.train(mode)` would give all the same one."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
 def _is_lazy(module: nn.Module) -> bool:
     own = (*module.parameters(recurse=False), *module.buffers(recurse=False))
     return any(nn.parameter.is_lazy(tensor) for tensor in own)

@@ -20,6 +20,7 @@ from accessmix.core.tree import Tree, never_called
 from accessmix.core.wiring import make_routes
 from accessmix.errors import AccessError, nearest
 from accessmix.losses.term import GIVEN, TEACHER, Term
+from accessmix.untouched import keeping_modes
 
 
 @torch_private.run_while_tracing
@@ -107,12 +108,8 @@ class BoundTerm(nn.Module):
         for site, tensors in _merged(own[: len(self.term._selectors)]).items():
             if self.term.per_site:
                 self._add_head(site).to(tensors[0].device)
-        modes = [(module, module.training) for module in self.modules()]
-        try:
+        with keeping_modes(self):
             self.eval().value(net, own, taught, given)
-        finally:
-            for module, training in modes:
-                module.training = training
 
     def value(
         self,

@@ -12,16 +12,15 @@ from torch.compiler import is_dynamo_compiling
 from accessmix.collect import Collector, Found
 from accessmix.core import nested, torch_private
 from accessmix.errors import AccessError
+from accessmix.untouched import keeping_modes
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def put_in_eval(teacher: nn.Module, student: nn.Module) -> None:
     """The modules that both have keep their mode."""
-    shared = [(module, module.training) for module in student.modules()]
-    teacher.eval()
-    for module, training in shared:
-        module.training = training
+    with keeping_modes(student):
+        teacher.eval()
 
 
 @torch_private.no_graph_from_here

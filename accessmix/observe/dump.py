@@ -31,6 +31,7 @@ from accessmix.observe.common import (
 )
 from accessmix.observe.dump_writer import Writer
 from accessmix.observe.load import Dump, as_path, load
+from accessmix.untouched import keeping_modes
 
 
 class Dumping(Scope):
@@ -160,8 +161,7 @@ def dump_batches(
 
         batches = track(batches, description="Dumping", console=Console(stderr=True))
     device = device_of(model)
-    modes = [(module, module.training) for module in model.modules()]
-    try:
+    with keeping_modes(model):
         model.eval()
         with torch.no_grad(), dump(model, folder, *sites, **options):
             for batch in batches:
@@ -169,9 +169,6 @@ def dump_batches(
                     if tensor.device != device:
                         batch = nested.replace(batch, address, tensor.to(device))
                 (forward or _forward)(model, batch)
-    finally:
-        for module, training in modes:
-            module.training = training
     return load(folder)
 
 
