@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from accessmix.core.compat import torch_private
+from accessmix.core.compat.cpu_copy import copy_to_cpu
 from accessmix.core.compat.operators import lasting_copy
 from accessmix.core.records import KeptTensor
 from accessmix.core.state import here
@@ -35,12 +35,10 @@ def keep(record: KeptTensor, tensor: Tensor, options: KeepOptions) -> None:
     else:
         kept = tensor
         record.keeps_graph = True
-    if is_dynamo_compiling():
-        kept = kept.to("cpu") if options.convert_to_cpu and not kept.is_cpu else lasting_copy(kept)
-    elif options.convert_to_cpu and not kept.is_cpu:
-        kept = kept.to("cpu", non_blocking=tensor.is_cuda)
-        if tensor.is_cuda:
-            record.arrival = torch.cuda.current_stream(tensor.device).record_event()
+    if options.convert_to_cpu and not kept.is_cpu:
+        kept, record.arrival = copy_to_cpu(kept)
+    elif is_dynamo_compiling():
+        kept = lasting_copy(kept)
     elif options.copy or (version := torch_private.version(tensor)) is None:
         kept = kept.clone()  # Without a version, a later change could not be detected.
     else:
