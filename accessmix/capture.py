@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence, ValuesView
 from types import TracebackType
 
 from torch import Tensor, nn
 
 from accessmix.captured_gradients import Gradients, KeepGradient
+from accessmix.captured_values import KeepCopy, RecordsBySite, Values
 from accessmix.core.compat.tensors import shape_of
 from accessmix.core.compat.torch_private import eager_only
 from accessmix.core.gradients import frozen
 from accessmix.core.gradients.tap import GradientRecord
 from accessmix.core.keep import KeepOptions, KeepValue
-from accessmix.core.log import END_OF_CHAIN, Log
+from accessmix.core.log import END_OF_CHAIN
 from accessmix.core.matching import Match
 from accessmix.core.route_set import MODEL, RouteSet
 from accessmix.core.scope import Scope
@@ -39,27 +40,11 @@ from accessmix.reducing import FieldRecord, KeepReduced, Layouts, Reduce, Reduce
 __all__ = ["Capture", "Gradients", "capture"]
 
 
-class _AsRecomputed(Mapping[str, Sequence[TensorRecord]]):
-    """A capture's records, as an edit that runs again in a checkpoint's backward sees them."""
-
-    def __init__(self, records: dict[str, list[TensorRecord]], log: Log) -> None:
-        self._records = records
-        self._log = log
-
-    def __getitem__(self, site: str) -> Sequence[TensorRecord]:
-        if visible := self._log.visible(self._records[site]):
-            return visible
-        raise KeyError(site)
-
-    def __iter__(self) -> Iterator[str]:
-        return (site for site in self._records if site in self)
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-
 class Capture(Scope, ModelRecording):
-    """What `capture` returns: a scope, and a mapping from site to tensor."""
+    """What `capture` returns: a scope, and a mapping from site to tensor.
+
+    It can be opened again. The new calls come after those that it holds, unless it was cleared.
+    """
 
     def __init__(
         self,
@@ -82,7 +67,7 @@ class Capture(Scope, ModelRecording):
         self._count: CountPerGenerate | None = None
         self._layouts = Layouts()
         self._field_by_name: dict[str, Field] = {}
-        self._records: dict[str, list[TensorRecord]] = {}
+        self._records = RecordsBySite()
         self._gradients = None
         if grad:
             self._gradients = Gradients(model, options, reducer or Reducer(model, None))
@@ -91,6 +76,9 @@ class Capture(Scope, ModelRecording):
         self._in_with = False
         self._first_unfrozen: str | None = None
         self._buffers: frozen.BufferGuard | None = None
+        # The other options keep counts, or match selectors of their own.
+        is_plain = not (grad or stop) and calls is None and (reducer is None or not reducer.rules)
+        self._reuses_routes = is_plain and not any(["@" in each.text for each in selectors])
 
     @property
     def grad(self) -> Gradients:
@@ -99,14 +87,37 @@ class Capture(Scope, ModelRecording):
             raise AccessError("This capture keeps no gradients. Pass grad=True to capture.")
         return self._gradients
 
+    @eager_only
+    def clear(self) -> None:
+        """Forget the values and the gradients that were kept. An open scope stays open.
+
+        >>> model = nn.Sequential(nn.Identity())
+        >>> run = am.capture(model, "0")
+        >>> for x in torch.tensor([1, 2]):
+        ...     with run:
+        ...         _ = model(x)
+        ...     print(run["0"])
+        ...     run.clear()
+        tensor(1)
+        tensor(2)
+        """
+        self._drain()
+        self._records.forget()
+        if self._reducer is not None:
+            self._layouts, self._field_by_name = Layouts(), {}
+        if self._gradients is not None:
+            self._gradients._clear()
+
     def _add_taps(self, routes: RouteSet) -> list[Match]:
         if self._stops and not self._in_with:
             raise AccessError("stop=True needs a `with` statement, as it ends that block.")
         schedule = None if self._calls is None else self._calls.schedule()
         groups = [self._selectors] if schedule is None else counted_apart(routes, self._selectors)
         if self._reducer is None:
-            plain = KeepValue(self._options).deliver_to(self._on_value)
-            matches = routes.add(plain, self._selectors)
+            options = self._options
+            only_copies = options.copy and not (options.convert_to_cpu or self._stops)
+            plain = KeepCopy(options, self._records) if only_copies else KeepValue(options)
+            matches = routes.add(plain.deliver_to(self._on_value), self._selectors)
         else:
             matches = []
             for group in groups:
@@ -180,10 +191,13 @@ class Capture(Scope, ModelRecording):
             return calls[0].read(site)
         return super().__getitem__(site)
 
+    @eager_only
+    def values(self) -> ValuesView[Tensor]:
+        return Values(self)
+
     def _sites(self) -> Mapping[str, Sequence[TensorRecord]]:
         self._drain()
-        log = here.state.log
-        return _AsRecomputed(self._records, log) if log.is_recomputation else self._records
+        return self._records.visible()
 
     def _fields(self) -> Mapping[str, Field]:
         self._drain()
@@ -259,12 +273,14 @@ def capture(
         stop: End the forward pass, and the `with` block, once every site has fired.
         strict: Raise, when the scope ends, for a selector that yielded nothing.
     """
-    flags = {"detach": detach, "convert_to_cpu": convert_to_cpu, "copy": copy}
-    for name, flag in {**flags, "grad": grad, "stop": stop, "strict": strict}.items():
-        check_flag(flag, name)
-    options = KeepOptions(detach, convert_to_cpu, copy)
+    options = KeepOptions(
+        check_flag(detach, "detach"),
+        check_flag(convert_to_cpu, "convert_to_cpu"),
+        check_flag(copy, "copy"),
+    )
+    flags = (check_flag(grad, "grad"), check_flag(stop, "stop"), check_flag(strict, "strict"))
     if reduce is None and calls is None:
-        return Capture(model, parse_required(sites), options, None, None, grad, stop, strict)
+        return Capture(model, parse_required(sites), options, None, None, *flags)
     reducer, chosen = Reducer(model, reduce), None
     selectors = reducer.selectors(sites)
     if calls is not None:
@@ -275,4 +291,4 @@ def capture(
             )
         check_countable(selectors)
         chosen = read_calls(calls)
-    return Capture(model, selectors, options, reducer, chosen, grad, stop, strict)
+    return Capture(model, selectors, options, reducer, chosen, *flags)

@@ -39,6 +39,9 @@ class Gradients(ModelRecording):
         self._options = options._replace(copy=True)
         self._reducer = reducer
         self._log: Log | None = None
+        self._clear()
+
+    def _clear(self) -> None:
         self._records: dict[str, list[GradientRecord]] = {}
         self._gradients: dict[GradientKey, list[FieldRecord]] = {}
         self._arrivals: dict[GradientKey, int] = {}

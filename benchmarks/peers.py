@@ -48,6 +48,22 @@ def accessmix(model, x):
     return run
 
 
+def accessmix_prepared(model, x):
+    """The same capture is entered for each pass, so the model is untouched between passes."""
+    import accessmix as am
+
+    kept = am.capture(model, "layers.*")
+
+    def run():
+        with kept:
+            model(x)
+        values = list(kept.values())
+        kept.clear()
+        return values
+
+    return run
+
+
 def nnsight(model, x):
     from nnsight import NNsight
 
@@ -157,7 +173,6 @@ if __name__ == "__main__":
     torch.set_grad_enabled(False)
     work, name = sys.argv[1:]
     result = {"capture": capture_cost, "register": registration_cost}[work](name)
-    package = {"nemo": "nemo-toolkit", "accessmix": None, "hooks_without_a_copy": None}.get(
-        name, name
-    )
-    print(json.dumps({**result, "version": package and version(package)}))
+    is_peer = not name.startswith(("accessmix", "hooks"))
+    package = "nemo-toolkit" if name == "nemo" else name
+    print(json.dumps({**result, "version": version(package) if is_peer else None}))

@@ -8,11 +8,9 @@ from __future__ import annotations
 
 import copy
 import functools
-import os
-import sys
 import weakref
 from collections.abc import Callable
-from types import CodeType, FrameType, MethodType
+from types import MethodType
 from typing import Any, cast
 
 from torch import nn
@@ -21,13 +19,20 @@ from torch.compiler import is_dynamo_compiling
 from accessmix.core import dispatch
 from accessmix.core.compat import torch_private
 from accessmix.core.compat.function_mode import run_with
+from accessmix.core.compat.private_calls import only_calls
 from accessmix.core.compat.torch_private import (
     CALL_OVERRIDE,
     CALL_WITH_HOOKS,
     OLD_DYNAMO,
     REPLICATE,
 )
-from accessmix.core.functions.watch import run_watched
+from accessmix.core.forwards import (
+    HOOK_ATTRIBUTE,
+    ClassCache,
+    is_from_hook,
+    is_watching,
+    watching_forward,
+)
 from accessmix.core.module_call import ModuleCall, signature_of
 from accessmix.core.route_table import RouteTable, RouteTables, TracedRouteTables
 from accessmix.core.sites.tree import ROUTES_ATTRIBUTE, only_holds_modules
@@ -35,7 +40,6 @@ from accessmix.core.state import here
 from accessmix.core.taps import Route
 from accessmix.errors import AccessError
 
-HOOK_ATTRIBUTE = "_accessmix_hook"
 _USUAL_ATTRIBUTES: tuple[str, ...] = (
     *(HOOK_ATTRIBUTE, CALL_OVERRIDE, REPLICATE),
     *("__reduce_ex__", "compile"),
@@ -44,9 +48,6 @@ _ATTRIBUTES = (*_USUAL_ATTRIBUTES, ROUTES_ATTRIBUTE, "__deepcopy__", *["__call__
 
 Tables = dict[Route, RouteTable]
 """The table that each of a scope's routes is in."""
-ClassCache = dict[type, tuple[Callable[..., object], bool]]
-"""For each class, the `forward` that its instances get, and whether it has a `__deepcopy__`. The
-cache lives no longer than a scope, since a class that was made for one module may hold that one."""
 
 # Making a hook is half the cost of opening a scope, so a module's hook is kept, by the module's id,
 # for as long as that lives.
@@ -64,27 +65,34 @@ class CallHook:
         self.compiled_call = module.__dict__.get(CALL_OVERRIDE)  # `module.compile()` sets this.
         self.tables_in_use: tuple[RouteTable, ...] = ()
         self.forward: MethodType | None = None
+        self.is_method = True  # A class may have a static method as its `forward`.
         self.watching_forward: Callable[..., object] | None = None
         self.names = _USUAL_ATTRIBUTES  # Those that `detach` has to look for.
 
     @torch_private.no_graph_of_its_own
     def call(self, /, *args: object, **kwargs: object) -> object:
         """What `module(...)` runs."""
-        if here.state.watch is not None:  # The caller's own functions are watched, and not these.
+        state, run, table = here.state, self.compiled_call, self.tables.table
+        if state.watch is not None:  # The caller's own functions are watched, and not these.
             return run_with(None, self.call, args, kwargs)
-        run = self.compiled_call
+        if not is_dynamo_compiling() and run is None and (route := table.lone_observer):
+            # Nearly every captured tensor comes this way, which skips two calls that do nothing.
+            forward: Any = self.forward
+            if forward and self.is_method and only_calls(module := forward.__self__, forward):
+                if len(args) == 1 and not kwargs:  # Python runs a call with no unpacking faster.
+                    output = type(module).forward(module, args[0])
+                else:
+                    output = type(module).forward(module, *args, **kwargs)
+                return dispatch.observe(state, route, output)
         if run is None:
             run = getattr(self.module, CALL_WITH_HOOKS)
-        table = self.tables.table
         if table.functions and not is_dynamo_compiling():
             self.watch_forward()  # The user may have replaced `forward` since the scope opened.
         if table.needs_call:
             return dispatch.call_with_taps(table, run, ModuleCall(table.signature, args, kwargs))
         routes = table.outputs
         if routes:
-            # Python runs a call with no unpacking much faster.
-            output = run(args[0]) if len(args) == 1 and not kwargs else run(*args, **kwargs)
-            return dispatch.fire(routes, output)
+            return dispatch.fire(routes, run(*args, **kwargs))
         return run(*args, **kwargs)
 
     def attributes_in_trace(self) -> dict[str, object]:
@@ -95,17 +103,14 @@ class CallHook:
         return attributes
 
     def attach(self, module: nn.Module, table: RouteTable, classes: ClassCache) -> None:
-        attributes, cls = module.__dict__, type(module)
+        attributes = module.__dict__
         self.module, self.compiled_call = module, attributes.get(CALL_OVERRIDE)
         self.tables_in_use = (table,)
-        attributes.update(self.attributes)
-        if cls not in classes:
-            classes[cls] = (_forward_of_class(cls), hasattr(cls, "__deepcopy__"))
-        forward, copies_itself = classes[cls]
+        attributes |= self.attributes
+        forward, self.is_method, copies_itself = classes[type(module)]
         # Dynamo skips `__call__` where it can, unless the instance has a `forward` of its own.
         if "forward" not in attributes:
-            self.forward = MethodType(forward, module)
-            attributes["forward"] = self.forward
+            self.forward = attributes["forward"] = MethodType(forward, module)
         if copies_itself:
             self.guard_deepcopy()
         if OLD_DYNAMO:
@@ -128,12 +133,17 @@ class CallHook:
     def detach(self) -> None:
         """After an interrupt, it can be called again."""
         attributes = self.module.__dict__
-        if attributes.get("forward", self) is self.watching_forward:
-            attributes["forward"] = attributes["forward"].__wrapped__
-        if attributes.get("forward", self) is self.forward:  # The user may have replaced it.
+        forward = attributes.get("forward", self)
+        if forward is self.watching_forward:
+            forward = attributes["forward"] = attributes["forward"].__wrapped__
+        if forward is self.forward:  # The user may have replaced it.
             del attributes["forward"]
-        for name in self.names:
-            attributes.pop(name, None)
+        try:
+            for name in self.names:
+                del attributes[name]
+        except KeyError:  # `pop` is slower, and is only needed after extras or an interrupt.
+            for name in self.names:
+                attributes.pop(name, None)
         if self.compiled_call is not None:
             attributes[CALL_OVERRIDE] = self.compiled_call
         self.module, self.forward, self.tables_in_use = self.weak_module, None, ()
@@ -149,7 +159,7 @@ class CallHook:
 
     def _deepcopy_without_hook(self, memo: dict[int, object]) -> nn.Module:
         twin: nn.Module = type(self.module).__deepcopy__(self.module, memo)  # type: ignore[attr-defined]
-        if _is_watching(twin.__dict__.get("forward")):  # A function is shared, and not copied.
+        if is_watching(twin.__dict__.get("forward")):  # A function is shared, and not copied.
             twin.__dict__["forward"] = copy.deepcopy(twin.__dict__["forward"].__wrapped__, memo)
         _strip(twin.__dict__)
         return twin
@@ -196,11 +206,13 @@ def connect_routes(routes: list[Route], tables: Tables, classes: ClassCache) -> 
         table = tables[route] = hook.tables.table
         if not hook.tables_in_use:
             hook.attach(module, table, classes)
+            # This is the commonest case, and needs nothing more.
+            if route.list_name == "outputs" and not route.tap.needs_call:
+                table.outputs, table.lone_observer = (route,), route
+                continue
         elif table not in hook.tables_in_use:
             hook.tables_in_use += (table,)
-        if route.list_name == "outputs" and not (table.outputs or route.tap.needs_call):
-            table.outputs = (route,)  # This is the commonest case, and needs nothing more.
-            continue
+        table.lone_observer = None
         table.add(route)
         if table.names:
             hook.set_extra(ROUTES_ATTRIBUTE, hook.tables)
@@ -213,12 +225,12 @@ def connect_routes(routes: list[Route], tables: Tables, classes: ClassCache) -> 
 def disconnect_routes(tables: Tables) -> None:
     """Take routes out of their tables, and the hook off each module that has none left."""
     for route, table in tables.items():
-        if table.outputs == (route,) and not table.needs_call:
-            table.outputs = ()
+        if table.lone_observer is route:
+            table.outputs, table.lone_observer = (), None
         else:
             table.remove(route)
-        if not table.is_empty():
-            continue
+            if not table.is_empty():
+                continue
         hook = _hooks[id(route.module)]
         if hook.tables_in_use == (table,):
             hook.detach()
@@ -228,15 +240,12 @@ def disconnect_routes(tables: Tables) -> None:
 
 def is_hook_attribute(name: str, value: object) -> bool:
     """Whether an entry of a module's `__dict__` is one that a hook may have put there."""
-    if name == "forward":
-        code = getattr(getattr(value, "__func__", None), "__code__", None)
-        return code == _FORWARD_CODE or _is_watching(value)
-    return name in _ATTRIBUTES
+    return is_from_hook(value) if name == "forward" else name in _ATTRIBUTES
 
 
 def _strip(attributes: dict[str, object]) -> None:
     """Take the hook's attributes out of a copy of a module's `__dict__`."""
-    if _is_watching(attributes.get("forward")):
+    if is_watching(attributes.get("forward")):
         attributes["forward"] = attributes["forward"].__wrapped__  # type: ignore[attr-defined]
     for name in [name for name, value in attributes.items() if is_hook_attribute(name, value)]:
         del attributes[name]
@@ -250,75 +259,6 @@ def _without_hook(reduced: object) -> object:
         reduced = dict(reduced)
         _strip(reduced)
     return reduced
-
-
-def _forward_of_class(cls: type[nn.Module]) -> Callable[..., object]:
-    """A method that calls whatever `forward` the class has by then, and has its signature."""
-    defined = next(vars(base)["forward"] for base in cls.__mro__ if "forward" in vars(base))
-    is_method = not isinstance(defined, (staticmethod, classmethod))
-
-    def forward(self: nn.Module, /, *args: object, **kwargs: object) -> object:
-        if not is_dynamo_compiling() and sys._getframe(1).f_code.co_name != CALL_WITH_HOOKS:
-            _note_direct_call(self)
-        if not is_method:
-            return type(self).forward(*args, **kwargs)
-        if len(args) == 1 and not kwargs:
-            return type(self).forward(self, args[0])
-        return type(self).forward(self, *args, **kwargs)
-
-    if str(getattr(defined, "__module__", "")).startswith("torch.nn."):
-        forward.__code__ = _in_torchs_folder(forward.__code__)
-    return functools.update_wrapper(
-        torch_private.no_graph_of_its_own(forward), cls.forward, updated=()
-    )
-
-
-@functools.cache
-def _in_torchs_folder(code: CodeType) -> CodeType:
-    """`torch.compile` starts no graph in one of torch's own layers, so it wraps such a layer in a
-    function. It knows them by the file of their `forward`, and would find nothing to compile.
-    """
-    return code.replace(co_filename=os.path.join(os.path.dirname(nn.__file__), "<accessmix>"))
-
-
-def watching_forward(
-    module: nn.Module, tables: RouteTables | TracedRouteTables, forward: Callable[..., object]
-) -> Callable[..., object]:
-    def watching(*args: object, **kwargs: object) -> object:
-        routes = tables.table.functions
-        if routes:
-            return run_watched(module, routes, forward, args, kwargs)
-        return forward(*args, **kwargs)
-
-    return watching
-
-
-_FORWARD_CODE = _forward_of_class(nn.Module).__code__
-"""Code objects are equal whatever file they name, so this stands for both kinds."""
-# The mark is on the code that all these functions share. Traced code couldn't set it.
-_WATCHING_CODE = torch_private.no_graph_of_its_own(
-    watching_forward(nn.Module(), TracedRouteTables(), print)
-).__code__
-
-
-def _is_watching(forward: object) -> bool:
-    return getattr(forward, "__code__", None) is _WATCHING_CODE
-
-
-@torch_private.no_graph_from_here
-def _note_direct_call(module: nn.Module) -> None:
-    """Unless it is part of `module(x)`, this is a `module.forward(x)`, which no tap sees."""
-    hook = hook_of(module)
-    if hook is None:
-        return
-    frame: FrameType | None = sys._getframe(2)
-    while frame is not None:
-        if frame.f_code is CallHook.call.__code__ and frame.f_locals["self"] is hook:
-            return
-        frame = frame.f_back
-    table = hook.tables.table
-    for route in table.inputs + table.outputs:
-        route.was_bypassed = True
 
 
 def _call_as_usual(module: nn.Module, /, *args: object, **kwargs: object) -> object:

@@ -66,21 +66,29 @@ def fire(routes: Routes, value: object, name: str = "", firing: Firing | None = 
     if is_dynamo_compiling():
         _run(_fire, routes, value, name, firing)
         return value if firing is None else firing.value
-    # The rest is `_run` written out, with a short cut for one observer of a plain tensor, since
-    # nearly every captured tensor comes this way.
     state = here.state
-    mode, route = current_mode(), routes[0]
-    tap = route.tap
-    is_simple = len(routes) == 1 and route.patterns is WHOLE and mode is tap.mode
-    is_simple = is_simple and not (state.paused or tap.skips_calls)
-    if is_simple and isinstance(tap, Observer) and type(value) is Tensor:
-        tap.observe(route, "", value)
-    else:
-        _fire(state, mode, routes, value, name, firing)
+    if firing is None and len(routes) == 1 and not name:
+        return observe(state, routes[0], value)
+    _fire(state, current_mode(), routes, value, name, firing)
     log = state.log
     if log.pending is not END_OF_CHAIN or log.stops:
         _catch_up(state)
     return value if firing is None else firing.value
+
+
+@torch_private.no_graph_from_here
+def observe(state: ThreadState, route: Route, value: object) -> object:
+    """`fire` for one observer in eager code, with a short cut for a plain tensor."""
+    mode, tap = current_mode(), route.tap
+    is_due = mode is tap.mode and not (state.paused or tap.skips_calls)
+    if is_due and type(value) is Tensor and route.patterns is WHOLE and isinstance(tap, Observer):
+        tap.observe_output(state.log, route, value)
+    else:
+        _fire(state, mode, (route,), value, "", None)
+    log = state.log
+    if log.pending is not END_OF_CHAIN or log.stops:
+        _catch_up(state)
+    return value
 
 
 def _fire(

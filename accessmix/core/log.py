@@ -60,10 +60,13 @@ class Recomputation:
     def add(self, record: KeptTensor) -> None:
         self._records.setdefault(record.owner, []).append(record)
 
+    def began_before(self, position: int) -> bool:
+        """Whether the forward pass's thread came to `position` after the checkpoint had begun."""
+        return self.start <= position < (self.start // _POSITIONS_PER_LOG + 1) * _POSITIONS_PER_LOG
+
     def visible(self, records: Sequence[K]) -> list[K]:
         """Those of `records` from before the checkpoint, and then the ones made again so far."""
-        end = (self.start // _POSITIONS_PER_LOG + 1) * _POSITIONS_PER_LOG
-        earlier = [record for record in records if not self.start <= record.position < end]
+        earlier = [record for record in records if not self.began_before(record.position)]
         again = self._records.get(records[0].owner, [])
         return [*earlier, *(record for record in again if isinstance(record, type(records[0])))]
 
@@ -123,6 +126,11 @@ class Log:
                 link.record, link.previous, link = None, END_OF_CHAIN, link.previous
             for record in reversed(newest_first):
                 self.write(record)
+
+    def mark(self) -> int:
+        """Take a position, for an event that has to be told from those before and after it."""
+        self.position += 1
+        return self.position - 1
 
     def _note(self, record: KeptTensor) -> None:
         if self.recomputation is not None:

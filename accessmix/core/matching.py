@@ -29,7 +29,11 @@ class Match(NamedTuple):
     routes: list[Route]
 
     def has_fired(self) -> bool:
-        return any(self.selector.covers(key) for route in self.routes for key in route.fired)
+        for route in self.routes:
+            for key in route.fired:
+                if self.selector.covers(key):
+                    return True
+        return False
 
 
 def make_routes(

@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 from torch import nn
 
-from accessmix.core import call_hook
 from accessmix.core.call_hook import connect_routes, disconnect_routes
 from accessmix.core.compat import checkpoint, patches, torch_private, views
 from accessmix.core.compat.execution_mode import current_mode
 from accessmix.core.compat.module_classes import FIRST_FSDP
 from accessmix.core.compat.patch import Patch
+from accessmix.core.forwards import ClassCache
 from accessmix.core.gradients.tap import GradientTap
 from accessmix.core.matching import Match, descendant_routes, make_routes
 from accessmix.core.route_table import RouteTable
-from accessmix.core.sites.kinds import FUNCTION
+from accessmix.core.sites.kinds import FUNCTION, REGISTERED
 from accessmix.core.sites.selectors import Selector, output_of
 from accessmix.core.sites.tree import Tree
 from accessmix.core.state import SavedCursors, ThreadState, here, lock
@@ -36,29 +36,37 @@ class _AddedTap(NamedTuple):
     matches: list[Match]
 
 
+def _next_order(tap: AnyTap) -> tuple[int, int]:
+    # Backward runs in reverse, and edits are to apply in the order in which they were opened.
+    serial = next(_taps_added)
+    return (tap.stage, -serial if tap.stage == EDIT_GRADIENT else serial)
+
+
 class RouteSet:
     """The routes of one scope. A checkpoint keeps them, to recompute after the scope has closed."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.tree = Tree(model)
+        self._first_tree = self.tree
         self.asks_for_names = False
         self._added: list[_AddedTap] = []
         self._descendants: list[Route] = []
         self._patches: set[Patch] = {patches.CHECKPOINT}
-        self._classes: call_hook.ClassCache = {}
+        self._classes = ClassCache()
         self._thread = threading.get_ident()
         # A thread's tables can't be looked up from another, which may be the one to disconnect.
         self._tables: dict[ThreadState, dict[Route, RouteTable]] = {}
 
     def routes(self) -> list[Route]:
-        return list(itertools.chain.from_iterable(added.routes for added in self._added))
+        routes = []
+        for added in self._added:
+            routes += added.routes
+        return routes
 
     def add(self, tap: AnyTap, selectors: list[Selector]) -> list[Match]:
         """Lead the sites of `selectors` to `tap`, once this set is connected."""
-        serial = next(_taps_added)
-        # Backward runs in reverse, and edits are to apply in the order in which they were opened.
-        tap.order = (tap.stage, -serial if tap.stage == EDIT_GRADIENT else serial)
+        tap.order = _next_order(tap)
         tap.log = here.state.log
         tap.mode = current_mode()
         routes, matches = make_routes(self.tree, tap, selectors)
@@ -74,15 +82,36 @@ class RouteSet:
             )
         tap.prepare(routes)
         self._added.append(_AddedTap(tap, routes, matches))
-        if any(match.selector.kind is FUNCTION for match in matches):
+        kinds = {match.selector.kind for match in matches}
+        if FUNCTION in kinds:
             self._descendants = descendant_routes(self.tree, self.routes())
             self._patches.add(patches.TRACED_FUNCTIONS)
-        self.asks_for_names |= not all(match.selector.kind.fires_in_call for match in matches)
+        self.asks_for_names |= REGISTERED in kinds
         if tap.keeps_graph or isinstance(tap, GradientTap):
             self.follow_data_parallel_calls()
         if isinstance(tap, GradientTap):
             self._patches.add(patches.BACKWARD_START)
         return matches
+
+    def start_again(self) -> bool:
+        """Get ready to be connected once more. Returns False if a new set would be different.
+
+        The taps must keep nothing from pass to pass, and the selectors must be free of `@`.
+        """
+        if self.tree is not self._first_tree or not self.tree.is_current():
+            return False
+        log, mode = here.state.log, current_mode()
+        for tap, routes, _ in self._added:
+            # These can't be set anew, as a checkpoint of an earlier pass may still use the tap.
+            if tap.log is not log or tap.mode is not mode:
+                return False
+            tap.order = _next_order(tap)
+            for route in routes:
+                route.forget_passes()
+        if patches.DDP in self._patches:
+            self.follow_data_parallel_calls()  # FSDP may have been imported since.
+        self._classes = ClassCache()
+        return True
 
     def follow_data_parallel_calls(self) -> None:
         """Have DDP and FSDP report when their calls begin and end."""
@@ -102,11 +131,13 @@ class RouteSet:
             tables = self._tables.setdefault(state, {})
             for added in self._added:
                 connect_routes(added.routes, tables, self._classes)
-            connect_routes(self._descendants, tables, self._classes)
+            if self._descendants:
+                connect_routes(self._descendants, tables, self._classes)
 
     def _turn_fast_path_off(self, state: ThreadState) -> None:
-        if any(special.has_fast_path for special in self.tree.special_classes):
-            patches.FAST_PATH.acquire((self, state))
+        for special in self.tree.special_classes:
+            if special.has_fast_path:
+                patches.FAST_PATH.acquire((self, state))
 
     def disconnect(self, state: ThreadState) -> None:
         """It works on any thread, and after a `connect` or `disconnect` that was interrupted."""
@@ -115,8 +146,8 @@ class RouteSet:
             self._tables.pop(state, None)
             patches.release_all((self, state))
             # This comes last, so that a disconnection that was interrupted is taken up again.
-            others = tuple(other for other in state.route_sets if other is not self)
-            state.asks_for_names = any(other.asks_for_names for other in others)
+            others = tuple([other for other in state.route_sets if other is not self])
+            state.asks_for_names = any([other.asks_for_names for other in others])
             state.route_sets = others
 
     def end_passes(self) -> None:

@@ -30,6 +30,9 @@ class Scope:
     """Use it in a `with` statement, or call `open()` and `close()`, in any order among scopes."""
 
     _advice = " Pass strict=False if that is expected."
+    _reuses_routes = False
+    """Whether the next opening may use the routes of the last; see `RouteSet.start_again`."""
+    _last_opening: _Opening | None = None
 
     def __init__(self, model: nn.Module, strict: bool) -> None:
         self._model = model
@@ -56,12 +59,18 @@ class Scope:
         state = here.state
         checkpoint.switch_back_unless_recomputing(state)
         state.log.drain()
-        opening = _Opening(RouteSet(self._model), state, [])
+        last, self._last_opening = self._last_opening, None
+        if last is not None and not last.routes.start_again():
+            last = None
+        opening = last or _Opening(RouteSet(self._model), state, [])
         try:
             self._opening, self._log = opening, state.log
-            opening.required.extend(self._add_taps(opening.routes))
+            if last is None:
+                opening.required.extend(self._add_taps(opening.routes))
             opening.routes.connect(state)
             patches.NEW_CHILDREN.acquire(self._on_new_child)
+            if self._reuses_routes:
+                self._last_opening = opening
         except BaseException:
             self._close(strict=False)
             raise

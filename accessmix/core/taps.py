@@ -99,6 +99,10 @@ class Observer(Tap[R]):
     def observe(self, route: Route, key: str, tensor: Tensor) -> None:
         raise NotImplementedError
 
+    def observe_output(self, log: Log, route: Route, tensor: Tensor) -> None:
+        """`observe` for a module's whole output in eager code, where a tap may know a short cut."""
+        self.observe(route, "", tensor)
+
 
 class Editor(Tap["SiteRecord"]):
     """Replaces the value at a site. A plain `SiteRecord` is written for it at each edit."""
@@ -176,6 +180,12 @@ class Route:
         """Whether the module ran, even if no site fired."""
         signs = (self.fired, self.offered, self.met_integers, self.was_bypassed)
         return any(signs) or self.called is not None
+
+    def forget_passes(self) -> None:
+        """For a route to an observer of inputs, outputs or names, whose scope opens again."""
+        self.fired.clear()
+        if self.offered or self.was_bypassed:
+            self.offered, self.was_bypassed = frozenset(), False
 
     def clean_up(self) -> None:
         cleanups, self.cleanups = self.cleanups, ()

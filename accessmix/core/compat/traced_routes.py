@@ -15,6 +15,7 @@ from torch import nn
 from accessmix.core import call_hook
 from accessmix.core.call_hook import CallHook
 from accessmix.core.compat import fast_path, torch_private
+from accessmix.core.forwards import watching_forward
 from accessmix.core.matching import Match, descendant_routes, make_routes
 from accessmix.core.module_call import Signature, signature_of
 from accessmix.core.route_table import TracedRouteTables
@@ -121,7 +122,7 @@ class TracedRoutes:
                     self._set(route.module, ROUTES_ATTRIBUTE, hook.tables)
             if route.kind is FUNCTION and hook.watching_forward is None:
                 module = route.module
-                watching = call_hook.watching_forward(module, hook.tables, module.forward)
+                watching = watching_forward(module, hook.tables, module.forward)
                 self._set(module, "forward", watching)
             table = hook.tables.table
             table.add(route, last=True)

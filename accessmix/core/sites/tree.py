@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import operator
+import weakref
 from collections.abc import Iterable
+from types import NoneType
 
 from torch import jit, nn
 
@@ -30,6 +32,11 @@ ATTACHED_CHILD = "_aux_losses"
 Modules = dict[int, tuple[str, nn.Module]]
 """The path and the module, by the module's id, since a module may define its own equality."""
 
+_special_classes: weakref.WeakKeyDictionary[type, SpecialClass | None] = weakref.WeakKeyDictionary()
+
+_Children = tuple[list[str], list[nn.Module | None], list[type]]
+"""The children's names, the children and their classes: all that a match depends on."""
+
 
 def can_register(module: nn.Module) -> bool:
     return hasattr(type(module), ROUTES_ATTRIBUTE)
@@ -48,26 +55,42 @@ class Tree:
         """Those met so far, on the way to the modules that were asked for."""
         self.visited: dict[int, nn.Module] = {}
         """The modules whose children were looked at, so that a new child may change a match."""
-        self._children_seen: dict[int, list[nn.Module | None]] = {}
+        self._children_seen: dict[int, _Children] = {}
         self._classes: dict[type, SpecialClass | None] = {}
         self._steps: dict[tuple[int, Segment], Modules] = {}
         self._results: dict[tuple[int, ...], Modules] = {}
+        self._model, self._model_class = model, type(model)
         self.root = self._unwrap(model)
         self._start: Modules = {id(self.root): ("", self.root)}
 
     def _unwrap(self, module: nn.Module) -> nn.Module:
         while True:
-            cls = type(module)
-            if cls not in self._classes:
-                self._classes[cls] = special_class(cls)
-            special = self._classes[cls]
+            special = self._special(type(module))
             if special is None:
                 return module
             self.special_classes.add(special)
             if special.wrapped_child is None:
                 return module
-            self.visited[id(module)] = module
+            self._look_into(module)
             module = getattr(module, special.wrapped_child)
+
+    def _special(self, cls: type) -> SpecialClass | None:
+        if cls not in self._classes:
+            try:
+                self._classes[cls] = _special_classes[cls]
+            except KeyError:
+                self._classes[cls] = _special_classes[cls] = special_class(cls)
+        return self._classes[cls]
+
+    def _look_into(self, module: nn.Module) -> dict[str, nn.Module | None]:
+        """The module's children, which are noted so that a change can be found later."""
+        key, children = id(module), torch_private.children(module)
+        if key not in self.visited:
+            self.visited[key] = module
+            if children:
+                modules = [*children.values()]
+                self._children_seen[key] = ([*children], modules, [*map(type, modules)])
+        return children
 
     def modules(self) -> Modules:
         """As `named_modules()` would list them if nothing were wrapped."""
@@ -112,13 +135,14 @@ class Tree:
             path, module = entry = waiting.pop()
             if id(module) not in found:
                 found[id(module)] = entry
-                self.visited[id(module)] = module
-                if torch_private.children(module):
+                if self._look_into(module):
                     waiting += reversed(self._children(path, module, "*"))
         return found
 
     def _below(self, parents: Modules, segment: Segment) -> Modules:
-        entries = [e for path, m in parents.values() for e in self._children(path, m, segment)]
+        entries = []
+        for path, module in parents.values():
+            entries += self._children(path, module, segment)
         if not entries and isinstance(segment, str) and counts_from_end(segment):
             entries = [e for path, m in parents.values() for e in self._from_end(path, m, segment)]
         found = {id(entry[1]): entry for entry in entries}
@@ -146,13 +170,12 @@ class Tree:
     def _children(
         self, path: str, module: nn.Module, segment: Segment
     ) -> list[tuple[str, nn.Module]]:
-        self.visited[id(module)] = module
-        children = torch_private.children(module)
-        if children and id(module) not in self._children_seen:
-            self._children_seen[id(module)] = list(children.values())
+        children = self._look_into(module)
         prefix = path + "." if path else ""
         if isinstance(segment, str) and segment != "*" and segment in children:
             children, segment = {segment: children[segment]}, "*"
+        elif segment == "*" and self._are_plain(children):
+            return [(prefix + name, child) for name, child in children.items()]  # type: ignore[misc]
         found = []
         for name, child in children.items():
             if child is not None and name != ATTACHED_CHILD:
@@ -162,13 +185,29 @@ class Tree:
                     found.append((prefix + name, child))
         return found
 
+    def _are_plain(self, children: dict[str, nn.Module | None]) -> bool:
+        """Whether `*` takes all of `children` as they are."""
+        classes = set(map(type, children.values()))
+        has_gaps = NoneType in classes or ATTACHED_CHILD in children
+        return not (has_gaps or any(map(self._special, classes)))
+
     def has_changed(self) -> bool:
         """Whether a module that was looked into has other children now."""
-        for key, before in self._children_seen.items():
+        for key, (_, before, _) in self._children_seen.items():
             now = torch_private.children(self.visited[key]).values()
             if len(now) != len(before) or not all(map(operator.is_, now, before)):
                 return True
         return False
+
+    def is_current(self) -> bool:
+        """Whether a new tree would give the same matches, for selectors without an `@`."""
+        if type(self._model) is not self._model_class or self.has_changed():
+            return False
+        for key, module in self.visited.items():
+            names, modules, classes = self._children_seen.get(key, ([], [], []))
+            if [*torch_private.children(module)] != names or [*map(type, modules)] != classes:
+                return False
+        return True
 
     def resolve(self, selector: Selector) -> Selector:
         """What `selector` means here: a module with an `@` in its name comes before a function."""
