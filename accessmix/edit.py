@@ -15,6 +15,7 @@ from accessmix.core.gradients.tap import GradientTap
 from accessmix.core.matching import Match
 from accessmix.core.route_set import RouteSet
 from accessmix.core.scope import Scope
+from accessmix.core.sites.kinds import FUNCTION
 from accessmix.core.sites.selectors import Selector, parse_required
 from accessmix.core.sites.tree import only_holds_modules
 from accessmix.core.taps import EDIT_GRADIENT, Editor, Route
@@ -126,10 +127,18 @@ class Edit(Scope):
     def _check(self, routes: RouteSet, required: list[Match]) -> None:
         super()._check(routes, required)
         # A model may use a layer's weights without calling it, which nothing can see.
+        named = {
+            route
+            for selector, reached in required
+            # `**@softmax` looks for the callers of a function, and names no module as one.
+            if not (selector.kind is FUNCTION and selector.path[-1:] == ("**",))
+            for route in reached
+        }
         idle = [
             route.path
             for route in routes.routes()
-            if route.kind.fires_in_call
+            if route in named
+            and route.kind.fires_in_call
             and not route.was_reached()
             and not only_holds_modules(route.module)
         ]

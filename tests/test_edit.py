@@ -305,3 +305,15 @@ def test_a_gradient_edit_at_integers_is_an_error_unless_a_wildcard_found_them(co
         with am.edit(model, {"*": torch.neg}, grad=True):
             call(ids).sum().backward()
     assert model[1].weight.grad[1].tolist() == [-1, -1]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_search_for_a_function_names_no_idle_module():
+    model = nn.TransformerEncoderLayer(4, 2, 8, dropout=0)  # Its out_proj is never called.
+    with am.edit(model, {"**@attention/weights": torch.zeros_like}):
+        model(torch.ones(3, 1, 4))
+    with (
+        pytest.warns(UserWarning, match="never reached 'self_attn.out_proj'"),
+        am.edit(model, {"**.<Linear>@linear": torch.neg}),
+    ):
+        model(torch.ones(3, 1, 4))

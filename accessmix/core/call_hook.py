@@ -7,7 +7,6 @@ Forward hooks would not do. Compiled code ignores those that come after its firs
 from __future__ import annotations
 
 import copy
-import functools
 import weakref
 from collections.abc import Callable
 from types import MethodType
@@ -29,6 +28,7 @@ from accessmix.core.compat.torch_private import (
 from accessmix.core.forwards import (
     HOOK_ATTRIBUTE,
     ClassCache,
+    in_the_place_of,
     is_from_hook,
     is_watching,
     watching_forward,
@@ -122,8 +122,8 @@ class CallHook:
         module = self.module
         if module.forward is not self.watching_forward and not only_holds_modules(module):
             watching = watching_forward(module, self.tables, module.forward)
-            self.watching_forward = functools.update_wrapper(watching, module.forward, updated=())
-            module.__dict__["forward"] = watching
+            self.watching_forward = in_the_place_of(module.forward, watching)
+            module.__dict__["forward"] = self.watching_forward
 
     def set_extra(self, name: str, value: object) -> None:
         """Set an attribute that only some modules need."""
@@ -135,7 +135,9 @@ class CallHook:
         attributes = self.module.__dict__
         forward = attributes.get("forward", self)
         if forward is self.watching_forward:
-            forward = attributes["forward"] = attributes["forward"].__wrapped__
+            # Unless it is the plain function, what it wraps is this hook's own `forward`.
+            wrapped = attributes["forward"].__wrapped__ if is_watching(forward) else self.forward
+            forward = attributes["forward"] = wrapped
         if forward is self.forward:  # The user may have replaced it.
             del attributes["forward"]
         try:

@@ -6,7 +6,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from types import CodeType, FrameType
+from types import CodeType, FrameType, MethodType
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
@@ -84,8 +84,26 @@ def watching_forward(
     return watching
 
 
+def in_the_place_of(inner: Forward, watching: Forward) -> Forward:
+    """`watching`, made to look like the `forward` that it wraps."""
+    code = getattr(inner, "__code__", None)
+    if not (isinstance(inner, MethodType) and code is _in_torchs_folder(_FORWARD_CODE)):
+        return functools.update_wrapper(watching, inner, updated=())
+    method = functools.update_wrapper(_as_torchs_method(watching), inner.__wrapped__, updated=())  # type: ignore[attr-defined]
+    return MethodType(method, inner.__self__)
+
+
+def _as_torchs_method(watching: Forward) -> Forward:
+    def forward(self: nn.Module, /, *args: object, **kwargs: object) -> object:
+        return watching(*args, **kwargs)
+
+    forward.__code__ = _in_torchs_folder(forward.__code__)
+    return torch_private.no_graph_of_its_own(forward)
+
+
+# Code objects are equal whatever file they name, so this stands for that in torch's folder too.
 _FORWARD_CODE = _forward_of_class(nn.Module, is_method=True).__code__
-"""Code objects are equal whatever file they name, so this stands for both kinds."""
+_METHOD_CODES = (_FORWARD_CODE, _as_torchs_method(print).__code__)
 # The mark is on the code that all these functions share. Traced code couldn't set it.
 _WATCHING_CODE = torch_private.no_graph_of_its_own(
     watching_forward(nn.Module(), TracedRouteTables(), print)
@@ -93,12 +111,13 @@ _WATCHING_CODE = torch_private.no_graph_of_its_own(
 
 
 def is_watching(forward: object) -> bool:
+    """Whether it is a function that wraps another `forward`, which is its `__wrapped__`."""
     return getattr(forward, "__code__", None) is _WATCHING_CODE
 
 
 def is_from_hook(forward: object) -> bool:
     code = getattr(getattr(forward, "__func__", None), "__code__", None)
-    return code == _FORWARD_CODE or is_watching(forward)
+    return code in _METHOD_CODES or is_watching(forward)
 
 
 @torch_private.no_graph_from_here

@@ -284,3 +284,14 @@ def test_one_of_torchs_layers_can_be_compiled_inside_a_scope(site):
     with am.capture(model, "", site) as run:
         torch.compile(model, backend="aot_eager", fullgraph=True)(x)
     assert torch.equal(run[site], model(x))
+
+
+def test_one_of_torchs_layers_can_be_compiled_inside_a_scope_on_its_functions(counter):
+    skip_on_old_torch()
+    layer, x = nn.Linear(2, 2), torch.ones(2)
+    with am.capture(layer, "@linear", ":input.input") as run:
+        assert vars(copy.deepcopy(layer)).keys() == vars(nn.Linear(2, 2)).keys()
+        torch.compile(layer, backend=counter, fullgraph=True)(x)
+    assert counter.frame_count == 1
+    assert_close(run["@linear"], layer(x))
+    assert "forward" not in vars(layer)
