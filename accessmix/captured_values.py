@@ -75,7 +75,7 @@ class KeepCopy(KeepValue):
         record.tensor = (tensor if self.keeps_graph else tensor.detach()).clone()
         record.keeps_graph, record.position = self.keeps_graph, log.position
         log.position += 1
-        route.fired[""] = True
+        route.fired = ("",)
         records.setdefault(route.path, []).append(record)
 
 

@@ -1,17 +1,16 @@
 """The library against the same work done by hand. Each case gives label -> ratios."""
 
-import copy
 import json
 import subprocess
 import sys
 import timeit
 
 import torch
-import torch.nn.functional as F
 from dump_cases import dump, dump_batches, dump_shards  # noqa: F401 - they are run by name.
 from function_cases import attention, unselected  # noqa: F401
 from monitor_cases import monitor  # noqa: F401
-from timing import interleave, peak_bytes, ratios
+from step_cases import aux_losses, aux_losses_inductor, function_terms_inductor  # noqa: F401
+from timing import interleave, ratios
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -38,7 +37,7 @@ def registration_off():
 def gpt2():
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    model, ids = GPT2LMHeadModel(GPT2Config()).eval(), torch.randint(50_000, (8, 128))
+    model, ids = GPT2LMHeadModel(GPT2Config()).eval(), torch.randint(50_000, (2, 128))
 
     def captured():
         with am.capture(model, "transformer.h.*") as run:
@@ -46,67 +45,8 @@ def gpt2():
         return list(run.values())
 
     assert_close(captured()[:-1], list(model(ids, output_hidden_states=True).hidden_states[1:-1]))
-    seconds = interleave({"plain": lambda: model(ids), "ours": captured}, rounds=20)
+    seconds = interleave({"plain": lambda: model(ids), "ours": captured}, rounds=30)
     return {"time": ratios(seconds["ours"], seconds["plain"])}
-
-
-class Encoder(nn.Module):
-    TAPPED = (1, 3)
-
-    def __init__(self):
-        super().__init__()
-        layer = nn.TransformerEncoderLayer(256, 4, 1024, dropout=0, batch_first=True)
-        self.blocks = nn.ModuleList(copy.deepcopy(layer) for _ in range(6))
-        self.classifier = nn.Linear(256, 10)
-
-    def forward(self, x):
-        for block in self.blocks:
-            x = block(x)
-        return self.classifier(x)
-
-
-class ReturnsIntermediates(nn.Module):
-    def __init__(self, net, head):
-        super().__init__()
-        self.net, self.head = net, head
-
-    def forward(self, x, target):
-        losses = []
-        for index, block in enumerate(self.net.blocks):
-            x = block(x)
-            if index in Encoder.TAPPED:
-                losses.append(token_loss(self.head(x), target))
-        return self.net.classifier(x), 0.3 * sum(losses) / len(losses)
-
-
-def token_loss(logits, target):
-    return F.cross_entropy(logits.flatten(0, 1), target.flatten())
-
-
-def aux_losses(compiled=False):
-    net, head = Encoder(), nn.Linear(256, 10)
-    by_hand = ReturnsIntermediates(*copy.deepcopy((net, head)))
-    term = am.Term([f"blocks.{i}" for i in Encoder.TAPPED], token_loss, 0.3, head=head, inputs="y")
-    ours = am.WithAuxLosses(net, {"deep": term})
-    if compiled:
-        by_hand.compile(fullgraph=True)
-        ours.compile(fullgraph=True)
-    x, y = torch.randn(8, 64, 256), torch.randint(10, (8, 64))
-
-    def step(model):
-        out, aux = model(x, aux_inputs={"y": y}) if model is ours else model(x, y)
-        loss = token_loss(out, y) + (aux.total if model is ours else aux)
-        return torch.autograd.grad(loss, list(model.parameters()))
-
-    runs = {"plain": lambda: step(by_hand), "ours": lambda: step(ours)}
-    assert_close(runs["ours"](), runs["plain"]())
-    seconds = interleave(runs, rounds=40)
-    memory = peak_bytes(runs["ours"]) / peak_bytes(runs["plain"])
-    return {"time": ratios(seconds["ours"], seconds["plain"]), "memory": [memory]}
-
-
-def aux_losses_inductor():
-    return aux_losses(compiled=True)
 
 
 def growth(make, small, rounds=15):

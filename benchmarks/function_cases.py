@@ -9,7 +9,7 @@ import torch
 from timing import added, interleave, ratios, spread
 from torch import nn
 
-ROUNDS = 15
+ROUNDS = 20
 ATTENTION = "h.*.attn@attention"
 
 
@@ -22,14 +22,14 @@ def gpt2_and_tokens(*implementations):
     models = [GPT2Model(config).eval() for config in configs]
     for model in models[1:]:
         model.load_state_dict(models[0].state_dict(), assign=True)
-    return *models, torch.randint(50_000, (8, 128))
+    return *models, torch.randint(50_000, (2, 128))
 
 
 def against_plain_and_eager(fused, eager, ids, queries, weights):
     def with_output_attentions():
         return eager(ids, output_attentions=True).attentions
 
-    assert [query.shape for query in queries()] == [(8, 12, 128, 64)] * 12
+    assert [query.shape for query in queries()] == [(2, 12, 128, 64)] * 12
     torch.testing.assert_close(tuple(weights()), with_output_attentions(), rtol=1e-3, atol=1e-5)
     contenders = {"plain": lambda: fused(ids), "queries": queries}
     contenders |= {"eager": with_output_attentions, "weights": weights}

@@ -138,7 +138,8 @@ def capture_cost(name):
     expected = runs["hooks"]()
     torch.testing.assert_close(runs[name](), expected, rtol=0, atol=0)
     slow = name == "torchlens"
-    seconds = interleave(runs, rounds=9 if slow else 61, repeats=3 if slow else 20)
+    rounds = 9 if slow else 120 if name.startswith("accessmix") else 60  # Ours have a target.
+    seconds = interleave(runs, rounds, repeats=3 if slow else 20)
     return {
         "microseconds": [1e6 * s / LAYERS for s in added(seconds, name)],
         "ratio": ratios(added(seconds, name), added(seconds, "hooks")),

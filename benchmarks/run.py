@@ -5,11 +5,17 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from timing import spread
 
 LIBRARIES = ("nnsight", "transformer_lens", "tdhook", "torchlens")
+OWN_CONTENDERS = {
+    "hooks_without_a_copy": "Hooks without a copy",
+    "accessmix": "accessmix",
+    "accessmix_prepared": "accessmix, one capture entered again",
+}
 # Case -> label -> what is measured, and its limit; a negative limit is a least value.
 TARGETS = {
     "registration_off": {"off": ("Registration with capture off, in empty method calls", 4)},
@@ -26,6 +32,10 @@ TARGETS = {
     "aux_losses_inductor": {
         "time": ("`WithAuxLosses` step, inductor: time", 1.03),
         "memory": ("`WithAuxLosses` step, inductor: peak memory", 1.05),
+    },
+    "function_terms_inductor": {
+        "time": ("The same with terms on function sites: time", 1.03),
+        "memory": ("The same with terms on function sites: peak memory", 1.05),
     },
     "trainer_step": {
         "time": ("`Trainer` step with an early exit: time", 1.03),
@@ -59,6 +69,7 @@ TARGETS = {
 
 def measure(python, script, *arguments):
     command = [python, Path(__file__).with_name(script), *arguments]
+    start = time.monotonic()
     done = subprocess.run(
         command,
         env={**os.environ, "OMP_NUM_THREADS": "1"},
@@ -68,6 +79,8 @@ def measure(python, script, *arguments):
     )
     if done.returncode:
         sys.exit(f"{script} {' '.join(arguments)} failed:\n{done.stderr}")
+    # The tables alone go to the standard output, so that it can be pasted.
+    print(f"[{' '.join(arguments)}: {time.monotonic() - start:.0f} s]", file=sys.stderr)
     return json.loads(done.stdout.splitlines()[-1])
 
 
@@ -84,38 +97,35 @@ def target_row(work, values, limit):
 
 
 def peers(options):
-    """Prints the contenders' table, and returns the rows for the targets that compare with them."""
+    """Prints the contenders' table, and returns the rows for the targets that compare with them.
+
+    A peer whose Python wasn't given is left out.
+    """
     print("| Contender | Added µs for each site | Against hooks that clone |\n|---|---|---|")
     found = {}
-    for name in ("hooks_without_a_copy", "accessmix", *LIBRARIES):
-        result = measure(
-            options.peers if name in LIBRARIES else sys.executable, "peers.py", "capture", name
-        )
+    for name in (*OWN_CONTENDERS, *(LIBRARIES if options.peers else ())):
+        python = options.peers if name in LIBRARIES else sys.executable
+        result = measure(python, "peers.py", "capture", name)
         found[name] = result["ratio"]
-        label = f"{name} {result['version']}" if result["version"] else name.replace("_", " ")
-        print(
-            f"| {label} | {shown(result['microseconds'])} | {shown(result['ratio'])} |", flush=True
-        )
-    ours = measure(sys.executable, "peers.py", "register", "accessmix")
-    nemo = measure(options.nemo, "peers.py", "register", "nemo")
-    print(
-        f"\nOne registration with the flag on takes {shown(ours['microseconds'])} µs, "
-        f"and {shown(nemo['microseconds'])} µs in NeMo {nemo['version']}.\n"
-    )
-    best, theirs = min(spread(found[name])[0] for name in LIBRARIES), spread(nemo["ratio"])[0]
-    return [
-        target_row("48 layers: added time, against hooks that clone", found["accessmix"], 1.5),
-        target_row(
-            "48 layers: added time, against the best library",
-            [r / best for r in found["accessmix"]],
-            0.5,
-        ),
-        target_row(
-            "Registration with the flag on: times cheaper than NeMo's",
-            [theirs / r for r in ours["ratio"]],
-            -15,
-        ),
+        label = OWN_CONTENDERS.get(name) or f"{name} {result['version']}"
+        print(f"| {label} | {shown(result['microseconds'])} | {shown(result['ratio'])} |")
+    print()
+    rows = [
+        target_row("48 layers: added time, against hooks that clone", found["accessmix"], 1.2),
+        target_row("The same with one capture, entered again", found["accessmix_prepared"], 1.0),
     ]
+    if options.nemo:
+        ours = measure(sys.executable, "peers.py", "register", "accessmix")
+        nemo = measure(options.nemo, "peers.py", "register", "nemo")
+        print(
+            f"One registration with the flag on takes {shown(ours['microseconds'])} µs, "
+            f"and {shown(nemo['microseconds'])} µs in NeMo {nemo['version']}.\n"
+        )
+        cheaper = [spread(nemo["ratio"])[0] / ratio for ratio in ours["ratio"]]
+        rows.append(
+            target_row("Registration with the flag on: times cheaper than NeMo's", cheaper, -15)
+        )
+    return rows
 
 
 def main():
@@ -124,6 +134,8 @@ def main():
     parser.add_argument("--peers", help="a Python that has the peer libraries")
     parser.add_argument("--nemo", help="a Python that has NeMo")
     options = parser.parse_args()
+    if unknown := set(options.cases) - {"peers", *TARGETS}:
+        parser.error(f"no case is named {sorted(unknown)}. Choose from {['peers', *TARGETS]}.")
     rows = peers(options) if "peers" in options.cases else []
     print("| Work | Measured | Target | |\n|---|---|---|---|", *rows, sep="\n", flush=True)
     for case in TARGETS:

@@ -122,7 +122,7 @@ class CallHook:
         module = self.module
         if module.forward is not self.watching_forward and not only_holds_modules(module):
             watching = watching_forward(module, self.tables, module.forward)
-            self.watching_forward = in_the_place_of(module.forward, watching)
+            self.watching_forward = in_the_place_of(module.forward, watching, self.forward)
             module.__dict__["forward"] = self.watching_forward
 
     def set_extra(self, name: str, value: object) -> None:

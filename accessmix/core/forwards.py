@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 import sys
 from collections.abc import Callable
@@ -84,13 +85,13 @@ def watching_forward(
     return watching
 
 
-def in_the_place_of(inner: Forward, watching: Forward) -> Forward:
-    """`watching`, made to look like the `forward` that it wraps."""
-    code = getattr(inner, "__code__", None)
-    if not (isinstance(inner, MethodType) and code is _in_torchs_folder(_FORWARD_CODE)):
+def in_the_place_of(inner: Forward, watching: Forward, own: MethodType | None) -> Forward:
+    """`watching`, made to look like the `forward` that it wraps, which may be the hook's `own`."""
+    if own is None or inner is not own or own.__code__ is not _in_torchs_folder(_FORWARD_CODE):
         return functools.update_wrapper(watching, inner, updated=())
-    method = functools.update_wrapper(_as_torchs_method(watching), inner.__wrapped__, updated=())  # type: ignore[attr-defined]
-    return MethodType(method, inner.__self__)
+    module = own.__self__
+    method = _as_torchs_method(watching)
+    return MethodType(functools.update_wrapper(method, inspect.unwrap(own), updated=()), module)
 
 
 def _as_torchs_method(watching: Forward) -> Forward:

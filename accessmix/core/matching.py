@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -50,18 +51,21 @@ def make_routes(
         if kind.fires_in_call and not torch_private.CAN_INTERCEPT_CALLS:
             name = f"nn.Module.{torch_private.CALL_OVERRIDE}"
             raise torch_private.missing(name, repr(selector.text))
-        routes, reached = by_kind.setdefault(kind.name, {}), []
-        for key, (path, module) in tree.select(selector, required).items():
-            route = routes.get(key)
-            if route is None:
-                route = routes[key] = Route(tap, module, path, kind, patterns)
-            else:
-                more_patterns.setdefault(route, dict.fromkeys(route.patterns))[patterns[0]] = None
-            reached.append(route)
-        matches.append(Match(selector, reached))
+        reached = {
+            key: Route(tap, module, path, kind, patterns)
+            for key, (path, module) in tree.select(selector, required).items()
+        }
+        routes = by_kind.setdefault(kind.name, reached)
+        if routes is not reached:  # An earlier selector may have led to the same modules.
+            for key, new in reached.items():
+                route = reached[key] = routes.setdefault(key, new)
+                if route is not new:
+                    known = more_patterns.setdefault(route, dict.fromkeys(route.patterns))
+                    known[patterns[0]] = None
+        matches.append(Match(selector, [*reached.values()]))
     for route, all_patterns in more_patterns.items():
         route.patterns = tuple(all_patterns)
-    return [route for routes in by_kind.values() for route in routes.values()], matches
+    return [*itertools.chain.from_iterable(map(dict.values, by_kind.values()))], matches
 
 
 def descendant_routes(tree: Tree, routes: Iterable[Route]) -> list[Route]:

@@ -169,12 +169,17 @@ class Route:
         self.kind = kind
         self.patterns = patterns
         self.list_name = tap.list_name or kind.list_name
-        # The keys that have fired. It is a dict because Python's garbage collector skips dicts that
-        # hold only plain values, and doesn't skip sets.
-        self.fired: dict[str, bool] = {}
+        self.fired: tuple[str, ...] | dict[str, None] = ()
+        """The keys that have fired. Most routes have one, for which a dict would cost too much."""
 
     def site(self, key: str) -> str:
         return self.kind.site(self.path, key)
+
+    def note_new_key(self, key: str) -> None:
+        if isinstance(self.fired, dict):
+            self.fired[key] = None
+        else:
+            self.fired = dict.fromkeys((*self.fired, key)) if self.fired else (key,)
 
     def was_reached(self) -> bool:
         """Whether the module ran, even if no site fired."""
@@ -183,7 +188,7 @@ class Route:
 
     def forget_passes(self) -> None:
         """For a route to an observer of inputs, outputs or names, whose scope opens again."""
-        self.fired.clear()
+        self.fired = ()
         if self.offered or self.was_bypassed:
             self.offered, self.was_bypassed = frozenset(), False
 
@@ -207,7 +212,8 @@ class SiteRecord(Record):
     def deliver(self, log: object, is_repeat: bool) -> None:
         tap = self.route.tap
         if not is_repeat or log is tap.log:  # A scope that opened in a recomputation wants those.
-            self.route.fired[self.key] = True
+            if self.key not in self.route.fired:
+                self.route.note_new_key(self.key)
             if tap.receiver is not None:
                 reference, method = tap.receiver
                 if (scope := reference()) is not None:
