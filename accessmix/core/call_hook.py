@@ -17,6 +17,7 @@ from torch.compiler import is_dynamo_compiling
 
 from accessmix.core import dispatch
 from accessmix.core.compat import torch_private
+from accessmix.core.compat.execution_mode import ORDINARY, current_mode
 from accessmix.core.compat.function_mode import run_with
 from accessmix.core.compat.private_calls import only_calls
 from accessmix.core.compat.torch_private import (
@@ -40,11 +41,10 @@ from accessmix.core.state import here
 from accessmix.core.taps import Route
 from accessmix.errors import AccessError
 
-_USUAL_ATTRIBUTES: tuple[str, ...] = (
-    *(HOOK_ATTRIBUTE, CALL_OVERRIDE, REPLICATE),
-    *("__reduce_ex__", "compile"),
+_ATTRIBUTES = (
+    *(HOOK_ATTRIBUTE, CALL_OVERRIDE, REPLICATE, "__reduce_ex__", "compile"),
+    *(ROUTES_ATTRIBUTE, "__deepcopy__", *["__call__"] * OLD_DYNAMO),  # Only some modules get these.
 )
-_ATTRIBUTES = (*_USUAL_ATTRIBUTES, ROUTES_ATTRIBUTE, "__deepcopy__", *["__call__"] * OLD_DYNAMO)
 
 Tables = dict[Route, RouteTable]
 """The table that each of a scope's routes is in."""
@@ -67,7 +67,7 @@ class CallHook:
         self.forward: MethodType | None = None
         self.is_method = True  # A class may have a static method as its `forward`.
         self.watching_forward: Callable[..., object] | None = None
-        self.names = _USUAL_ATTRIBUTES  # Those that `detach` has to look for.
+        self.has_extras = False  # If set, `detach` looks for all of `_ATTRIBUTES`.
 
     @torch_private.no_graph_of_its_own
     def call(self, /, *args: object, **kwargs: object) -> object:
@@ -78,12 +78,13 @@ class CallHook:
         if not is_dynamo_compiling() and run is None and (route := table.lone_observer):
             # Nearly every captured tensor comes this way, which skips two calls that do nothing.
             forward: Any = self.forward
-            if forward and self.is_method and only_calls(module := forward.__self__, forward):
+            is_plain = forward and self.is_method and current_mode() is ORDINARY
+            if is_plain and only_calls(module := forward.__self__, forward):
                 if len(args) == 1 and not kwargs:  # Python runs a call with no unpacking faster.
                     output = type(module).forward(module, args[0])
                 else:
                     output = type(module).forward(module, *args, **kwargs)
-                return dispatch.observe(state, route, output)
+                return dispatch.observe(state, ORDINARY, route, output)
         if run is None:
             run = getattr(self.module, CALL_WITH_HOOKS)
         if table.functions and not is_dynamo_compiling():
@@ -127,7 +128,7 @@ class CallHook:
 
     def set_extra(self, name: str, value: object) -> None:
         """Set an attribute that only some modules need."""
-        self.names = _ATTRIBUTES
+        self.has_extras = True
         self.module.__dict__[name] = value
 
     def detach(self) -> None:
@@ -141,10 +142,12 @@ class CallHook:
         if forward is self.forward:  # The user may have replaced it.
             del attributes["forward"]
         try:
-            for name in self.names:
-                del attributes[name]
-        except KeyError:  # `pop` is slower, and is only needed after extras or an interrupt.
-            for name in self.names:
+            del attributes[HOOK_ATTRIBUTE], attributes[CALL_OVERRIDE], attributes[REPLICATE]
+            del attributes["__reduce_ex__"], attributes["compile"]
+        except KeyError:  # An interrupt has left only some of them.
+            self.has_extras = True
+        if self.has_extras:
+            for name in _ATTRIBUTES:
                 attributes.pop(name, None)
         if self.compiled_call is not None:
             attributes[CALL_OVERRIDE] = self.compiled_call
@@ -234,7 +237,7 @@ def disconnect_routes(tables: Tables) -> None:
             if not table.is_empty():
                 continue
         hook = _hooks[id(route.module)]
-        if hook.tables_in_use == (table,):
+        if len(hook.tables_in_use) == 1 and hook.tables_in_use[0] is table:
             hook.detach()
         else:
             hook.tables_in_use = tuple(other for other in hook.tables_in_use if other is not table)

@@ -68,7 +68,7 @@ def fire(routes: Routes, value: object, name: str = "", firing: Firing | None = 
         return value if firing is None else firing.value
     state = here.state
     if firing is None and len(routes) == 1 and not name:
-        return observe(state, routes[0], value)
+        return observe(state, current_mode(), routes[0], value)
     _fire(state, current_mode(), routes, value, name, firing)
     log = state.log
     if log.pending is not END_OF_CHAIN or log.stops:
@@ -77,9 +77,9 @@ def fire(routes: Routes, value: object, name: str = "", firing: Firing | None = 
 
 
 @torch_private.no_graph_from_here
-def observe(state: ThreadState, route: Route, value: object) -> object:
+def observe(state: ThreadState, mode: ExecutionMode, route: Route, value: object) -> object:
     """`fire` for one observer in eager code, with a short cut for a plain tensor."""
-    mode, tap = current_mode(), route.tap
+    tap = route.tap
     is_due = mode is tap.mode and not (state.paused or tap.skips_calls)
     if is_due and type(value) is Tensor and route.patterns is WHOLE and isinstance(tap, Observer):
         tap.observe_output(state.log, route, value)

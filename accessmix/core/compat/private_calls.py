@@ -9,7 +9,6 @@ from torch.nn.modules import module as torch_module
 
 from accessmix.core.compat.torch_private import (
     CALL_WITH_HOOKS,
-    is_jit_tracing,
     no_graph_from_here,
 )
 
@@ -37,7 +36,8 @@ KNOWN_CALL = _known_call()
 def only_calls(module: nn.Module, forward: MethodType) -> bool:
     """Whether CALL_WITH_HOOKS would just call `forward`, which was put on the instance.
 
-    It reads the module's `__dict__`, which is several times faster than reading its attributes.
+    The caller must know that `torch.jit.trace` isn't running. The module's `__dict__` is read, as
+    that is several times faster than reading its attributes.
     """
     attributes = module.__dict__
     try:
@@ -54,7 +54,6 @@ def only_calls(module: nn.Module, forward: MethodType) -> bool:
                 or torch_module._global_backward_hooks
                 or torch_module._global_backward_pre_hooks
                 or CALL_WITH_HOOKS in attributes
-                or is_jit_tracing()
             )
         )
     except KeyError:

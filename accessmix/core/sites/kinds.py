@@ -28,7 +28,7 @@ class SiteKind:
 
     def covers(self, pattern: Pattern, key: str) -> bool:
         """Whether `pattern` yields the site with this key."""
-        if not has_wildcard(pattern):
+        if not (pattern and has_wildcard(pattern)):
             return ".".join(pattern) == key
         keys = key.split(".")
         return len(keys) >= len(pattern) and all(glob(p, keys[i]) for i, p in enumerate(pattern))

@@ -8,7 +8,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from torch import nn
 
@@ -69,7 +69,7 @@ def parse_all(sites: Sites, depth: int = 0) -> list[Selector]:
         return [Selector(f"**.<{sites.__name__}>", ("**", sites), OUTPUT, ())]
     if isinstance(sites, int) and not isinstance(sites, bool):
         return list(_parse(str(sites)))  # YAML reads the name of a Sequential's child as a number.
-    if isinstance(sites, Iterable) and not hasattr(sites, "keys") and not hasattr(sites, "to"):
+    if type(sites) is tuple or _is_list_like(sites):
         if depth == MAX_LIST_DEPTH:
             raise AccessError(f"Lists of selectors nest at most {depth} deep. Pass a flat list.")
         return [selector for site in sites for selector in parse_all(site, depth + 1)]
@@ -78,6 +78,11 @@ def parse_all(sites: Sites, depth: int = 0) -> list[Selector]:
         f"A selector is a path such as 'blocks.3', a module class, or a list of them, not {shown}. "
         "In YAML, put quotes around one that starts with * or { or looks like a number."
     )
+
+
+def _is_list_like(sites: object) -> TypeGuard[Iterable[Sites]]:
+    """A mapping, a tensor and a module can be iterated too."""
+    return isinstance(sites, Iterable) and not hasattr(sites, "keys") and not hasattr(sites, "to")
 
 
 def parse_required(sites: Sites) -> list[Selector]:
