@@ -8,6 +8,7 @@ import resource
 import sys
 import tempfile
 import timeit
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,40 +22,40 @@ import accessmix as am
 def dump():
     model, x, passes = nn.Sequential(nn.Identity()), torch.randn(2**20), 1193  # 4 MiB each: 5 GB.
 
-    def timed(write, passes=passes):
-        with tempfile.TemporaryDirectory() as folder:
-            os.sync()
-            seconds = timeit.timeit(lambda: write(Path(folder), passes), number=1)
-            if write is ours:
-                rows = am.load(folder).dataset("0", dims=0)
-                assert len(rows) == passes
-                assert torch.equal(rows[-1], x)
-        return seconds
-
-    def plain(folder, passes):
+    def plain(folder):
         with open(folder / "plain", "wb") as file:
             for _ in range(passes):
                 file.write(model(x).numpy().data)
 
-    def synced(folder, passes):
-        plain(folder, passes)
+    def sync(folder):
         with open(folder / "plain", "r+b") as file:
             os.fsync(file.fileno())
 
-    def ours(folder, passes):
+    def ours(folder, passes=passes):
         with am.dump(model, folder, "0"):
             for _ in range(passes):
                 model(x)
 
+    def check(folder):
+        rows = am.load(folder).dataset("0", dims=0)
+        assert len(rows) == passes
+        assert torch.equal(rows[-1], x)
+
+    def timed(*steps):
+        """The seconds for each step, in one new folder."""
+        with tempfile.TemporaryDirectory() as folder:
+            os.sync()
+            return {step: timeit.timeit(partial(step, Path(folder)), number=1) for step in steps}
+
     def peak():
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
-    timed(ours, passes=1)
+    timed(partial(ours, passes=1), lambda folder: am.load(folder).dataset("0", dims=0)[-1])
     before = peak()
-    rounds = [{write: timed(write) for write in (plain, ours, synced)} for _ in range(5)]
+    rounds = [timed(plain, sync) | timed(ours, check) for _ in range(5)]
     return {
         "rate": [seconds[plain] / seconds[ours] for seconds in rounds],
-        "rate, synced": [seconds[synced] / seconds[ours] for seconds in rounds],
+        "rate, synced": [(seconds[plain] + seconds[sync]) / seconds[ours] for seconds in rounds],
         "MiB": [peak() - before],
     }
 
