@@ -88,8 +88,8 @@ class Tree:
         if key not in self.visited:
             self.visited[key] = module
             if children:
-                modules = [*children.values()]
-                self._children_seen[key] = ([*children], modules, [*map(type, modules)])
+                names, modules = [*children.keys()], [*children.values()]  # No dict, if scripted.
+                self._children_seen[key] = (names, modules, [*map(type, modules)])
         return children
 
     def modules(self) -> Modules:
@@ -205,7 +205,8 @@ class Tree:
             return False
         for key, module in self.visited.items():
             names, modules, classes = self._children_seen.get(key, ([], [], []))
-            if [*torch_private.children(module)] != names or [*map(type, modules)] != classes:
+            names_now = [*torch_private.children(module).keys()]
+            if names_now != names or [*map(type, modules)] != classes:
                 return False
         return True
 
