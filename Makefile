@@ -5,7 +5,7 @@ INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 TRAIN = $(BIN)/python examples/train.py --multirun
 EXPERIMENTS = baseline,deep_supervision,ctc_baseline,interctc,moe_baseline,moe_balanced,student_baseline,distillation
 
-.PHONY: demo test test-shuffled lint experiments bench test-nemo
+.PHONY: demo test test-shuffled lint experiments bench test-nemo test-deepspeed
 
 demo: $(VENV)/.examples
 	@rm -rf outputs/demo
@@ -36,6 +36,9 @@ bench: $(VENV)/.dev .venv-peers/.done .venv-nemo/.done
 test-nemo: .venv-nemo/.done
 	PYTHONPATH=$(CURDIR) .venv-nemo/bin/python -m pytest tests/integrations/test_nemo.py
 
+test-deepspeed: .venv-deepspeed/.done
+	PYTHONPATH=$(CURDIR) .venv-deepspeed/bin/python -m pytest tests/integrations/test_deepspeed.py
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -45,6 +48,13 @@ $(VENV)/.examples: setup.cfg constraints.txt | $(BIN)/python
 
 $(VENV)/.dev: setup.cfg constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[examples,pretrained,dev]'
+	touch $@
+
+# DeepSpeed stays apart: where it is installed, Accelerate and transformers import it.
+.venv-deepspeed/.done: tests/requirements-deepspeed.txt constraints.txt
+	$(PYTHON) -m venv .venv-deepspeed
+	.venv-deepspeed/bin/python -m pip install --quiet --constraint constraints.txt torch
+	.venv-deepspeed/bin/python -m pip install --quiet --constraint constraints.txt --requirement $<
 	touch $@
 
 # The peers stay apart: they pin other versions, and some patch torch.

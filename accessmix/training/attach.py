@@ -12,15 +12,17 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from accessmix.core.compat import torch_private
+from accessmix.core.compat import torch_private, zero
+from accessmix.core.compat.module_classes import is_fully_sharded
 from accessmix.core.compat.tensors import is_dtensor
 from accessmix.core.sites.tree import ATTACHED_CHILD, Tree
 from accessmix.errors import AccessError, check_count, check_number, listed, warn
 from accessmix.training import adapters, state_file, synchronised
-from accessmix.training.attached_terms import AttachedTerms, is_sharded, way_to_host
+from accessmix.training.attached_terms import AttachedTerms, way_to_host
 from accessmix.training.collection import Collection, Context, Setting
 from accessmix.training.controls import Controls
 from accessmix.training.evaluator import Evaluator, bind
+from accessmix.training.optimised import OptimiserCheck
 from accessmix.training.passes import CallRules
 from accessmix.training.saved_state import SavedState
 from accessmix.training.term import Count, Given
@@ -69,7 +71,7 @@ class Attachment(Controls):
         self._way = way_to_host(root)
         bind(read_terms(terms), root, self.terms, adapters.base_path(tree))
         synchronised.check_wrappers_inside(tree, self.terms, synchronised.ATTACH_FIRST)
-        self._was_sharded = any(map(is_sharded, self._way))
+        self._was_sharded = any(map(is_fully_sharded, self._way))
         main_weight = check_number(main_weight, "main_weight")
         self._evaluator = Evaluator(
             {"model": root},
@@ -86,8 +88,10 @@ class Attachment(Controls):
         self._precision: Context = contextlib.nullcontext
         self._is_attached = True
         self._on_removal: list[Callable[[], object]] = []
-        """What undoes an integration's changes to its trainer."""
+        """What undoes the changes that were made elsewhere, as to a trainer."""
         self._blocks_in_step = 0
+        self._optimisers = OptimiserCheck(root, self.terms)
+        self._on_removal.append(self._optimisers.stop)
         self.terms.on_conversion = weakref.WeakMethod(self._evaluator.follow)
         torch_private.children(self._way[-1])[ATTACHED_CHILD] = self.terms
 
@@ -137,6 +141,8 @@ class Attachment(Controls):
     def _check_training(self, names: list[str]) -> None:
         if self._was_sharded:
             synchronised.refuse_loose_heads(self.terms, "fully_shard", synchronised.ATTACH_FIRST)
+        synchronised.check_under_zero(self._evaluator.net, self.terms, synchronised.ATTACH_FIRST)
+        self._optimisers.before_pass()
         if left_out := [name for name in self._evaluator.names(training=True) if name not in names]:
             warn(
                 f"The model runs with gradients but is in eval mode, so the training_only terms "
@@ -161,7 +167,7 @@ class Attachment(Controls):
         Call it before you build the optimiser, wrap the model or load a checkpoint.
         """
         # The model is put back as it was afterwards, and the new heads must not be.
-        with self._without_heads():
+        with self._without_heads(), zero.runnable(self._evaluator.net):
             self._evaluator.materialize(args, kwargs, aux_inputs or {})
         return self
 
@@ -184,16 +190,28 @@ class Attachment(Controls):
         return module
 
     def state_dict(self) -> dict[str, Any]:
-        """The heads, the step, the shares, and the teachers that are moving averages."""
-        return self._as_module().state_dict()
+        """The heads, the step, the shares, and the teachers that are moving averages.
+
+        Under ZeRO-3 it gathers the heads, so call it on all ranks.
+        """
+        state = self._as_module().state_dict(keep_vars=True)
+        for key, tensor in state.items():
+            if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor):
+                state[key] = zero.whole(tensor)
+        return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
         """Whole tensors are sharded as the heads are, so call it on all ranks."""
         module = self._as_module()
-        own = module.state_dict()
+        own = module.state_dict(keep_vars=True)
         state = {key: _placed_as(own.get(key), tensor) for key, tensor in state_dict.items()}
+        for key in [key for key in own if key in state and _belongs_to_zero(own[key])]:
+            if state[key].shape == zero.shape_of(own[key]):
+                zero.overwrite(own[key], state[key])
+                state[key] = own[key].detach()
         result = module.load_state_dict(state, strict)
         self.set_step(int(module.get_buffer("step")))
+        self.terms.was_loaded = True
         return result
 
     def save(self, path: str | os.PathLike[str], write: bool = True) -> None:
@@ -220,6 +238,10 @@ class Attachment(Controls):
             while self._on_removal:
                 self._on_removal.pop()()
             del torch_private.children(self._way[-1])[ATTACHED_CHILD]
+
+
+def _belongs_to_zero(own: Any) -> bool:
+    return zero.is_partitioned(own) or zero.is_trained_by_zero(own)
 
 
 def _placed_as(own: Any, tensor: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any, NoReturn, TypeVar
 from torch import nn
 
 from accessmix.core.compat import torch_private
+from accessmix.core.compat.module_classes import is_fully_sharded
 from accessmix.core.sites.tree import ATTACHED_CHILD, Tree, only_holds_modules
 from accessmix.errors import AccessError
 from accessmix.training import conversion
@@ -24,6 +25,9 @@ class AttachedTerms(BoundTerms, torch_private.FollowsConversions):
     """A child of the model. It holds nothing but the terms, so the model can still be copied."""
 
     on_conversion: weakref.WeakMethod[Callable[[conversion.Conversion], None]] | None = None
+    was_loaded = False
+    has_met_engine = False
+    """Whether they have been checked against a DeepSpeed engine."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -79,13 +83,9 @@ def way_to_host(root: nn.Module) -> list[nn.Module]:
     raise AccessError("The model is an empty container, so it has nothing to put a loss on.")
 
 
-def is_sharded(module: nn.Module) -> bool:
-    return hasattr(type(module), "unshard")
-
-
 def inside_calls_of(modules: list[nn.Module], function: Callable[[], T]) -> T:
     """Run `function` as a further call of each sharded module, which gathers its parameters."""
-    sharded = [module for module in modules if is_sharded(module)]
+    sharded = [module for module in modules if is_fully_sharded(module)]
     if not sharded:
         return function()
     from torch.distributed.fsdp import register_fsdp_forward_method

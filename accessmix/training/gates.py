@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 
+from accessmix.core.compat import zero
+from accessmix.core.compat.module_classes import is_fully_sharded
 from accessmix.core.sites import nested
 
 Gate = Tensor | None
@@ -52,9 +54,12 @@ def call(function: Callable[..., object], args: tuple[object, ...], gate: Gate) 
     """Call a head or a loss, with the gradients of its own parameters behind `gate`."""
     if gate is not None and isinstance(function, nn.Module):
         trained = {name: p for name, p in function.named_parameters() if p.requires_grad}
+        is_sharded = any([is_fully_sharded(module) for module in function.modules()])
+        if not is_dynamo_compiling() and (is_sharded or zero.has_partitioned_parameters(function)):
+            with zero.replacing_parameters(function, lambda parameter: _gated(parameter, gate)):
+                return function(*args)
         # A lazy or sharded parameter, or one under DDP, is not what the call will use.
         is_plain = all([type(p) is nn.Parameter for p in trained.values()])
-        is_sharded = any([hasattr(type(module), "unshard") for module in function.modules()])
         is_wrapped = is_sharded or isinstance(function, DistributedDataParallel)
         if trained and is_plain and not is_wrapped:
             behind = {name: _gated(parameter, gate) for name, parameter in trained.items()}

@@ -7,16 +7,18 @@ import copy
 import torch
 from torch import Tensor, nn
 
-from accessmix.core.compat import data_parallel, torch_private
-from accessmix.core.compat.tensors import is_dtensor
+from accessmix.core.compat import data_parallel, torch_private, zero
+from accessmix.core.compat.module_classes import is_fully_sharded
+from accessmix.core.compat.tensors import elements
 from accessmix.core.sites.tree import ATTACHED_CHILD, Tree
 from accessmix.errors import AccessError, listed
 
 
 def copy_of(student: nn.Module) -> nn.Module:
-    if any(hasattr(type(module), "unshard") for module in student.modules()):
+    if any(is_fully_sharded(m) or zero.gathers_for_itself(m) for m in student.modules()):
         raise AccessError("A sharded model can't be copied. Give it its teacher before you shard.")
-    twin = copy.deepcopy(student)
+    partitioned = [p for p in student.parameters() if zero.is_partitioned(p)]
+    twin = copy.deepcopy(student, {id(p): nn.Parameter(zero.whole(p), False) for p in partitioned})
     for module in list(twin.modules()):
         torch_private.children(module).pop(ATTACHED_CHILD, None)
         # Trainers put a `forward` on the instance, whose copy would still call the student's.
@@ -40,8 +42,7 @@ def _once_each(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _whole(tensor: Tensor, like: Tensor) -> Tensor:
-    tensor = tensor.full_tensor() if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
-    return tensor.detach().to(like.device, like.dtype)
+    return elements(zero.whole(tensor)).to(like.device, like.dtype)
 
 
 class MovingAverage:
@@ -52,6 +53,11 @@ class MovingAverage:
         self._has_started = False
         self._wide: dict[str, Tensor] = {}
         """The averages of half-precision weights, in which a step of 0.001 would be rounded off."""
+        if zero.has_partitioned_parameters(teacher):
+            raise AccessError(
+                "A teacher with ema can't be partitioned by ZeRO-3. Build it outside zero.Init, "
+                "or leave out its model, to have the student copied."
+            )
         self._pairs(student)
 
     def _pairs(self, student: nn.Module) -> list[list[tuple[str, Tensor, Tensor]]]:
@@ -74,6 +80,8 @@ class MovingAverage:
         if self._has_started:
             return
         self._has_started = training
+        if self._is_copy:
+            self._wide.clear()  # They may be of weights that the student has replaced since.
         for _, own, students in [pair for group in self._pairs(student) for pair in group]:
             if self._is_copy:
                 own.copy_(_whole(students, own))
@@ -118,4 +126,4 @@ class MovingAverage:
 
 
 def _differ(own: Tensor, students: Tensor) -> bool:
-    return not nn.parameter.is_lazy(own) and own.shape != students.shape
+    return not nn.parameter.is_lazy(own) and own.shape != zero.shape_of(students)

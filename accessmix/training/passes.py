@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from accessmix.core.compat import no_grad_depth, patches
+from accessmix.core.compat import deepspeed_calls, no_grad_depth, patches
 from accessmix.core.keep import KeepOptions, KeepValue, keep
 from accessmix.core.matching import Match
 from accessmix.core.module_call import ModuleCall
@@ -17,7 +17,9 @@ from accessmix.core.route_set import MODEL, RouteSet
 from accessmix.core.scope import Scope
 from accessmix.core.state import here
 from accessmix.core.taps import CallTap, Route, SiteRecord, TensorRecord
+from accessmix.training import synchronised
 from accessmix.training.arguments import Arguments, copy_arguments
+from accessmix.training.attached_terms import AttachedTerms
 from accessmix.training.evaluator import Evaluator
 from accessmix.training.gradient_meter import CallIds
 
@@ -171,7 +173,14 @@ class PassScope(Scope):
             # An encoder that was called by itself, before the model, belongs to this pass.
             self._add_pass(self._outside_calls + records if self.trains else records, call)
             if self._on_pass is not None and self.trains:
+                self._check_engine()
                 self._on_pass()
+
+    def _check_engine(self) -> None:
+        engine, evaluator = deepspeed_calls.running_engine(), self._evaluator
+        if engine is not None and isinstance(evaluator.terms, AttachedTerms):
+            has_state = bool(evaluator.parts_with_state())
+            synchronised.check_first_pass_in(engine, evaluator.net, evaluator.terms, has_state)
 
     def _add_pass(self, records: list[TensorRecord], call: CallBegan | None) -> None:
         gradients = self._evaluator.gradients

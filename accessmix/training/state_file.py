@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from accessmix.core.compat.tensors import is_dtensor
+from accessmix.core.compat.tensors import elements
 from accessmix.errors import AccessError
 
 FORMAT = "1"
@@ -23,7 +23,7 @@ def save(state: Mapping[str, Tensor], path: str | os.PathLike[str], write: bool)
     for key, tensor in state.items():
         if nn.parameter.is_lazy(tensor):
             raise AccessError(f"{key!r} has no size yet. Call materialize before you save.")
-        tensor = tensor.full_tensor() if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
+        tensor = elements(tensor)
         if write:  # safetensors refuses tensors that share memory, so each is copied.
             whole[key] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
     if write:

@@ -2,24 +2,47 @@
 
 from __future__ import annotations
 
+import itertools
+import weakref
+from typing import Any
+
 from torch import nn
 
-from accessmix.core.compat import data_parallel, torch_private
-from accessmix.core.compat.module_classes import DDP, REPLICATED, special_class
+from accessmix.core.compat import data_parallel, torch_private, zero
+from accessmix.core.compat.module_classes import (
+    DDP,
+    ENGINE,
+    REPLICATED,
+    is_fully_sharded,
+    special_class,
+)
 from accessmix.core.compat.tensors import is_dtensor
 from accessmix.core.sites.tree import Tree
-from accessmix.errors import AccessError
+from accessmix.errors import AccessError, warn
+from accessmix.training.attached_terms import AttachedTerms
+from accessmix.training.term import Term
 
-_WRAPPERS = {DDP: "DistributedDataParallel", REPLICATED: "replicate"}
+_WRAPPERS = {
+    DDP: "DistributedDataParallel",
+    REPLICATED: "replicate",
+    ENGINE: "deepspeed.initialize",
+}
 WRAP_THE_MODULE = "Apply {} to the WithAuxLosses module."
 ATTACH_FIRST = "Attach the terms, and materialize them, before you apply {}."
+
+_known_to_ddp: weakref.WeakKeyDictionary[nn.Module, tuple[set[int], set[int]]]
+_known_to_ddp = weakref.WeakKeyDictionary()
+"""The ids of each wrapper's modules and parameters, so that no pass has to walk the model."""
 
 
 def is_replicated(module: nn.Module) -> bool:
     """Whether `replicate`, the form of DDP that has no wrapper module, was applied to `module`."""
-    return hasattr(type(module), "set_requires_gradient_sync") and not hasattr(
-        type(module), "unshard"
-    )
+    return hasattr(type(module), "set_requires_gradient_sync") and not is_fully_sharded(module)
+
+
+def is_under_zero(net: nn.Module) -> bool:
+    trained = (parameter for parameter in net.parameters() if parameter.requires_grad)
+    return zero.is_in_use() and any(map(zero.is_trained_by_zero, itertools.islice(trained, 1)))
 
 
 def check_wrappers_inside(net: Tree, terms: nn.Module, fix: str = WRAP_THE_MODULE) -> None:
@@ -27,6 +50,12 @@ def check_wrappers_inside(net: Tree, terms: nn.Module, fix: str = WRAP_THE_MODUL
     for special, wrapper in _WRAPPERS.items():
         if special in net.special_classes:
             refuse_loose_heads(terms, wrapper, fix)
+    for name, term in terms.named_children():
+        if any(map(zero.has_partitioned_parameters, getattr(term, "templates", ()))):
+            raise AccessError(
+                f"In the term {name!r}: per_site can't copy a head that ZeRO-3 has partitioned. "
+                "Make a new head, outside zero.Init."
+            )
 
 
 def check_after_pass(net: nn.Module, terms: nn.Module) -> None:
@@ -35,15 +64,54 @@ def check_after_pass(net: nn.Module, terms: nn.Module) -> None:
         refuse_loose_heads(terms, "fully_shard", WRAP_THE_MODULE)
     elif data_parallel.is_distributed():
         check_wrappers_inside(Tree(net), terms)
+        check_under_zero(net, terms, WRAP_THE_MODULE)
+
+
+def check_under_zero(net: nn.Module, terms: nn.Module, fix: str) -> None:
+    """If ZeRO trains the model, it has to train the heads too, and all ranks have to run them."""
+    if not is_under_zero(net):
+        return
+    for name, parameter in terms.named_parameters("terms"):
+        if parameter.requires_grad and not zero.is_trained_by_zero(parameter):
+            raise AccessError(
+                f"ZeRO trains the model but not {name!r}, which would never learn. "
+                f"{fix.format(_WRAPPERS[ENGINE])} Give its optimiser all of the parameters."
+            )
+    for name, bound in terms.named_children():
+        term: Term = vars(bound)["term"]
+        if term.optional and (term.head is not None or list(bound.parameters())):
+            raise AccessError(
+                f"The term {name!r} is optional, so its head may run on some ranks alone, and ZeRO "
+                "would mix up their gradients. Select sites that always fire, or use DDP."
+            )
 
 
 def check_heads_are_in(ddp: nn.Module, net: nn.Module, terms: nn.Module) -> None:
     """DDP knows the parameters that the model had when it was wrapped, and no later ones."""
-    trained = [parameter for parameter in terms.parameters() if parameter.requires_grad]
-    if trained and any(module is net for module in ddp.modules()):
-        known = set(map(id, torch_private.parameters_of_ddp(ddp)))
-        if not all(id(parameter) in known for parameter in trained):
-            refuse_loose_heads(terms, _WRAPPERS[DDP], ATTACH_FIRST)
+    if ddp not in _known_to_ddp:
+        parameters = torch_private.parameters_of_ddp(ddp)
+        _known_to_ddp[ddp] = set(map(id, ddp.modules())), set(map(id, parameters))
+    modules, known = _known_to_ddp[ddp]
+    if id(net) in modules and any(
+        p.requires_grad and id(p) not in known for p in terms.parameters()
+    ):
+        refuse_loose_heads(terms, _WRAPPERS[DDP], ATTACH_FIRST)
+
+
+def check_first_pass_in(engine: Any, net: nn.Module, terms: AttachedTerms, has_state: bool) -> None:
+    """A DeepSpeed engine knows the parameters that it was built with, and loads no terms."""
+    if terms.has_met_engine or not any(module is net for module in engine.modules()):
+        return
+    heads = [parameter for parameter in terms.parameters() if parameter.requires_grad]
+    if not set(map(id, heads)) <= set(map(id, engine.param_names)):
+        refuse_loose_heads(terms, _WRAPPERS[ENGINE], ATTACH_FIRST)
+    terms.has_met_engine = True
+    has_resumed = engine.loaded_checkpoint_dp_world_size is not None
+    if has_resumed and (heads or has_state) and not terms.was_loaded:
+        warn(
+            "DeepSpeed has resumed from a checkpoint, but the attached terms start afresh. Call "
+            "aux.save(path) beside save_checkpoint, and aux.load(path) after load_checkpoint."
+        )
 
 
 def refuse_loose_heads(module: nn.Module, wrapper: str, fix: str, path: str = "terms") -> None:

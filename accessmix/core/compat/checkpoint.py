@@ -7,16 +7,19 @@ records. So edits are made again, Dynamo picks the same graph, and nothing is re
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import CheckpointFunction
 
 from accessmix.core.compat import function_mode, torch_private, views
 from accessmix.core.compat.patch import AttributePatch, Override, wrap
+from accessmix.core.compat.private_zero import set_outside_autograd_function
 from accessmix.core.compat.torch_private import RECOMPUTE, RECOMPUTE_REENTRANT
 from accessmix.core.log import Log, Recomputation
 from accessmix.core.records import KeptTensor
@@ -25,6 +28,8 @@ from accessmix.errors import AccessError
 
 T = TypeVar("T")
 Function = Callable[..., object]
+
+_DEEPSPEEDS = "deepspeed.runtime.activation_checkpointing.checkpointing"
 
 _frame_class = torch_private.checkpoint_frame_class()
 CAN_RECOMPUTE = _frame_class is not None
@@ -184,11 +189,14 @@ class _Reentrant(_Recompute):
         self.records: list[KeptTensor] = []
         self.record_count: int | None = None  # It is None until the forward pass has run.
         self.returned_tuple = False
+        self.is_outside_functions = torch_private.outside_autograd_function()
         self.errors_if_no_graph: dict[int, str] = {}  # By the output's position.
 
     @torch_private.no_graph_of_its_own
     def __call__(self, *args: object) -> object:
         if self.record_count is None:
+            # This checkpoint is served. It must not hide another library's, inside or around it.
+            set_outside_autograd_function(self.is_outside_functions)
             output, self.records = self._run(args)
             self.record_count, records = len(self.records), self.records
         else:
@@ -260,21 +268,61 @@ def _apply_reentrant(apply: Function, cls: type, function: Function, *args: obje
     return outputs[:count] if run.returned_tuple else outputs[0]
 
 
+@torch_private.no_graph_of_its_own
+def _apply_deepspeeds(
+    apply: Function, cls: type, function: Function, all_outputs: list[object], *args: object
+) -> object:
+    """It is torch's reentrant checkpoint, except that it hands its outputs over in a list."""
+
+    def as_torch_does(cls: type, function: Function, *args: object) -> object:
+        outputs: list[object] = []
+        returned = apply(cls, function, outputs, *args)
+        return tuple(outputs) if isinstance(returned, tuple) else returned
+
+    outputs = _apply_reentrant(as_torch_does, cls, function, *args)
+    all_outputs.extend(outputs if isinstance(outputs, tuple) else [outputs])
+    return outputs
+
+
 def _backward_reentrant(backward: Function, context: object, *gradients: Tensor) -> object:
     function = _with_context(getattr(context, RECOMPUTE_REENTRANT), is_reentrant=True)
     setattr(context, RECOMPUTE_REENTRANT, function)
     return backward(context, *gradients)
 
 
+@torch_private.no_graph_from_here
+def _enter_hooks(enter: Function, hooks: saved_tensors_hooks) -> object:
+    """Another library's non-reentrant checkpoint recomputes when a saved tensor is unpacked.
+
+    It can't be told from hooks that only move tensors, so all unpack in their forward's context.
+    """
+    unpack = hooks.unpack_hook
+    is_torchs = str(getattr(unpack, "__module__", "")).startswith("torch.")
+    if is_torchs or torch.compiler.is_dynamo_compiling():
+        return enter(hooks)
+    context = RecomputeContext(here.state)
+    hooks.unpack_hook = _Recompute(unpack, context, is_reentrant=False)  # type: ignore[assignment]
+    try:
+        return enter(hooks)
+    finally:
+        hooks.unpack_hook = unpack
+
+
 def _overrides() -> list[Override]:
     overrides = [
+        wrap(saved_tensors_hooks, "__enter__", _enter_hooks),
         wrap(CheckpointFunction, "apply", _apply_reentrant, classmethod),
         wrap(CheckpointFunction, "backward", _backward_reentrant, staticmethod),
     ]
     if CAN_RECOMPUTE:
         function = property(_get_frames_function, _set_frames_function)
         overrides.append(Override(_frame_class, RECOMPUTE, function))
+    if (
+        deepspeeds := getattr(sys.modules.get(_DEEPSPEEDS), "CheckpointFunction", None)
+    ) is not None:
+        overrides.append(wrap(deepspeeds, "apply", _apply_deepspeeds, classmethod))
+        overrides.append(wrap(deepspeeds, "backward", _backward_reentrant, staticmethod))
     return overrides
 
 
-patch = AttributePatch(_overrides)
+patch = AttributePatch(_overrides, made_for=lambda: _DEEPSPEEDS in sys.modules)

@@ -2,11 +2,13 @@
 
 Both prepare backward from a module's outputs alone, so a loss on anything else would skip the
 reduction of gradients. While anything keeps a graph, their classes report when each call begins and
-ends, and the tensors that were kept in between join the outputs.
+ends, and the tensors that were kept in between join the outputs. The first FSDP reports its calls
+too, so that such tensors are refused there.
 """
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -23,9 +25,15 @@ from accessmix.core.compat.torch_private import DDP_METHODS, FSDP_METHODS
 from accessmix.core.records import KeptTensor
 from accessmix.core.sites import nested
 from accessmix.core.state import all_logs, here
+from accessmix.errors import AccessError
 
 T = TypeVar("T")
 Method = Callable[..., Any]
+
+FIRST_FSDP_MODULES = (
+    "torch.distributed.fsdp.fully_sharded_data_parallel",
+    "fairscale.nn.data_parallel.fully_sharded_data_parallel",
+)
 
 _ddp_by_id: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
@@ -65,7 +73,7 @@ def is_distributed() -> bool:
 
 
 def inside_wrapper_call() -> bool:
-    """Whether a call of DDP or FSDP that began while a scope was open is under way."""
+    """Whether a call of DDP, FSDP or DeepSpeed that began while a scope was open is under way."""
     return any(isinstance(key, int) for key in here.state.log.wrapper_calls)
 
 
@@ -75,7 +83,7 @@ def running_ddps() -> list[nn.Module]:
     return [ddp for key, ddp in _ddp_by_id.items() if key in calls]
 
 
-def _kept_during_call(wrapper: object) -> list[KeptTensor]:
+def kept_during_call(wrapper: object) -> list[KeptTensor]:
     records = here.state.log.end_wrapper_call(id(wrapper))
     return [record for record in records if record.tensor.requires_grad]
 
@@ -92,7 +100,7 @@ def _begin_ddp(original: Method, ddp: nn.Module, /, *args: object, **kwargs: obj
 def _end_ddp(original: Method, ddp: object, output: object) -> object:
     if is_dynamo_compiling():
         return original(ddp, output)
-    records = _kept_during_call(ddp)
+    records = kept_during_call(ddp)
     if records:
         output, tensors = original(ddp, join((output, [record.tensor for record in records])))
         for record, tensor in zip(records, tensors, strict=True):
@@ -113,7 +121,7 @@ def _begin_fsdp(original: Method, state: object, /, *args: object, **kwargs: obj
 
 @torch_private.no_graph_from_here
 def _end_fsdp(original: Method, state: object, output: object) -> object:
-    if records := _kept_during_call(state):
+    if records := kept_during_call(state):
         original(state, [record.tensor for record in records])
     # FSDP hooks the outputs. A later change in place would bypass a hook on one of our aliases.
     tensors = nested.tensors(output)
@@ -124,7 +132,30 @@ def _end_fsdp(original: Method, state: object, output: object) -> object:
     return output
 
 
-class _WrapperPatch(AttributePatch):
+@torch_private.no_graph_of_its_own
+def _call_first_fsdp(original: Method, fsdp: object, /, *args: object, **kwargs: object) -> object:
+    """A scope may have been given the model inside, and the flag is given none."""
+    _begin_first_fsdp(fsdp)
+    output = original(fsdp, *args, **kwargs)
+    _end_first_fsdp(fsdp)
+    return output
+
+
+@torch_private.eager_only
+def _begin_first_fsdp(fsdp: object) -> None:
+    here.state.log.begin_wrapper_call(id(fsdp))
+
+
+@torch_private.eager_only
+def _end_first_fsdp(fsdp: object) -> None:
+    if records := kept_during_call(fsdp):
+        raise AccessError(
+            f"A loss on {records[0].site!r} would get wrong gradients under the first "
+            "FullyShardedDataParallel. Use fully_shard, or keep the tensor with detach=True."
+        )
+
+
+class WrapperPatch(AttributePatch):
     def uninstall(self) -> None:
         super().uninstall()
         # A call that is still under way, or that raised, would never report its end.
@@ -147,9 +178,18 @@ def _overrides(
     return []
 
 
-ddp_patch = _WrapperPatch(
+ddp_patch = WrapperPatch(
     lambda: _overrides(DistributedDataParallel, DDP_METHODS, _begin_ddp, _end_ddp)
 )
-fsdp_patch = _WrapperPatch(
+fsdp_patch = WrapperPatch(
     lambda: _overrides(torch_private.fsdp_state_class(), FSDP_METHODS, _begin_fsdp, _end_fsdp)
 )
+
+
+def _first_fsdp_patch(module: str) -> WrapperPatch:
+    return WrapperPatch(
+        lambda: [wrap(sys.modules[module].FullyShardedDataParallel, "forward", _call_first_fsdp)]
+    )
+
+
+first_fsdp_patches = {module: _first_fsdp_patch(module) for module in FIRST_FSDP_MODULES}

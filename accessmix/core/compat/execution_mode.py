@@ -66,15 +66,20 @@ def may_act(
     if mode.is_exporting != expected.is_exporting:
         raise traced_from_outside(site, "torch.export")
     in_backward = mode.backward_id != expected.backward_id
-    in_function = expected.outside_autograd_function and not (
-        mode.outside_autograd_function
-        or state.in_reentrant_checkpoint
-        or torch.is_inference_mode_enabled()
-    )
+    in_function = expected.outside_autograd_function and is_in_foreign_function()
     if (in_function and keeps_graph) or ((in_function or in_backward) and must_recompute):
-        raise AccessError(
-            f"{site!r} runs inside a custom autograd function, such as another library's "
-            "activation checkpoint, so its gradients would be wrong. Use torch.utils.checkpoint. "
-            "If you need no gradients, capture with detach=True, or open the edit under no_grad."
-        )
+        raise in_foreign_function_error(repr(site))
     return not in_backward
+
+
+def is_in_foreign_function() -> bool:
+    """A reentrant checkpoint that the library serves doesn't count; see `checkpoint`."""
+    return not (outside_autograd_function() or torch.is_inference_mode_enabled())
+
+
+def in_foreign_function_error(what: str) -> AccessError:
+    return AccessError(
+        f"{what} runs inside a custom autograd function, such as another library's "
+        "activation checkpoint, so its gradients would be wrong. Use torch.utils.checkpoint. "
+        "If you need no gradients, capture with detach=True, or open the edit under no_grad."
+    )

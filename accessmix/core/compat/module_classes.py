@@ -1,4 +1,4 @@
-"""The classes of torch that are special cases in a model's tree."""
+"""The classes of torch and DeepSpeed that are special cases in a model's tree."""
 
 from __future__ import annotations
 
@@ -19,12 +19,13 @@ class SpecialClass(NamedTuple):
     @property
     def wrapped_child(self) -> str | None:
         """If it is a wrapper that paths see through, the attribute that holds the module."""
-        return torch_private.WRAPPED_CHILD.get(self.name)
+        return "module" if self is ENGINE else torch_private.WRAPPED_CHILD.get(self.name)
 
 
 DDP = SpecialClass("DistributedDataParallel")
 REPLICATED = SpecialClass("DDP")  # `replicate(module)` gives the module this base class.
 FIRST_FSDP = SpecialClass("FullyShardedDataParallel")
+ENGINE = SpecialClass("DeepSpeedEngine")
 
 # They are known by name, because importing them all would take seconds.
 _BY_NAME = {
@@ -33,6 +34,7 @@ _BY_NAME = {
         DDP,
         REPLICATED,
         FIRST_FSDP,
+        ENGINE,
         SpecialClass("OptimizedModule"),
         SpecialClass("ActivationWrapper"),
         SpecialClass(
@@ -60,17 +62,23 @@ _HELPERS = {
 }
 
 
-def _torch_bases(cls: type) -> list[str]:
-    return [base.__name__ for base in cls.__mro__ if base.__module__.startswith("torch.")]
+def _library_bases(cls: type) -> list[str]:
+    libraries = ("torch.", "deepspeed.")
+    return [base.__name__ for base in cls.__mro__ if base.__module__.startswith(libraries)]
 
 
 def special_class(cls: type) -> SpecialClass | None:
-    return next((_BY_NAME[name] for name in _torch_bases(cls) if name in _BY_NAME), None)
+    return next((_BY_NAME[name] for name in _library_bases(cls) if name in _BY_NAME), None)
+
+
+def is_fully_sharded(module: nn.Module) -> bool:
+    """Whether `fully_shard` was applied to `module` itself."""
+    return hasattr(type(module), "unshard")
 
 
 def is_helper(module: nn.Module) -> bool:
     """Whether `module` serves its parent's weights, as parametrizations and packed weights do."""
-    if not _HELPERS.isdisjoint(_torch_bases(type(module))):
+    if not _HELPERS.isdisjoint(_library_bases(type(module))):
         return True
     is_container = isinstance(module, (nn.ModuleList, nn.ModuleDict)) and len(module) > 0
     return is_container and all(map(is_helper, module.children()))

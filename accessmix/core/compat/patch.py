@@ -99,18 +99,26 @@ def _taking_the_class(method: Callable[..., object]) -> Callable[..., object]:
 
 
 class AttributePatch(Patch):
-    """A patch that replaces the attributes which `overrides` returns."""
+    """A patch that replaces the attributes which `overrides` returns.
 
-    def __init__(self, overrides: Callable[[], list[Override]]) -> None:
+    That is asked again whenever the result of `made_for` has changed.
+    """
+
+    def __init__(
+        self, overrides: Callable[[], list[Override]], made_for: Callable[[], object] = tuple
+    ) -> None:
         super().__init__()
         self._overrides = overrides
+        self._made_for, self._was_made_for = made_for, _ABSENT
         self._applied: list[Override] = []
 
     def install(self) -> None:
         self._undo()
         # They are used again if torch is as they left it, since making them takes longer.
-        if not (self._applied and all(override.is_undone() for override in self._applied)):
+        is_current = self._applied and self._was_made_for == self._made_for()
+        if not (is_current and all(override.is_undone() for override in self._applied)):
             self._applied = self._overrides()
+            self._was_made_for = self._made_for()
         for override in self._applied:
             override.is_active = True
             setattr(override.owner, override.name, override.value)

@@ -5,13 +5,14 @@ the flag is on, and the last one to close takes it off. Hooks on the model can't
 because a checkpoint or a wrapper may lie outside the model that a scope was given, and the flag is
 given no model at all.
 
-Two more stand with the one feature that needs each. A monitor of gradients patches
-`GradScaler.scale`, in `observe/monitor/loss_scale.py`, and `calls=` wraps a model's `generate`, in
-`generating.py`.
+Three more stand with the one feature that needs each. A monitor of gradients patches
+`GradScaler.scale`, in `observe/monitor/loss_scale.py`; `calls=` wraps a model's `generate`, in
+`generating.py`; and `attach` hooks the optimisers' first steps, in `training/optimised.py`.
 """
 
 from __future__ import annotations
 
+import importlib
 import sys
 from collections.abc import Hashable
 
@@ -20,6 +21,7 @@ import torch
 from accessmix.core.compat import (
     checkpoint,
     data_parallel,
+    deepspeed_calls,
     fast_path,
     new_children,
     no_grad_depth,
@@ -30,8 +32,9 @@ from accessmix.core.compat.patch import Patch
 from accessmix.core.compat.torch_private import FSDP_PACKAGE
 
 CHECKPOINT = checkpoint.patch
-"""`CheckpointFunction.apply` and `.backward`, and the function that `_CheckpointFrame` recomputes:
-a recomputation has to meet the taps that its forward pass met. For every scope, and the flag."""
+"""`CheckpointFunction.apply` and `.backward`, the function that `_CheckpointFrame` recomputes, and
+`saved_tensors_hooks.__enter__`: a recomputation has to meet the taps that its forward pass met.
+Once DeepSpeed is imported, its `CheckpointFunction` too. For every scope, and the flag."""
 
 NO_GRAD_DEPTH = no_grad_depth.patch
 """`__enter__` and `__exit__` of `no_grad` and `inference_mode`: in evaluation, a reference pass is
@@ -43,6 +46,13 @@ outputs, so captured tensors have to be among them. While anything keeps a graph
 
 FSDP = data_parallel.fsdp_patch
 """`FSDPState._root_pre_forward` and `._register_pre_backward_hook`: the same for FSDP2."""
+
+FIRST_FSDP = data_parallel.first_fsdp_patches
+"""`FullyShardedDataParallel.forward`, of torch and of FairScale: a graph kept there is refused."""
+
+DEEPSPEED = deepspeed_calls.engine_patch
+"""`DeepSpeedEngine.forward`, the function that hooks its outputs, and the two that ZeRO-3 runs
+around each module's call: the same as for DDP and FSDP2. Only once DeepSpeed is imported."""
 
 FAST_PATH = fast_path.patch
 """`torch.backends.mha`'s fast path is off, because it skips a Transformer layer's children. For a
@@ -60,13 +70,22 @@ TRACED_FUNCTIONS = traced_functions.patch
 """Dynamo's set of the functions that it shows to a function mode gains those that eager code shows.
 For a scope with a function site."""
 
-ALL = (CHECKPOINT, DDP, FSDP, FAST_PATH, BACKWARD_START, NEW_CHILDREN, TRACED_FUNCTIONS)
+_BY_MODULE: dict[str, Patch] = {
+    **FIRST_FSDP,
+    deepspeed_calls.ENGINE_MODULE: DEEPSPEED,
+}
+ALL = (
+    *(CHECKPOINT, DDP, FSDP, *_BY_MODULE.values()),
+    *(FAST_PATH, BACKWARD_START, NEW_CHILDREN, TRACED_FUNCTIONS),
+)
 
 
 def for_data_parallel(model_exists: bool) -> list[Patch]:
     """FSDP is slow to import. A model that uses it has imported it, but the flag may come first."""
-    may_use_fsdp = not model_exists and torch.distributed.is_available()
-    return [DDP, FSDP] if FSDP_PACKAGE in sys.modules or may_use_fsdp else [DDP]
+    if not model_exists and torch.distributed.is_available():
+        importlib.import_module(FSDP_PACKAGE)
+    imported = [patch for module, patch in _BY_MODULE.items() if module in sys.modules]
+    return [DDP, FSDP, *imported] if FSDP_PACKAGE in sys.modules else [DDP, *imported]
 
 
 def release_all(holder: Hashable) -> None:

@@ -9,11 +9,13 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import IterableDataset
 
-from accessmix.core.compat.module_classes import DDP
+from accessmix.core.compat import zero
+from accessmix.core.compat.module_classes import DDP, ENGINE
 from accessmix.core.sites.tree import Tree
 from accessmix.errors import AccessError, warn
 from accessmix.integrations.trainers import WrappedMethods
@@ -29,7 +31,8 @@ from accessmix.untouched import untouched
 _WRAPPED = (
     *("get_batch_samples", "training_step", "compute_loss", "log", "prediction_step"),
     *("evaluation_loop", "save_model", "_load_from_checkpoint", "_load_best_model"),
-    *("_set_signature_columns_if_needed", "_prepare_input"),
+    *("_set_signature_columns_if_needed", "_prepare_input", "_save"),
+    "_load_optimizer_and_scheduler",
 )
 _NOT_FOR_TEACHERS = ("fused_lm_head", "num_items_in_batch")
 """With TRL's `fused_lm_head`, a teacher that is the model itself would compute no logits."""
@@ -79,13 +82,13 @@ def _why_unserved(trainer: Any) -> str | None:
         return "with model_init, which makes a new model for each run. Pass the model itself"
     if trainer.args.n_gpu > 1:
         return "on several GPUs in one process. Start it with torchrun or accelerate launch"
-    if trainer.is_deepspeed_enabled:
-        return "under DeepSpeed. Use DDP or FSDP2"
+    if trainer.is_deepspeed_enabled and trainer.get_tp_size() > 1:
+        return "with DeepSpeed's tensor parallelism. Use ZeRO alone"
     if trainer.is_fsdp_enabled and accelerator.state.fsdp_plugin.fsdp_version != 2:
         return "under the first FSDP. Set the version in fsdp_config to 2"
     if any(getattr(parallelism, f"{kind}_size", 1) > 1 for kind in ("tp", "cp", "sp")):
-        return "with tensor, context or sequence parallelism. Use DDP or FSDP2"
-    if DDP in Tree(trainer.model_wrapped).special_classes:
+        return "with tensor, context or sequence parallelism. Use DDP, FSDP2 or ZeRO"
+    if {DDP, ENGINE} & Tree(trainer.model_wrapped).special_classes:
         return "that has wrapped its model already. Add the terms before it trains"
     return None
 
@@ -104,6 +107,8 @@ def _connect(trainer: Any, aux: Attachment, methods: WrappedMethods) -> None:
     _place(trainer, aux)
     if _needs_a_pass(aux):
         _materialize(trainer, aux)
+    if trainer.is_deepspeed_enabled:
+        _cast_as_deepspeed_does(trainer, aux)
     if trainer.optimizer is not None:
         _add_heads_to(trainer.optimizer, aux)
     for callback in trainer.callback_handler.callbacks:
@@ -140,6 +145,21 @@ def _place(trainer: Any, aux: Attachment) -> None:
             teacher.to(trainer.args.device)
 
 
+def _cast_as_deepspeed_does(trainer: Any, aux: Attachment) -> None:
+    """In half precision, DeepSpeed casts the model's parameters and the batch, with no autocast.
+
+    It doesn't know of the teachers, and after `zero.Init` it leaves the heads as they are.
+    """
+    config = trainer.accelerator.state.deepspeed_plugin.hf_ds_config
+    if not (config.is_true("bf16.enabled") or config.is_true("fp16.enabled")):
+        return
+    dtype = torch.bfloat16 if config.is_true("bf16.enabled") else torch.float16
+    for module in (aux.terms, *aux._evaluator.teachers.separate_models()):
+        for parameter in module.parameters():
+            if parameter.dtype == torch.float32 and not zero.is_partitioned(parameter):
+                parameter.data = parameter.data.to(dtype)
+
+
 def _needs_a_pass(aux: Attachment) -> bool:
     evaluator = aux._evaluator
     has_copies = any(evaluator.term(name).term.per_site for name in evaluator.all_names())
@@ -172,8 +192,14 @@ def _materialize(trainer: Any, aux: Attachment) -> None:
     if not isinstance(batch, Mapping):
         return  # Such a trainer is refused at its first step.
     batch = dict(trainer._prepare_input(batch))
-    if trainer.is_fsdp_enabled:
-        model.to(trainer.args.device)
+    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
+        model.to(trainer.args.device)  # The trainer has left that to them.
+    if trainer.is_deepspeed_enabled:
+        # The batch is in DeepSpeed's precision already, and the model may not be yet.
+        dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), None)
+        for key, value in batch.items():
+            if isinstance(value, torch.Tensor) and value.is_floating_point():
+                batch[key] = value.to(dtype)
     named = model_arguments(model)
     takes_any = all(p.kind is inspect.Parameter.VAR_KEYWORD for p in named.values())
     arguments = {key: value for key, value in batch.items() if key in named or takes_any}

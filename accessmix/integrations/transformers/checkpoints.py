@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from accessmix.core.sites.tree import Tree
+from accessmix.core.sites.tree import ATTACHED_CHILD, Tree
 from accessmix.errors import AccessError
 from accessmix.integrations.trainers import WrappedMethods
 from accessmix.training.attach import Attachment
@@ -22,6 +22,9 @@ class Checkpoints:
         methods.wrap(trainer, "save_model", self._save_model)
         methods.wrap(trainer, "_load_from_checkpoint", self._load_from_checkpoint)
         methods.wrap(trainer, "_load_best_model", self._load_best_model)
+        if trainer.is_deepspeed_enabled:
+            methods.wrap(trainer, "_save", self._save_without_heads)
+            methods.wrap(trainer, "_load_optimizer_and_scheduler", self._load_after_engine)
 
     def _save_model(
         self, method: Method, output_dir: str | None = None, *args: Any, **kwargs: Any
@@ -30,6 +33,20 @@ class Checkpoints:
         folder = Path(self._trainer.args.output_dir if output_dir is None else output_dir)
         self._aux.save(folder / FILE_NAME, write=self._trainer.args.should_save)
         return method(output_dir, *args, **kwargs)
+
+    def _save_without_heads(
+        self, method: Method, output_dir: str | None = None, state_dict: Any = None
+    ) -> Any:
+        """ZeRO-3 gathers the weights from the model's children, and not from its `state_dict()`."""
+        for key in [key for key in state_dict or () if ATTACHED_CHILD in key.split(".")]:
+            del state_dict[key]
+        return method(output_dir, state_dict=state_dict)
+
+    def _load_after_engine(self, method: Method, checkpoint: str | None) -> None:
+        """Under DeepSpeed, this is the one method of the trainer that resuming calls."""
+        method(checkpoint)
+        if checkpoint is not None:
+            self._load(checkpoint)
 
     def _load_from_checkpoint(
         self, method: Method, resume_from_checkpoint: str, model: Any = None

@@ -2,7 +2,8 @@
 
 Whether `training_step` divides the loss by the number of micro-batches depends on the trainer, the
 model and the version. So the terms don't join the loss that `compute_loss` returns, but the
-one that reaches `accelerator.backward`, where the micro-batches' losses are always summed.
+one that reaches `accelerator.backward`, where the micro-batches' losses are summed. Only DeepSpeed
+may still divide them there.
 """
 
 from __future__ import annotations
@@ -53,7 +54,8 @@ class TrainingSteps:
         )
 
     def on_train_begin(self) -> None:
-        check_heads_are_trained(self._aux, [self._trainer.optimizer])
+        if not self._trainer.is_deepspeed_enabled:  # Its optimiser holds copies of the parameters.
+            check_heads_are_trained(self._aux, [self._trainer.optimizer])
         self._aux._evaluator.forget_step()
         self._aux.set_step(self._trainer.state.global_step)
         self._means = RunningMeans(self._aux._evaluator, (_MAIN,))
@@ -106,12 +108,19 @@ class TrainingSteps:
                 "model with gradients"
             )
         losses, count = micro_batch.blocks.pop(), max(self._announced, 1)
-        combined = losses.main_weight * loss + losses.total.to(loss.device) / count
+        divisor = self._divisor_in_backward(kwargs)
+        combined = losses.main_weight * loss + losses.total.to(loss.device) / (count / divisor)
         micro_batch.added = (combined - loss).detach()
         sizes = {name: size / count for name, size in losses.sizes().items()}
         self._means.add_parts(losses.parts, sizes)
-        self._means.add(_MAIN, loss.detach() * count, 1 / count)
+        self._means.add(_MAIN, loss.detach() * (count / divisor), 1 / count)
         return method(combined, *args, **kwargs)
+
+    def _divisor_in_backward(self, options: Mapping[str, Any]) -> int:
+        """`Trainer` tells DeepSpeed not to divide, but a subclass's `training_step` may not."""
+        if self._trainer.is_deepspeed_enabled and options.get("scale_wrt_gas", True):
+            return int(self._trainer.model_wrapped.gradient_accumulation_steps())
+        return 1
 
     def on_pre_optimizer_step(self) -> None:
         if not self._trained or self._trained != self._announced:

@@ -1,0 +1,225 @@
+"""`torchrun --nproc-per-node=2 zero_trainer_worker.py FOLDER [NAME ...]`: Trainer on ZeRO."""
+
+import contextlib
+import copy
+import itertools
+import os
+from pathlib import Path
+
+import pytest
+import tiny_llm
+import torch
+import torch.distributed as dist
+import zero_runs as runs
+from accelerate.state import DistributedType, PartialState
+from safetensors.torch import load_file
+from tiny_llm import ONE_PLAIN_STEP, Reference, collate, dataset, llama
+from torch import nn
+from torch.testing import assert_close
+from transformers import LlamaForCausalLM, Trainer, TrainingArguments
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+from trl import SFTConfig, SFTTrainer
+
+import accessmix as am
+from accessmix.integrations.transformers import add_aux_losses
+
+STAGES = (2, 3)
+ENVIRONMENT = dict(os.environ)
+
+
+def allow_deepspeed_on_the_cpu():
+    """Accelerate knows no backend for DeepSpeed without a GPU. All its other code runs on gloo."""
+    PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_CPU)
+
+
+def arguments(stage, folder="run", cls=TrainingArguments, zero=None, **options):
+    """At stage 3, `from_pretrained` partitions each model that is loaded after this."""
+    os.environ.update(ENVIRONMENT)
+    config = runs.config(stage, "auto", bf16={"enabled": "auto"})
+    config["train_micro_batch_size_per_gpu"] = "auto"
+    config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
+    settings = {**ONE_PLAIN_STEP, "gradient_accumulation_steps": 2, "use_cpu": False}
+    settings["train_sampling_strategy"] = "sequential"
+    with contextlib.ExitStack() as stack:
+        if options.get("bf16"):  # Transformers would ask a GPU whether it has bfloat16.
+            patch = stack.enter_context(pytest.MonkeyPatch.context())
+            patch.setattr("transformers.training_args.is_torch_bf16_gpu_available", lambda: True)
+        return cls(folder, deepspeed=config | (zero or {}), **settings | options)
+
+
+def saved(name, **options):
+    """A plain model, and a folder to load it from."""
+    unset_hf_deepspeed_config()
+    model = llama(**options)
+    model.save_pretrained(name)
+    dist.barrier()
+    return model
+
+
+def state_of(*modules):
+    state = {}
+    for module in modules:
+        names = [name for name, _ in module.named_parameters() if "_aux_losses" not in name]
+        state |= dict(zip(names, runs.values(module), strict=True))
+    return state
+
+
+def assert_stepped(reference, model, probe, is_bf16=False):
+    before, now = dict(reference.model.named_parameters()), state_of(model, probe)
+    before |= dict(reference.probe.named_parameters())
+    expected = {name: p.grad for name, p in before.items() if p.grad is not None}
+    assert any("layers.0" in name for name in expected)
+    moved = {name: before[name].detach() - now[name].float() for name in expected}
+    if is_bf16:  # With its 8 bits, single entries may be far off, but no tensor as a whole.
+        errors = {
+            name: (moved[name] - grad).norm() / grad.norm() for name, grad in expected.items()
+        }
+        assert max(errors.values()) < 0.1, errors
+    else:
+        assert_close(moved, expected, rtol=2e-4, atol=2e-5)
+
+
+class Dividing(Trainer):
+    """As subclasses do that were written before `Trainer` told DeepSpeed not to divide."""
+
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        model.train()
+        loss = self.compute_loss(model, inputs, num_items_in_batch=num_items_in_batch)
+        self.accelerator.backward(loss * self.args.gradient_accumulation_steps)
+        return loss.detach()
+
+
+def one_step(stage, variant):
+    plain, probe = saved("model", tie_word_embeddings=variant == "tied"), tiny_llm.head()
+    plain = llama(lora=True) if variant == "sft,lora" else plain
+    reference, is_sft = Reference(plain, probe), variant.startswith("sft")
+    options = {"bf16": variant == "bf16", "activation_checkpointing": variant == "recompute"}
+    settings = arguments(stage, cls=SFTConfig if is_sft else TrainingArguments, **options)
+    model = plain if variant in ("built", "sft,lora") else LlamaForCausalLM.from_pretrained("model")
+    assert hasattr(model.lm_head.weight, "ds_id") == (stage == 3 and model is not plain)
+    if is_sft:
+        data = {"train_dataset": dataset(), "processing_class": tiny_llm.tokenizer()}
+        trainer = SFTTrainer(model, settings, **data)
+    else:
+        trainer = (Dividing if variant == "dividing" else Trainer)(
+            model, settings, collate, dataset()
+        )
+    terms = tiny_llm.terms(probe)
+    for term in terms.values():
+        term.recompute = variant == "recompute"
+    add_aux_losses(trainer, terms)
+    trainer.train()
+    assert trainer.model_wrapped.zero_optimization_stage() == stage
+    main, parts = reference.backward()
+    assert_stepped(reference, model, probe, variant == "bf16")
+    logs, rtol = trainer.state.log_history[0], 0.03 if variant == "bf16" else 1e-5
+    assert_close({name: logs[f"aux/{name}"] for name in parts}, parts, rtol=rtol, atol=0)
+    if variant != "dividing":
+        assert logs["main_loss"] == pytest.approx(main, rel=rtol)
+
+
+def distilling(stage):
+    """The teacher comes from `from_pretrained` too, and a lazy head has to be sized."""
+    student, teacher = saved("student"), saved("teacher", seed=1)
+    settings = arguments(stage)
+    model, loaded = map(LlamaForCausalLM.from_pretrained, ("student", "teacher"))
+    trainer, head = Trainer(model, settings, collate, dataset()), nn.LazyLinear(tiny_llm.WIDTH)
+    inputs = [{"teacher": "model.layers.1"}, "attention_mask"]
+    torch.manual_seed(0)
+    term = am.Term("model.layers.0", am.losses.Hint(), 0.1, head=head, inputs=inputs)
+    aux = add_aux_losses(trainer, {"hint": term}, loaded)
+    reference = Reference(student, head)
+    trainer.train()
+    batch = tiny_llm.padded(tiny_llm.sequences())
+    own, taught = (m(**batch, output_hidden_states=True) for m in (reference.model, teacher))
+    error = reference.probe(own.hidden_states[1]) - taught.hidden_states[2].detach()
+    (own.loss + 0.1 * error[batch["attention_mask"].bool()].square().mean()).backward()
+    assert_stepped(reference, model, head)
+
+    trainer.save_model("distilled")
+    dist.barrier()
+    assert_close(load_file("distilled/model.safetensors"), state_of(model), rtol=0, atol=0)
+    heads = load_file("distilled/aux_losses.safetensors")
+    assert_close(heads["terms.hint.head.weight"], state_of(head)["weight"], rtol=0, atol=0)
+    aux.remove()
+    with pytest.raises(am.AccessError, match="wrapped its model already"):
+        add_aux_losses(trainer, {"hint": term}, loaded)
+
+
+def learning_from_the_model_under_its_adapters(stage):
+    """The teacher's pass goes through the student's modules, between its forward and backward."""
+    unset_hf_deepspeed_config()
+    model, batch = llama(lora=True), tiny_llm.padded(tiny_llm.sequences())
+    reference = runs.Reference(model)
+    settings = arguments(stage, max_steps=runs.STEPS, learning_rate=runs.RATE)
+    trainer = Trainer(model, settings, collate, dataset())
+    inputs = [{"teacher": "model.layers.1"}, "attention_mask"]
+    term = am.Term("model.layers.1", am.losses.Hint(), 0.1, inputs=inputs)
+    add_aux_losses(trainer, {"hint": term}, am.Teacher(adapters=False))
+    trainer.train()
+    (plain,) = reference.modules
+    for _ in range(runs.STEPS):
+        with torch.no_grad(), plain.disable_adapter():
+            taught = plain(**batch, output_hidden_states=True).hidden_states[2]
+        own = plain(**batch, output_hidden_states=True)
+        error = (own.hidden_states[2] - taught)[batch["attention_mask"].bool()]
+        reference.step(own.loss + 0.1 * error.square().mean())
+    reference.assert_same(model, tolerance=1e-3)
+
+
+def resuming(stage, precision):
+    folder = f"resumed-{stage}-{precision}"
+
+    def run(seed, resume=None, **options):
+        saved("model")
+        options = {"max_steps": 4, "optim": "adamw_torch", "learning_rate": 0.02, **options}
+        options |= {"save_strategy": "steps", "save_steps": 3, "eval_strategy": "steps"}
+        settings = arguments(stage, folder, bf16=precision == "bf16", eval_steps=3, **options)
+        model = LlamaForCausalLM.from_pretrained("model")
+        trainer = Trainer(model, settings, collate, dataset(), dataset())
+        torch.manual_seed(seed + dist.get_rank())
+        inputs, head = [{"teacher": "model.layers.2"}, "attention_mask"], nn.LazyLinear(16)
+        term = am.Term(
+            "model.layers.0", am.losses.Hint(), head=head, inputs=inputs, gradient_share=0.5
+        )
+        aux = add_aux_losses(trainer, {"hint": term}, {"ema": 0.5})
+        trainer.train(resume_from_checkpoint=resume)
+        assert resume or any("eval_aux/hint" in logs for logs in trainer.state.log_history)
+        return copy.deepcopy((state_of(model), aux.state_dict())), trainer
+
+    expected, _ = run(0)
+    dist.barrier()
+    assert_close(run(5, f"{folder}/checkpoint-3")[0], expected, rtol=0, atol=0)
+    on_ranks = [None, None]
+    dist.all_gather_object(on_ranks, expected)
+    assert_close(*on_ranks, rtol=0, atol=0)
+    if precision == "float32":
+        # The third step has the highest evaluation loss, so its checkpoint is loaded at the end.
+        best = {"metric_for_best_model": "loss", "greater_is_better": True}
+        (_, state), trainer = run(0, load_best_model_at_end=True, **best)
+        assert Path(trainer.state.best_model_checkpoint).name == "checkpoint-3"
+        assert_close(state, load_file(f"{folder}/checkpoint-3/aux_losses.safetensors"))
+
+
+def tensor_parallel():
+    unset_hf_deepspeed_config()
+    settings = arguments(2, zero={"tensor_parallel": {"autotp_size": 2}})
+    with pytest.raises(am.AccessError, match="DeepSpeed's tensor parallelism"):
+        add_aux_losses(Trainer(llama(), settings, collate, dataset()), {})
+
+
+def cases():
+    variants = ["loaded", "tied", "recompute", "bf16", "dividing", "sft", "sft,lora"]
+    return runs.named(
+        *[(one_step, *each) for each in itertools.product(STAGES, variants)],
+        (one_step, 3, "built"),
+        *[(distilling, stage) for stage in STAGES],
+        *[(learning_from_the_model_under_its_adapters, stage) for stage in STAGES],
+        *[(resuming, *each) for each in itertools.product(STAGES, ["float32", "bf16"])],
+        (tensor_parallel,),
+    )
+
+
+if __name__ == "__main__":
+    allow_deepspeed_on_the_cpu()
+    runs.serve(cases())

@@ -1,0 +1,417 @@
+"""`torchrun --nproc-per-node=2 zero_worker.py FOLDER [NAME ...]`: DeepSpeed's own loop."""
+
+import collections
+import contextlib
+import copy
+import functools
+import itertools
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+import zero_runs as runs
+from fronts import EAGER, Front
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+from zero_runs import STEPS, Net, Reference, by_hand, cross_entropy, engine_of, micro_batches
+
+import accessmix as am
+
+STAGES = (2, 3)
+SITE = "blocks.1/hidden"
+
+
+def bend(tensor):
+    return tensor + tensor.square()
+
+
+def checkpointing(kind):
+    from deepspeed.runtime.activation_checkpointing import checkpointing as deepspeeds
+
+    return {
+        "none": lambda block, x: block(x),
+        "torch": functools.partial(checkpoint, use_reentrant=False),
+        "reentrant": functools.partial(checkpoint, use_reentrant=True),
+        "deepspeed": deepspeeds.checkpoint,
+        "deepspeed_non_reentrant": deepspeeds.non_reentrant_checkpoint,
+    }[kind]
+
+
+def mean_over_micro_batches(step, loss_of):
+    return sum(loss_of(**part) for rank in (0, 1) for part in micro_batches(step, rank)) / 4
+
+
+def captured_loss(stage, how):
+    """In all steps but the second, the loss is on tensors from the middle of a module alone."""
+    net = Net()
+    reference, engine = Reference(net), engine_of(net, stage)
+    if how == "compiled":
+        engine.compile(backend="aot_eager")
+    is_direct = how in ("loss.backward", "copy=False")
+    sites = [SITE] if how in ("flag", "compiled") else [SITE, "blocks.0@mul"]
+    sites += [""] * is_direct
+
+    def loss_of(step, out, found, y):
+        loss = sum(found[site].square().mean() for site in sites)
+        return loss + cross_entropy(out, y) if step == 1 else loss
+
+    for step in range(STEPS):
+        for part in micro_batches(step, dist.get_rank()):
+            if how == "flag":
+                am.AccessMixin.set_access_enabled(True)
+                out = engine(part["x"])
+                found = {SITE: am.AccessMixin.get_module_registry(engine)["blocks.1"]["hidden"][0]}
+                am.AccessMixin.reset_registry(engine)
+            else:
+                model = net if how == "bare" else engine
+                with am.capture(model, *sites, copy=how != "copy=False") as found:
+                    out = engine(part["x"])
+            loss = loss_of(step, out, found, part["y"])
+            loss.backward() if is_direct else engine.backward(loss)
+            engine.step()
+        by_reference = functools.partial(by_hand, reference.modules[0])
+        reference.step(
+            mean_over_micro_batches(step, lambda x, y: loss_of(step, *by_reference(x), y))  # noqa: B023
+        )
+    reference.assert_same(net)
+
+
+def edits_and_gradients(stage, checkpoints):
+    net = Net(run_block=checkpointing(checkpoints))
+    reference, engine = Reference(net), engine_of(net, stage)
+
+    def loss_by_hand(x, y, gradients=None):
+        out, sites = by_hand(reference.modules[0], x, bend)
+        sites["blocks.0"].register_hook(lambda gradient: 3 * gradient)
+        loss = cross_entropy(out, y) + sites[SITE].square().mean()
+        return loss if gradients is None else torch.autograd.grad(loss / 2, sites[gradients])[0]
+
+    for step in range(STEPS):
+        for part in micro_batches(step, dist.get_rank()):
+            with am.edit(engine, {SITE: bend}):
+                with am.edit(engine, {"blocks.0": lambda gradient: 3 * gradient}, grad=True):
+                    with am.capture(engine, SITE, grad=True) as run:
+                        out = engine(part["x"])
+            engine.backward(cross_entropy(out, part["y"]) + run[SITE].square().mean())
+            engine.step()
+            assert_close(run.grad[SITE], loss_by_hand(**part, gradients=SITE))
+        reference.step(mean_over_micro_batches(step, loss_by_hand))
+    reference.assert_same(net)
+
+
+def looking(stage):
+    """A pass that is stopped early, a trace and a monitor leave training as it is."""
+    net = Net()
+    reference, engine = Reference(net), engine_of(net, stage)
+    for step in range(STEPS):
+        x = micro_batches(step, dist.get_rank())[0]["x"]
+        with torch.no_grad(), am.capture(engine, SITE, stop=True) as run:
+            engine(x)
+        assert_close(run[SITE], by_hand(reference.modules[0], x)[1][SITE])
+        assert "blocks.1.up" in [row.path for row in am.trace(engine, x)]
+        for part in micro_batches(step, dist.get_rank()):
+            with am.monitor(engine, "blocks.*"):
+                engine.backward(cross_entropy(engine(part["x"]), part["y"]))
+            engine.step()
+        model = reference.modules[0]
+        reference.step(mean_over_micro_batches(step, lambda x, y: cross_entropy(model(x), y)))  # noqa: B023
+    reference.assert_same(net)
+
+
+def train(front, steps, direct=False, dtype=torch.float32):
+    for step in steps:
+        parts = micro_batches(step, dist.get_rank())
+        front.aux.begin_step(parts)
+        for part in parts:
+            out, losses = front(part["x"].to(dtype), **part)
+            loss = losses.combine(cross_entropy(out, part["y"]))
+            loss.backward() if direct else front.model.backward(loss)
+            front.model.step()
+        front.aux.after_optimizer_step()
+
+
+def settings(stage, variant):
+    zero = runs.config(stage)["zero_optimization"]
+    offload = {"offload_optimizer": {"device": "cpu", "pin_memory": False}}
+    return {
+        "bf16": {"bf16": {"enabled": True}},
+        "autocast to bf16": {"torch_autocast": {"enabled": True, "dtype": "bfloat16"}},
+        "defaults": {"zero_optimization": {"stage": stage, "reduce_bucket_size": 100}},
+        "leaves": {"zero_optimization": zero | {"leaf_module": {"classes": ["zero_runs.Block"]}}},
+        "offload": {"zero_optimization": zero | offload, "zero_force_ds_cpu_optimizer": False},
+    }.get(variant, {})
+
+
+def heads(stage, kind, variant):
+    """A new head, the model's own modules as a head, and a term whose schedule ends."""
+    is_late = variant == "zero.Init"
+    run_block = checkpointing("deepspeed" if variant == "checkpoint" else "none")
+    net = runs.partitioned(Net) if is_late else Net(run_block=run_block)
+    probe, brief = nn.LazyLinear(3) if variant == "lazy" else runs.linear(), runs.linear(2)
+    options = {"inputs": ["y"], "count": "examples", "recompute": variant == "recompute"}
+    ends = {"schedule": am.Schedule(hold=1, decay=1), "skip_when_ended": True}
+    terms = {
+        "probe": am.Term(SITE, cross_entropy, 0.5, head=probe, **options),
+        "exit": am.Term("blocks.0", cross_entropy, 0.3, head=["norm", "out"], **options),
+        "output": am.Term("", am.losses.L2(), 0.1),
+    }
+    if kind == "attach":  # The schedules of the other count micro-batches.
+        terms["brief"] = am.Term("blocks.2", am.losses.L2(), head=brief, **ends)
+    plain = runs.plain_copy(net, Net())
+    front = Front(kind, net, terms, main_count="examples")
+    if variant == "lazy":
+        torch.manual_seed(0)
+        front.aux.materialize(torch.ones(1, 6), aux_inputs={"y": torch.tensor([0])})
+    reference = Reference(plain, probe, brief)
+    dtype = torch.bfloat16 if variant == "bf16" else torch.float32
+    front.model = engine_of(front.module, stage, **settings(stage, variant))
+    train(front, range(STEPS), variant == "loss.backward", dtype)
+    model, own_probe, own_brief = reference.modules
+    for step in range(STEPS):
+        x, y = runs.whole_batch(step)
+        out, sites = by_hand(model, x)
+        loss = cross_entropy(out, y) + 0.5 * cross_entropy(own_probe(sites[SITE]), y)
+        loss += 0.3 * cross_entropy(model.out(model.norm(sites["blocks.0"])), y)
+        loss += 0.1 * out.square().mean()
+        if "brief" in terms and step < 2:
+            loss += own_brief(sites["blocks.2"]).square().mean()
+        reference.step(loss)
+    reference.assert_same(net, probe, brief, tolerance=0.06 if "bf16" in variant else 1e-4)
+
+
+def share(stage, kind):
+    """The term trains nothing in the first step, which gives the weight for the second."""
+    net, probe = Net(), runs.linear()
+    reference = Reference(net, probe)
+    term = am.Term("blocks.1", am.losses.L2(), head=["norm", probe], gradient_share=0.2)
+    front = Front(kind, net, {"l2": term}, lambda m: engine_of(m, stage), main_count="examples")
+    train(front, range(2))
+    (model, own_probe), weight = reference.modules, 0.0
+    for step in range(2):
+        x, y = runs.whole_batch(step)
+        out, sites = by_hand(model, x)
+        site = sites["blocks.1"]
+        main, own = cross_entropy(out, y), own_probe(model.norm(site)).square().mean()
+        norms = [
+            torch.autograd.grad(loss, site, retain_graph=True)[0].norm() for loss in (main, own)
+        ]
+        reference.step(main + weight * own)
+        weight = 0.2 * norms[0] / norms[1]
+    reference.assert_same(net, probe)
+
+
+def teachers(stage, kind, variant):
+    import deepspeed
+
+    is_average = variant.startswith("ema")
+    net = runs.partitioned(Net) if variant == "ema,zero.Init" else Net()
+    model = runs.partitioned(lambda: Net(1)) if variant == "zero.Init" else Net(1)
+    own_teacher = runs.plain_copy(net if is_average else model, Net()).requires_grad_(False)
+    if variant == "engine":
+        model = deepspeed.initialize(model=model, config=runs.config(3))[0]
+    probe = runs.linear(runs.WIDTH)
+    reference = Reference(runs.plain_copy(net, Net()), probe)
+    hint = am.Term("blocks.0", am.losses.Hint(), head=probe, inputs=[{"teacher": SITE}])
+    lens = [{"teacher": "norm"}, {"teacher": "out"}]
+    terms = {"hint": hint}
+    terms["lens"] = am.Term("blocks.1", cross_entropy, head=lens, inputs=["y"], count="examples")
+    options = {"teacher": am.Teacher(ema=0.5) if is_average else model, "main_count": "examples"}
+    front = Front(kind, net, terms, lambda module: engine_of(module, stage), **options)
+    train(front, range(STEPS))
+    student, own_probe = reference.modules
+    for step in range(STEPS):
+        x, y = runs.whole_batch(step)
+        out, sites = by_hand(student, x)
+        hint = (own_probe(sites["blocks.0"]) - by_hand(own_teacher, x)[1][SITE]).square().mean()
+        lens = cross_entropy(own_teacher.out(own_teacher.norm(sites["blocks.1"])), y)
+        reference.step(cross_entropy(out, y) + hint + lens)
+        for average, new in zip(own_teacher.parameters(), student.parameters(), strict=True):
+            average.lerp_(new.detach(), 0.5 * is_average)
+    reference.assert_same(net, probe)
+    assert_close(runs.values(front.aux.teacher), runs.values(own_teacher))
+
+
+def resuming(stage, kind, precision):
+    from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+
+    folder, dtype = f"saved-{stage}-{kind}-{precision}", getattr(torch, precision)
+
+    def start(seed):
+        net, options = Net(seed), {"gradient_share": 0.5, "schedule": am.Schedule(warmup=6)}
+        head = nn.Linear(runs.WIDTH, runs.WIDTH)
+        term = am.Term(SITE, am.losses.Hint(), head=head, inputs=[{"teacher": SITE}], **options)
+        front = Front(kind, net, {"hint": term}, teacher=am.Teacher(ema=0.5))
+        optimizer = torch.optim.Adam(front.module.to(dtype).parameters(), lr=0.01)
+        front.model = engine_of(
+            front.module, stage, optimizer, bf16={"enabled": precision == "bfloat16"}
+        )
+        return front
+
+    first = start(0)
+    train(first, range(3), dtype=dtype)
+    first.model.save_checkpoint(folder)
+    if kind == "attach":
+        first.aux.save(f"{folder}/aux.safetensors", write=dist.get_rank() == 0)
+        plain = Net(3)
+        head = runs.linear(runs.WIDTH)
+        am.attach(plain, {"hint": am.Term(SITE, torch.sum, head=head)})
+        plain.load_state_dict(get_fp32_state_dict_from_zero_checkpoint(folder))
+        trained = runs.values(first.module, first.aux.terms)
+        assert_close(runs.values(plain.to(dtype), head), trained, rtol=0, atol=0)
+    train(first, range(3, 5), dtype=dtype)
+    second = start(1)
+    second.model.load_checkpoint(folder)
+    if kind == "attach":
+        second.aux.load(f"{folder}/aux.safetensors")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "DeepSpeed has resumed")
+        train(second, range(3, 5), dtype=dtype)
+    now, expected = (
+        runs.values(each.module, each.aux.terms, each.aux.teacher) for each in (second, first)
+    )
+    assert_close(now, expected, rtol=0, atol=0)
+    if kind == "attach":
+        forgetful = start(1)
+        forgetful.model.load_checkpoint(folder)
+        with pytest.warns(UserWarning, match="DeepSpeed has resumed"):
+            train(forgetful, [3], dtype=dtype)
+
+
+def loading_heads_into_a_running_engine(stage, variant):
+    """The optimiser's own copy of the heads must not put the old ones back."""
+    net, saved = Net(), runs.linear()
+    reference = Reference(net, saved)
+    term = functools.partial(am.Term, SITE, cross_entropy, inputs=["y"], count="examples")
+    state = copy.deepcopy(am.attach(Net(), {"probe": term(head=saved)}).state_dict())
+    head = nn.Linear(runs.WIDTH, 3)
+    terms = {"probe": term(head=head)}
+    front = Front("attach", net, terms, main_count="examples")
+    front.model = engine_of(net, stage, **settings(stage, variant))
+    front.aux.load_state_dict(state)
+    train(front, [0])
+    x, y = runs.whole_batch(0)
+    out, sites = by_hand(reference.modules[0], x)
+    reference.step(cross_entropy(out, y) + cross_entropy(reference.modules[1](sites[SITE]), y))
+    reference.assert_same(net, head)
+
+
+def heads_outside_the_engine(stage, kind):
+    def terms(**options):
+        return {"l2": am.Term(SITE, am.losses.L2(), head=runs.linear(), **options)}
+
+    x, net = torch.ones(1, runs.WIDTH), Net()
+    engine = engine_of(net, stage)
+    with pytest.raises(am.AccessError, match=r"under deepspeed.initialize but 'terms.l2.head"):
+        Front(kind, engine, terms())
+    if stage or kind == "attach":
+        with pytest.raises(am.AccessError, match=r"deepspeed.initialize"):
+            Front(kind, net, terms(), lambda model: engine if model is net else model)(x)
+    if stage:
+        net = Net()
+        optimizer = torch.optim.SGD(net.parameters(), lr=1.0)
+        with pytest.raises(am.AccessError, match=r"ZeRO trains the model but not 'terms.l2.head"):
+            Front(kind, net, terms(), lambda model: engine_of(model, stage, optimizer))(x)
+        with pytest.raises(am.AccessError, match="'l2' is optional"):
+            Front(kind, Net(), terms(optional=True), lambda model: engine_of(model, stage))(x)
+
+
+def a_partitioned_teacher_whose_layer_uses_its_childs_weights():
+    def build():
+        return nn.Sequential(nn.TransformerEncoderLayer(runs.WIDTH, 2, 8, dropout=0.0))
+
+    teacher, student, x = runs.partitioned(build), build(), torch.randn(3, 2, runs.WIDTH)
+    plain = runs.plain_copy(teacher, build()).eval()
+    term = am.Term("0", am.losses.Hint(), inputs=[{"teacher": "0"}])
+    _, losses = am.WithAuxLosses(student, {"hint": term}, teacher=teacher)(x)
+    assert_close(losses.total, (student(x) - plain(x)).square().mean())
+    assert all(parameter.numel() == 0 for parameter in teacher.parameters())
+
+
+def a_linear_function_site():
+    """ZeRO-3 puts a function of its own in the place of `F.linear`."""
+    engine = engine_of(Net(), 3)
+    with pytest.raises(am.AccessError, match="embed@linear"), am.capture(engine, "embed@linear"):
+        engine(torch.ones(1, runs.WIDTH))
+
+
+def what_cannot_be_copied():
+    net, hint = runs.partitioned(Net), {"l2": am.Term(SITE, am.losses.L2())}
+    with pytest.raises(am.AccessError, match="per_site can't copy"):
+        am.attach(net, {"exits": am.Term("blocks.*", torch.sum, head=net.out, per_site=True)})
+    with pytest.raises(am.AccessError, match="ema can't be partitioned"):
+        am.attach(Net(), hint, am.Teacher(net, ema=0.5))
+    with pytest.raises(am.AccessError, match="before you shard"):
+        am.attach(engine_of(net, 3), hint, am.Teacher(ema=0.5))
+
+
+def deepcompile():
+    engine = engine_of(Net(), 2, compile={"deepcompile": True})
+    with pytest.raises(am.AccessError, match="DeepCompile"), am.capture(engine, SITE):
+        engine(torch.ones(1, runs.WIDTH))
+
+
+def fairscale_checkpoint(is_compiled):
+    from fairscale.nn import checkpoint_wrapper
+
+    net = Net()
+    if is_compiled:
+        net.blocks[1] = torch.compile(net.blocks[1], backend="aot_eager", fullgraph=True)
+    net.blocks[1] = checkpoint_wrapper(nn.Sequential(net.blocks[1]))
+    site = "blocks.1.0/hidden"
+    for scope in (am.capture(net, site), am.edit(net, {site: bend})):
+        with pytest.raises(am.AccessError, match="custom autograd function"), scope:
+            net(torch.ones(1, runs.WIDTH))
+
+
+def fairscale_fsdp():
+    from fairscale.nn import FullyShardedDataParallel
+
+    net = Net()
+    groups = {"process_group_reduce_scatter": dist.group.WORLD}
+    sharded = FullyShardedDataParallel(net, compute_device=torch.device("cpu"), **groups)
+    with pytest.MonkeyPatch.context() as patch:  # It asks for CUDA's streams on any device.
+        patch.setattr(torch.cuda, "current_stream", lambda *_: torch.cpu.current_stream())
+        patch.setattr(torch.cuda, "stream", lambda _: contextlib.nullcontext())
+        patch.setattr(torch.Tensor, "record_stream", lambda *_: None)
+        sharded._streams = collections.defaultdict(torch.cpu.current_stream)
+        sharded._setup_streams = lambda: None
+        with pytest.raises(am.AccessError, match="under the first"), am.capture(net, SITE):
+            sharded(torch.ones(1, runs.WIDTH))
+
+
+def cases():
+    def each(function, *choices):
+        return [(function, *arguments) for arguments in itertools.product(*choices)]
+
+    checkpoints = ["none", "torch", "reentrant", "deepspeed", "deepspeed_non_reentrant"]
+    variants = ["plain", "lazy", "recompute", "bf16", "checkpoint", "loss.backward"]
+    return runs.named(
+        *each(captured_loss, (1, 2, 3), ["engine", "loss.backward"]),
+        *each(captured_loss, STAGES, ["bare", "flag", "copy=False"]),
+        *each(captured_loss, STAGES, ["compiled"]),
+        *each(edits_and_gradients, STAGES, checkpoints),
+        *each(looking, STAGES),
+        *each(heads, (0, 1), EAGER, ["plain"]),
+        *each(heads, STAGES, EAGER, variants),
+        *each(heads, STAGES, ["attach"], ["autocast to bf16", "defaults", "offload"]),
+        (heads, 3, "attach", "leaves"),
+        *each(share, STAGES, EAGER),
+        *each(teachers, STAGES, EAGER, ["frozen", "ema", "engine"]),
+        *each(resuming, STAGES, EAGER, ["float32", "bfloat16"]),
+        *each(loading_heads_into_a_running_engine, STAGES, ["plain", "defaults", "offload"]),
+        *each(heads_outside_the_engine, (0, 2, 3), EAGER),
+        *each(heads, [3], EAGER, ["zero.Init"]),
+        *each(teachers, [3], EAGER, ["zero.Init", "ema,zero.Init"]),
+        (what_cannot_be_copied,),
+        (a_partitioned_teacher_whose_layer_uses_its_childs_weights,),
+        (a_linear_function_site,),
+        (deepcompile,),
+        *each(fairscale_checkpoint, (False, True)),
+        (fairscale_fsdp,),
+    )
+
+
+if __name__ == "__main__":
+    runs.serve(cases())
