@@ -3,20 +3,24 @@
 import contextlib
 import copy
 import itertools
+import json
 import os
+import re
 from pathlib import Path
 
 import pytest
 import tiny_llm
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 import zero_runs as runs
 from accelerate.state import DistributedType, PartialState
+from helpers import ROOT
 from safetensors.torch import load_file
 from tiny_llm import ONE_PLAIN_STEP, Reference, collate, dataset, llama
 from torch import nn
 from torch.testing import assert_close
-from transformers import LlamaForCausalLM, Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, LlamaForCausalLM, Trainer, TrainingArguments
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from trl import SFTConfig, SFTTrainer
 
@@ -32,6 +36,14 @@ def allow_deepspeed_on_the_cpu():
     PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_CPU)
 
 
+@contextlib.contextmanager
+def claiming_bf16():
+    """Transformers would ask a GPU whether it has bfloat16."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("transformers.training_args.is_torch_bf16_gpu_available", lambda: True)
+        yield
+
+
 def arguments(stage, folder="run", cls=TrainingArguments, zero=None, **options):
     """At stage 3, `from_pretrained` partitions each model that is loaded after this."""
     os.environ.update(ENVIRONMENT)
@@ -40,10 +52,7 @@ def arguments(stage, folder="run", cls=TrainingArguments, zero=None, **options):
     config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
     settings = {**ONE_PLAIN_STEP, "gradient_accumulation_steps": 2, "use_cpu": False}
     settings["train_sampling_strategy"] = "sequential"
-    with contextlib.ExitStack() as stack:
-        if options.get("bf16"):  # Transformers would ask a GPU whether it has bfloat16.
-            patch = stack.enter_context(pytest.MonkeyPatch.context())
-            patch.setattr("transformers.training_args.is_torch_bf16_gpu_available", lambda: True)
+    with claiming_bf16():
         return cls(folder, deepspeed=config | (zero or {}), **settings | options)
 
 
@@ -110,6 +119,9 @@ def one_step(stage, variant):
     add_aux_losses(trainer, terms)
     trainer.train()
     assert trainer.model_wrapped.zero_optimization_stage() == stage
+    if variant == "bf16":
+        for parameter in (*reference.model.parameters(), *reference.probe.parameters()):
+            parameter.data = parameter.data.bfloat16()
     main, parts = reference.backward()
     assert_stepped(reference, model, probe, variant == "bf16")
     logs, rtol = trainer.state.log_history[0], 0.03 if variant == "bf16" else 1e-5
@@ -201,6 +213,34 @@ def resuming(stage, precision):
         assert_close(state, load_file(f"{folder}/checkpoint-3/aux_losses.safetensors"))
 
 
+def the_manual():
+    """Its blocks need two ranks, so they are marked `py`, which the ordinary test leaves out."""
+    import deepspeed
+
+    page = (ROOT / "docs/deepspeed.md").read_text("utf-8")
+    with_trainer, *own_loop = re.findall(r"^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    saved("student"), saved("teacher", seed=1)
+    config = runs.config(3, "auto", bf16={"enabled": "auto"}, train_micro_batch_size_per_gpu="auto")
+    config["gradient_clipping"] = "auto"
+    if dist.get_rank() == 0:
+        Path("zero3.json").write_text(json.dumps(config))
+    dist.barrier()
+    data = [{"input_ids": ids, "labels": ids} for ids in torch.arange(3, 19).view(4, 4)]
+    names = {**globals(), "AutoModelForCausalLM": AutoModelForCausalLM, "data": data}
+    names |= {"student_name": "student", "teacher_name": "teacher"}
+    with claiming_bf16():
+        exec(with_trainer, names)
+    assert names["aux"].step == 3
+    unset_hf_deepspeed_config()
+
+    term = am.Term("blocks.1", F.cross_entropy, head=runs.linear(), inputs=["y"])
+    steps = [runs.micro_batches(step, dist.get_rank()) for step in range(2)]
+    names |= {"model": runs.Net(), "terms": {"probe": term}, "steps": steps, "F": F}
+    names |= {"deepspeed": deepspeed, "config": runs.config(3), "x": torch.ones(1, runs.WIDTH)}
+    exec("\n".join(own_loop), names)
+    assert names["aux"].step == names["engine"].global_steps == 2
+
+
 def tensor_parallel():
     unset_hf_deepspeed_config()
     settings = arguments(2, zero={"tensor_parallel": {"autotp_size": 2}})
@@ -216,6 +256,7 @@ def cases():
         *[(distilling, stage) for stage in STAGES],
         *[(learning_from_the_model_under_its_adapters, stage) for stage in STAGES],
         *[(resuming, *each) for each in itertools.product(STAGES, ["float32", "bf16"])],
+        (the_manual,),
         (tensor_parallel,),
     )
 

@@ -35,6 +35,7 @@ def checkpointing(kind):
         "torch": functools.partial(checkpoint, use_reentrant=False),
         "reentrant": functools.partial(checkpoint, use_reentrant=True),
         "deepspeed": deepspeeds.checkpoint,
+        "list": lambda block, x: deepspeeds.checkpoint(lambda x: [None, block(x)], x)[1],
         "deepspeed_non_reentrant": deepspeeds.non_reentrant_checkpoint,
     }[kind]
 
@@ -147,7 +148,7 @@ def settings(stage, variant):
 def heads(stage, kind, variant):
     """A new head, the model's own modules as a head, and a term whose schedule ends."""
     is_late = variant == "zero.Init"
-    run_block = checkpointing("deepspeed" if variant == "checkpoint" else "none")
+    run_block = checkpointing("list" if variant == "checkpoint" else "none")
     net = runs.partitioned(Net) if is_late else Net(run_block=run_block)
     probe, brief = nn.LazyLinear(3) if variant == "lazy" else runs.linear(), runs.linear(2)
     options = {"inputs": ["y"], "count": "examples", "recompute": variant == "recompute"}
@@ -254,6 +255,7 @@ def resuming(stage, kind, precision):
     first.model.save_checkpoint(folder)
     if kind == "attach":
         first.aux.save(f"{folder}/aux.safetensors", write=dist.get_rank() == 0)
+        dist.barrier()
         plain = Net(3)
         head = runs.linear(runs.WIDTH)
         am.attach(plain, {"hint": am.Term(SITE, torch.sum, head=head)})

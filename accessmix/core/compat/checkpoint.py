@@ -272,16 +272,24 @@ def _apply_reentrant(apply: Function, cls: type, function: Function, *args: obje
 def _apply_deepspeeds(
     apply: Function, cls: type, function: Function, all_outputs: list[object], *args: object
 ) -> object:
-    """It is torch's reentrant checkpoint, except that it hands its outputs over in a list."""
+    """It is torch's reentrant checkpoint, except that only tensors pass through autograd, and that
+    it hands all outputs over in a list. `function` may return a list too.
+    """
+    others: dict[int, object] = {}  # The outputs that aren't tensors, by their position.
 
-    def as_torch_does(cls: type, function: Function, *args: object) -> object:
-        outputs: list[object] = []
-        returned = apply(cls, function, outputs, *args)
-        return tuple(outputs) if isinstance(returned, tuple) else returned
+    def tensors_only(*args: object) -> object:
+        output = function(*args)
+        if not isinstance(output, (tuple, list)):
+            return output
+        others.update({i: each for i, each in enumerate(output) if not isinstance(each, Tensor)})
+        return tuple(each for each in output if isinstance(each, Tensor))
 
-    outputs = _apply_reentrant(as_torch_does, cls, function, *args)
-    all_outputs.extend(outputs if isinstance(outputs, tuple) else [outputs])
-    return outputs
+    result = _apply_reentrant(lambda cls, f, *a: apply(cls, f, [], *a), cls, tensors_only, *args)
+    outputs = list(result) if isinstance(result, tuple) else [result]
+    for position, other in others.items():
+        outputs.insert(position, other)
+    all_outputs += outputs
+    return result
 
 
 def _backward_reentrant(backward: Function, context: object, *gradients: Tensor) -> object:
