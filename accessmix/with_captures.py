@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+import os
+from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
@@ -14,6 +16,10 @@ from accessmix.core.keep import Reduce, check_reduce
 from accessmix.core.sites.selectors import Sites, parse_required
 from accessmix.core.sites.tree import Tree
 from accessmix.errors import AccessError, check_flag
+from accessmix.exporting import name_onnx_outputs, with_signature_of
+
+if TYPE_CHECKING:
+    from torch.onnx import ONNXProgram
 
 
 class WithCaptures(nn.Module):
@@ -24,7 +30,8 @@ class WithCaptures(nn.Module):
     >>> captured["0"].shape
     torch.Size([8])
 
-    Each site has to fire once in a call. `detach` and `reduce` are as for `capture`.
+    Each site has to fire once in a call. `detach` and `reduce` are as for `capture`. The methods
+    `export` and `export_onnx` take the same `dynamic_shapes` as the plain model does.
     """
 
     def __init__(
@@ -56,3 +63,44 @@ class WithCaptures(nn.Module):
                 )
             captured[site] = lasting_copy(tensor) if is_dynamo_compiling() else tensor
         return collected.output, captured
+
+    def export(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None, **options: Any
+    ) -> torch.export.ExportedProgram:
+        """Call `torch.export.export`, with `dynamic_shapes` written as for the plain model.
+
+        >>> model = am.WithCaptures(nn.Sequential(nn.Linear(4, 8), nn.ReLU()), "0")
+        >>> shapes = {"input": {0: torch.export.Dim("batch")}}
+        >>> program = model.export((torch.ones(3, 4),), dynamic_shapes=shapes)
+        >>> program.module()(torch.ones(5, 4))[1]["0"].shape
+        torch.Size([5, 8])
+        """
+        return torch.export.export(with_signature_of(self.model, self), args, kwargs, **options)
+
+    def export_onnx(
+        self,
+        args: tuple[Any, ...] = (),
+        f: str | os.PathLike[str] | None = None,
+        *,
+        output_names: list[str] | None = None,
+        **options: Any,
+    ) -> ONNXProgram:
+        """Call `torch.onnx.export`, and give each site an output that has the site's name.
+
+        The arguments are written as for the plain model. So `output_names` names the model's own
+        outputs, which are by default `output`, or `output.0`, `output.1` and so on.
+        """
+        if not options.pop("dynamo", True):
+            raise AccessError("export_onnx builds on torch.export, so leave out dynamo=False.")
+        twin = with_signature_of(self.model, self)
+        program = torch.onnx.export(twin, args, dynamo=True, **options)
+        assert program is not None
+        name_onnx_outputs(program, output_names)
+        if f is not None:
+            program.save(
+                f,
+                include_initializers=options.get("export_params", True),
+                keep_initializers_as_inputs=options.get("keep_initializers_as_inputs", False),
+                external_data=options.get("external_data", True),
+            )
+        return program
