@@ -38,7 +38,10 @@ def name_onnx_outputs(program: Any, model_names: list[str] | None) -> None:
     This is done after the export, as only the traced pass shows which sites a wildcard yields.
     """
     graph = program.model.graph
-    sites = program.exported_program.call_spec.out_spec.child(1).context
+    spec = program.exported_program.call_spec.out_spec
+    # torch 2.9 has only `children_specs`, which later releases deprecate.
+    _, captured = spec.children() if hasattr(spec, "children") else spec.children_specs
+    sites = captured.context
     names = _model_output_names(len(graph.outputs) - len(sites), model_names)
     names += [site or ":output" for site in sites]  # To ONNX, an empty name means "no value".
     _check_unique([*names, *(value.name for value in graph.inputs)])

@@ -101,7 +101,7 @@ def scale_gradient(factor):
 
 
 def skip_on_old_torch(condition=True):
-    """For what docs/support.md lists as needing torch 2.13."""
+    """For what the docs list as needing torch 2.13."""
     if OLD_TORCH and condition:
         pytest.skip("needs torch 2.13")
 

@@ -41,12 +41,16 @@ def test_yaml_blocks_declare_their_terms(tmp_path):
     assert found == [["load_balance", "router_z"], ["early", "late"], ["deep"]]
 
 
+def anchors(page):
+    """GitHub drops a heading's punctuation, and puts a hyphen for each space."""
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
 def test_links(page):
-    for target, anchor in re.findall(r"\]\(([\w./]+)(?:#([\w-]+))?\)", page.read_text("utf-8")):
-        assert (page.parent / target).exists()
+    for target, anchor in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", page.read_text("utf-8")):
+        linked = page.parent / target if target else page
+        assert linked.exists()
         if anchor:
-            headings = re.findall(
-                r"^#+ (.*)", (page.parent / target).read_text("utf-8"), re.MULTILINE
-            )
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in anchors(linked)

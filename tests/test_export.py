@@ -96,6 +96,7 @@ def test_keywords_in_any_order(strict):
 
 @pytest.mark.parametrize("shapes", [((BOTH, BOTH),), {"args": (BOTH, BOTH)}])
 def test_torch_takes_the_nested_shapes_also_after_an_export(shapes):
+    skip_on_old_torch()  # In torch 2.9, such a program fails for any module that takes `*args`.
     net, other = Tagger(), inputs(3, 7)
     model = am.WithCaptures(net, SITES)
     model.export(inputs())

@@ -1,6 +1,7 @@
 """docs/support.md holds the expected outcome of each combination."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -77,14 +78,76 @@ SETUPS = {
 }
 
 
+# Each row of the page's table, with the setups that it stands for.
+ROWS = {
+    "Eager code, also under bf16 autocast": ["eager", "bf16 autocast"],
+    "`torch.compile` of the whole model or of each block, and `block.compile()`": [
+        "compile, whole model",
+        "compile, each block",
+        "`block.compile()`",
+    ],
+    "`torch.compile` with inductor": ["compile, whole model, inductor"],
+    "Activation checkpointing, reentrant or not, and `checkpoint_wrapper`": [
+        "checkpoint",
+        "checkpoint, bf16 autocast",
+        "reentrant checkpoint",
+        "`checkpoint_wrapper`",
+    ],
+    "Either kind of checkpoint, inside compiled code or around compiled blocks": [
+        "checkpoint inside compile",
+        "checkpoint around compiled blocks",
+        "reentrant checkpoint inside compile",
+        "reentrant checkpoint around compiled blocks",
+    ],
+    "A `forward` that accelerate has wrapped, eager or compiled": [
+        "accelerate's `forward`",
+        "accelerate's `forward`, compiled",
+    ],
+    "DDP, also with `find_unused_parameters`, `static_graph` or `no_sync`": [
+        "DDP",
+        "DDP, auxiliary loss alone",
+        "DDP, `find_unused_parameters`, side branch",
+        "DDP, `static_graph`, auxiliary loss alone",
+        "DDP, `no_sync`",
+    ],
+    "DDP with checkpointing, or with compile": [
+        "DDP, checkpoint, auxiliary loss alone",
+        "DDP, reentrant checkpoint",
+        "DDP, compile, auxiliary loss alone",
+    ],
+    "FSDP2, also with gradient accumulation": [
+        "FSDP2",
+        "FSDP2, auxiliary loss alone",
+        "FSDP2, side branch",
+        "FSDP2, accumulation",
+    ],
+    "FSDP2 with checkpointed, compiled blocks": [
+        "FSDP2, checkpoint, `block.compile()`",
+        "FSDP2, checkpoint, compiled blocks, auxiliary loss alone",
+    ],
+    "Function sites, also with autocast, compile, checkpointing or accelerate": [
+        "function sites",
+        "function sites, bf16 autocast",
+        "function sites, compile",
+        "function sites, checkpoint around and inside the block",
+        "function sites, reentrant checkpoint around and inside the block",
+        "function sites, checkpoint inside compiled blocks",
+        "function sites, checkpoint inside compile",
+        "function sites, accelerate's `forward`",
+    ],
+    "Function sites under DDP or FSDP2": [
+        "function sites, DDP, auxiliary loss alone",
+        "function sites, FSDP2, checkpoint",
+    ],
+    "Blocks that are scripted with `torch.jit.script`": ["scripted blocks"],
+}
+SECTION = (ROOT / "docs/support.md").read_text("utf-8").split("\n## ")[1]
+
+
 def documented():
-    rows = [
-        [cell.strip() for cell in line.strip("| ").split("|")]
-        for line in (ROOT / "docs/support.md").read_text().split("\n## ")[1].splitlines()
-        if line.startswith("| ")
-    ]
-    assert [name.strip("`") for name in rows[0][1:]] == list(FEATURES)
-    return {row[0]: dict(zip(FEATURES, row[1:], strict=True)) for row in rows[1:]}
+    """The result that the page gives for each of its rows."""
+    lines = [line for line in SECTION.splitlines() if line.startswith("| ")]
+    return dict(line.strip("| ").split(" | ") for line in lines[1:])
 
 
 @pytest.fixture(scope="session")
@@ -95,7 +158,15 @@ def distributed(tmp_path_factory):
 
 
 def test_the_table_has_every_setup_and_no_other():
-    assert list(documented()) == [*SETUPS, *DISTRIBUTED]
+    assert list(documented()) == list(ROWS)
+    assert sorted(setup for row in ROWS.values() for setup in row) == sorted(
+        [*SETUPS, *DISTRIBUTED]
+    )
+
+
+def test_the_page_names_every_feature_and_no_other():
+    listed = re.search(r"features: ([^.]*)\.", " ".join(SECTION.split()))[1]
+    assert re.split(", | and the ", listed.replace("`", "")) == list(FEATURES)
 
 
 @pytest.mark.parametrize("feature", FEATURES)
@@ -109,4 +180,5 @@ def test_combination(setup, feature, request):
         results = [outcome(feature, SETUPS[setup])]
     else:
         results = [rank[setup][feature] for rank in request.getfixturevalue("distributed")]
-    assert set(results) == {documented()[setup][feature]}
+    (row,) = [row for row, setups in ROWS.items() if setup in setups]
+    assert set(results) == {documented()[row]}
