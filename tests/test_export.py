@@ -149,6 +149,7 @@ class Several(nn.Module):
 
 
 def test_onnx_with_shared_outputs_and_a_site_between_layers_that_get_fused(tmp_path):
+    skip_on_old_torch()  # torch 2.9 renames an input that any model returns as it is.
     net, x, path = Several().eval(), torch.randn(4, 2, 5), tmp_path / "m.onnx"
     model = am.WithCaptures(net, "*", "conv:input")
     model.export_onnx((x,), path, input_names=["signal"], external_data=False)
