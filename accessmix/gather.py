@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from accessmix.core.compat.data_parallel import is_distributed
+from accessmix.core.compat.tensor_parallel import functions_behind
 from accessmix.core.compat.tensors import is_dtensor
 from accessmix.core.compat.torch_private import eager_only
 from accessmix.errors import AccessError
@@ -37,6 +38,12 @@ class _Gather(torch.autograd.Function):
         return total[ctx.own], None, None
 
 
+def gathered_ranks(tensor: Tensor) -> list[list[int]]:
+    """The ranks of each `gather` that `tensor` was computed from."""
+    nodes: list[Any] = [node for function, node in functions_behind(tensor) if function is _Gather]
+    return [dist.get_process_group_ranks(node.group or dist.group.WORLD) for node in nodes]
+
+
 @eager_only
 def gather(tensor: Tensor, dim: int = 0, group: dist.ProcessGroup | None = None) -> Tensor:
     """Concatenate every rank's `tensor` along `dim`, in rank order, keeping the graph.
@@ -45,6 +52,9 @@ def gather(tensor: Tensor, dim: int = 0, group: dist.ProcessGroup | None = None)
     gradients for its own part; after DDP or FSDP has averaged, a loss that all ranks compute on the
     whole has the gradient that one process would get. Sizes along `dim` may differ. With no process
     group it returns `tensor`.
+
+    It is for ranks with different data. Tensor parallelism averages no gradient, so there the sum
+    would be too large.
     """
     if not is_distributed():
         return tensor

@@ -29,11 +29,17 @@ def cat_calls(site: str, calls: Sequence[Tensor], dim: int, pad: float | None, s
             fits = len(others) == 1 and call.shape[dim] == first.shape[dim]
             along = f"Join them along dim={others[0]}, or fill" if fits else "Fill"
             raise _differ(site, first, number, call, f"{along} up the shorter ones with pad=0.")
+    calls = on_one_device(calls)
     if pad is None:
-        return torch.cat(list(calls), dim)
+        return torch.cat(calls, dim)
     _check_pad(site, pad, first.dtype)
     largest = [max(sizes) for sizes in zip(*(call.shape for call in calls), strict=True)]
     return torch.cat([_padded(call, largest, dim, pad, side) for call in calls], dim)
+
+
+def on_one_device(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """A model may lie on several devices. That of the first tensor is taken."""
+    return [tensor.to(tensors[0].device) for tensor in tensors]
 
 
 def _differ(site: str, first: Tensor, number: int, call: Tensor, advice: str) -> AccessError:

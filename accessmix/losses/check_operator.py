@@ -30,7 +30,7 @@ def checked(tensor: Tensor, wrong: Tensor, message: str) -> Tensor:
 
 
 def _check(tensor: Tensor, wrong: Tensor, message: str) -> Tensor:
-    # Reading a value is forbidden while a CUDA graph is recorded. Its warm-up runs are checked.
+    # Reading a value is forbidden while a user records a CUDA graph by hand.
     recording = wrong.is_cuda and torch.cuda.is_current_stream_capturing()
     if not recording and wrong.any():
         raise AccessError(message)

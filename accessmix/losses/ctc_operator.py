@@ -25,7 +25,7 @@ def _ctc(
     """Each sequence's loss, and its gradient."""
     lengths = (input_lengths.tolist(), target_lengths.tolist())
     values, gradient = torch_private.ctc_with_gradient(
-        log_probs, targets, *lengths, blank, zero_infinity
+        log_probs, targets.to(log_probs.device), *lengths, blank, zero_infinity
     )
     if zero_infinity:
         values = torch.where(values == float("inf"), 0.0, values)

@@ -4,22 +4,16 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
-from torch.utils.checkpoint import checkpoint
 
-from accessmix import losses
-from accessmix.core.compat.checkpoint import require_graph
+from accessmix.core.compat import by_number
 from accessmix.core.sites.selectors import parse_required, split_path
 from accessmix.core.sites.tree import Tree
-from accessmix.errors import AccessError, add_note, check_flag, errors_start_with
-from accessmix.training import adapters, gates, heads
-from accessmix.training.gates import Gates
+from accessmix.errors import AccessError, check_flag, errors_start_with
+from accessmix.training import adapters, heads
 from accessmix.training.pairing import Evaluation
-from accessmix.training.teacher import Teachers
 from accessmix.training.term import (
     TEACHER,
     Term,
@@ -28,6 +22,9 @@ from accessmix.training.term import (
     read_schedule,
     read_weight,
 )
+from accessmix.training.term_value import Surroundings, Value, value_of
+
+__all__ = ["BoundTerm", "BoundTerms", "Surroundings"]
 
 _SETTINGS: dict[str, Callable[[object], object]] = {
     "weight": read_weight,
@@ -38,7 +35,6 @@ _SETTINGS: dict[str, Callable[[object], object]] = {
     "takes_from_main": lambda value: check_flag(value, "takes_from_main"),
 }
 """What a user may read and set as `model.terms.<name>.weight`, each with its check."""
-_READY_LOSSES = tuple(getattr(losses, name) for name in losses.__all__)  # None works in place.
 _FIXED = (
     *("sites", "inputs", "per_site", "optional", "count"),
     *("recompute", "gradient_share", "skip_when_ended"),
@@ -47,24 +43,6 @@ _FIXED = (
 Link = int | tuple[str, ...] | str
 """One part of a chained head: the position of a module of the term's own, a path in the model, or
 the text of a path in a teacher, who may be replaced."""
-
-
-class Surroundings(NamedTuple):
-    """What one evaluation needs from the evaluator."""
-
-    net: nn.Module
-    teachers: Teachers
-    gates: Gates = Gates()
-    measure: Callable[[Tensor], Tensor] | None = None
-    """Returns a copy of the site whose gradient is measured."""
-    loss: Callable[..., Tensor] | None = None
-    """A loss with state, in the place of the term's own. It must not be run twice."""
-
-
-class Value(NamedTuple):
-    tensor: Tensor
-    shape: torch.Size | None
-    """That of the loss's first argument."""
 
 
 def _setting(name: str) -> property:
@@ -84,6 +62,7 @@ class BoundTerm(nn.Module):
         """`base_path` is left out of the names of heads."""
         super().__init__()
         self.name = name
+        self.number = by_number.number_of(self)
         self.training = net.training
         self.term = copy.copy(term)
         self.base_path = base_path
@@ -107,6 +86,10 @@ class BoundTerm(nn.Module):
         for index, entry in enumerate(term._inputs):
             if isinstance(entry.fn, nn.Module) and id(entry.fn) not in paths:
                 self.add_module(f"fn{index}", entry.fn)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self.number = by_number.number_of(self)
 
     def _bind_head(self, tree: Tree, paths: dict[int, str]) -> nn.Module | None:
         """Note where the head's parts are, and return what the term has to own."""
@@ -184,103 +167,29 @@ class BoundTerm(nn.Module):
             )
         return self.heads[self._head_name(site)]
 
-    def _through_head(self, value: object, own: nn.Module | None, around: Surroundings) -> object:
-        single: Link = 0 if self.head_path is None else self.head_path
-        for link in self.chain or (single,):
-            if isinstance(link, str):
-                value = around.teachers.run_as_head(link, value)
-                continue
-            if isinstance(link, tuple):
-                module = heads.module_at(around.net, link)
-            else:
+    def links(self, site: str, net: nn.Module) -> list[nn.Module | str]:
+        """The parts of the head at `site`. One that is a teacher's is the text of its path."""
+        own = self._own_head(site)
+        if not self.chain:
+            head = own if self.head_path is None else heads.module_at(net, self.head_path)
+            return [] if head is None else [head]
+        found: list[nn.Module | str] = []
+        for link in self.chain:
+            if isinstance(link, int):
                 assert own is not None
-                module = own.get_submodule(str(link)) if self.chain else own
-            value = gates.call(module, (heads.in_dtype_of(module, value),), around.gates.outside)
-        return value
+                found.append(own.get_submodule(str(link)))
+            else:
+                found.append(link if isinstance(link, str) else heads.module_at(net, link))
+        return found
 
     def value(self, evaluation: Evaluation, around: Surroundings) -> Value:
         """The unweighted loss of one call of one site."""
-        term, tensor = self.term, evaluation.tensor
         where = f"The term {self.name!r} at {evaluation.calls.site!r}"
-        must_train = self.training and torch.is_grad_enabled() and not term.detach
-        if must_train:
-            require_graph(
-                tensor,
-                f"{where} would train nothing in the model: the tensor has no graph. It was "
-                "detached or made under no_grad, or all before it is frozen. Select a later site, "
-                "or set detach=True on the term to train only its head.",
-            )
-        own = self._own_head(evaluation.calls.site)
-        has_head = own is not None or self.head_path is not None or len(self.chain) > 0
-        loss = self.loss_function()
-        is_pure = type(loss) in _READY_LOSSES
-        loss = loss if around.loss is None else around.loss
-        recomputes = term.recompute and around.loss is None and torch.is_grad_enabled()
-        # The user's head or loss may work in place, so it gets a copy of what is read again.
-        may_change = (evaluation.calls.is_shared or recomputes) and (has_head or not is_pure)
-        inside, outside = around.gates
-
-        def compute(value: object) -> tuple[object, torch.Size | None]:
-            inputs = [
-                _copy_if(gates.gated(each.value, outside), each.is_shared or recomputes, is_pure)
-                for each in evaluation.inputs
-            ]
-            value = _copy_if(value, may_change, is_pure=False)
-            if has_head:
-                value = gates.gated(self._through_head(value, own, around), inside)
-            shape = value.shape if isinstance(value, Tensor) else None
-            return value if loss is None else gates.call(loss, (value, *inputs), outside), shape
-
-        first = gates.gated(tensor.detach() if term.detach else tensor, outside)
-        first = first if around.measure is None else around.measure(first)  # type: ignore[arg-type]
-        try:
-            if recomputes:
-                value, shape = _recomputed(compute, first)
-            else:
-                value, shape = compute(first)
-        except AccessError as error:
-            sources = [each.source for each in evaluation.inputs]
-            partners = ", with " + " and ".join(sources) if sources else ""
-            raise AccessError(f"{where}{partners}: {error.args[0]}") from error
-        except Exception as error:
-            if not is_dynamo_compiling():
-                add_note(error, f"{where} raised this, on a tensor of shape {list(tensor.shape)}.")
-            raise
-        return Value(_as_one_number(value, where, must_train), shape)
-
-
-def _recomputed(
-    compute: Callable[[object], tuple[object, torch.Size | None]], first: object
-) -> tuple[object, torch.Size | None]:
-    if not is_dynamo_compiling():
-        return checkpoint(compute, first, use_reentrant=False)  # type: ignore[no-any-return]
-    # A traced checkpoint can return only tensors, so an empty one carries the shape out.
-
-    def with_shape(value: object) -> tuple[object, Tensor]:
-        result, shape = compute(value)
-        return result, torch.empty((*(shape or ()), 0))
-
-    value, empty = checkpoint(with_shape, first, use_reentrant=False)
-    return value, empty.shape[:-1]
-
-
-def _copy_if(value: object, is_read_again: bool, is_pure: bool) -> object:
-    return value.clone() if is_read_again and not is_pure and isinstance(value, Tensor) else value
-
-
-def _as_one_number(value: object, where: str, must_train: bool) -> Tensor:
-    if not isinstance(value, Tensor) or value.numel() != 1:
-        got = f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-        raise AccessError(
-            f"{where} must give a tensor of one number, but gave {got}. "
-            "Give it a loss that reduces, such as torch.mean."
+        links = self.links(evaluation.calls.site, around.net)
+        must_train = self.training and torch.is_grad_enabled() and not self.term.detach
+        return value_of(
+            evaluation, around, self.term, links, self.loss_function(), must_train, where
         )
-    if must_train and not value.requires_grad:
-        raise AccessError(
-            f"{where} would train nothing: its head or loss returns a value with no graph. "
-            "Remove the detach, item or argmax from it."
-        )
-    return value.reshape(()).to(torch.promote_types(value.dtype, torch.float32))
 
 
 class BoundTerms(nn.Module):

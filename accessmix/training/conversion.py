@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from accessmix.core.compat import torch_private
+from accessmix.training import devices
 
 Conversion = Callable[[Tensor], Tensor]
 
@@ -32,8 +33,8 @@ def keeping_values(convert: Conversion) -> Conversion:
 def follow(module: nn.Module, convert: Conversion) -> None:
     """Convert a module that isn't registered as a child."""
     # accelerate keeps an offloaded model's weights elsewhere, and moves its inputs itself.
-    is_offloaded = any(hasattr(part, "_hf_hook") for part in module.modules()) and any(
-        parameter.is_meta for parameter in module.parameters()
+    is_offloaded = any(hasattr(part, "_hf_hook") for part in devices.modules_of(module)) and any(
+        parameter.is_meta for parameter in devices.parameters_of(module)
     )
     if not is_offloaded:
         torch_private.convert(module, keeping_values(convert))

@@ -17,12 +17,14 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from accessmix import losses
+from accessmix.core.compat.operators import lasting_copy
+from accessmix.core.compat.tensors import whole
 from accessmix.core.sites import nested
 from accessmix.core.sites.kinds import INPUT
 from accessmix.errors import AccessError, listed, nearest, warn
 from accessmix.losses.check_operator import checked
 from accessmix.losses.maths import is_not_whole
-from accessmix.training import ranks
+from accessmix.training import devices, ranks
 from accessmix.training.pairing import apply
 from accessmix.training.term import Count, Given, GivenInput, SiteInput, Term
 
@@ -52,7 +54,8 @@ def _kind(loss: object) -> object:
 def _tokens(loss: object, inputs: Sequence[Any]) -> Tensor | None:
     """How many tokens a ready loss counts. None if it counts all rows of its first argument."""
     first: Any
-    first, second = [*inputs, None, None][:2]
+    first, second = [each if each is None else whole(each) for each in [*inputs, None, None][:2]]
+    second = devices.moved(second, devices.device_of(first))
     if isinstance(loss, losses.DeepSupervision):
         return loss.counted_targets(first, None if second is None else second != 0)[1].sum()
     if loss is F.cross_entropy:
@@ -101,11 +104,12 @@ def _written_count(count: Count, batch: Given) -> Number:
             number.numel() == 1 if isinstance(number, Tensor) else type(number) in (int, float)
         ):
             raise AccessError(f"count must return one number, not {number!r}.")
-        return number.detach().reshape(()) if isinstance(number, Tensor) else number
+        return whole(number.detach()).reshape(()) if isinstance(number, Tensor) else number
     mask = batch.get(count)
     if not isinstance(mask, Tensor):
         hint = "" if is_dynamo_compiling() else nearest(count, [EXAMPLES, *map(str, batch)])
         raise AccessError(f"count is {count!r}, but the batch has no tensor there.{hint}")
+    mask = whole(mask)
     message = (
         f"count needs a mask, but {count!r} holds a negative number or a fraction. For labels, "
         "give a function, such as lambda batch: (batch['labels'] != -100).sum()."
@@ -220,7 +224,7 @@ class Step:
     def note_micro_batch(self, counts: Mapping[str, Number | None]) -> None:
         for name, count in {"": 1.0, **counts}.items():
             if count is not None and name in self._seen:
-                self._seen[name] = self._seen[name] + count
+                self._seen[name] = _lasting(self._seen[name] + count)
 
     def factor(
         self, name: str, count: Number | None, actual: Number | None, batch: Given
@@ -234,8 +238,8 @@ class Step:
             factor = sizes[kind] / self._mean_sizes[kind]
         if actual is not None:
             implied = actual / factor  # It is NaN for a micro-batch that is all padding.
-            self._lowest[name] = torch.fmin(self._lowest[name].to(implied.device), implied)
-            self._highest[name] = torch.fmax(self._highest[name].to(implied.device), implied)
+            self._lowest[name] = _lasting(self._lowest[name].to(implied.device).fmin(implied))
+            self._highest[name] = _lasting(self._highest[name].to(implied.device).fmax(implied))
         return _plain(factor)
 
     def check_batches(self, skipped: Sequence[str]) -> None:
@@ -268,6 +272,11 @@ def describe(name: str) -> str:
 
 def _tensor(number: float) -> Tensor:
     return torch.tensor(number, dtype=torch.float64, device="cpu")
+
+
+def _lasting(tensor: Tensor) -> Tensor:
+    """It is read in the next micro-batch, by when a CUDA graph has reused its outputs."""
+    return lasting_copy(tensor) if is_dynamo_compiling() and not tensor.is_cpu else tensor
 
 
 def _checked(name: str, count: Number | None) -> float:

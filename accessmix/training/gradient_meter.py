@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from accessmix.core.compat import torch_private
 from accessmix.core.compat.execution_mode import ORDINARY
+from accessmix.core.compat.tensors import whole
 from accessmix.core.gradients import hooking
 from accessmix.core.gradients.tap import GradientRecord, GradientTap
 from accessmix.core.sites.kinds import OUTPUT
@@ -141,7 +142,7 @@ class GradientMeter(GradientTap):
             if own is None:
                 self.refusals[measurement.term] = _SEPARATE_PASSES
             elif call_id not in self._refused_calls:
-                self._add(measurement.term, widen(own), widen(gradient.detach()))
+                self._add(measurement.term, widen(whole(own)), widen(whole(gradient.detach())))
 
     def _add(self, term: str, own: Tensor, both: Tensor) -> None:
         own = own.reshape(-1)

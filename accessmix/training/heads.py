@@ -19,7 +19,7 @@ from accessmix.core.sites.tree import Tree
 from accessmix.core.sites.wildcards import has_wildcard
 from accessmix.core.taps import Tap
 from accessmix.errors import AccessError
-from accessmix.training import adapters
+from accessmix.training import adapters, devices
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -50,7 +50,13 @@ def module_at(model: nn.Module, path: tuple[str, ...]) -> nn.Module:
     return module
 
 
-def in_dtype_of(head: nn.Module, value: object) -> object:
+def fitted_to(head: nn.Module, value: object) -> object:
+    """`value` on the head's device, and in its dtype."""
+    device = devices.input_device(head, devices.device_of(value))
+    return _in_dtype_of(head, devices.moved(value, device))
+
+
+def _in_dtype_of(head: nn.Module, value: object) -> object:
     """A new head is in float32, while a model that is loaded in half precision is not."""
     if not isinstance(value, Tensor) or not value.is_floating_point() or value.is_meta:
         return value

@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from accessmix.collector import SiteTensors
+from accessmix.core.compat.tensors import is_dtensor
 from accessmix.errors import AccessError, misspelt, nearest, warn
+from accessmix.training import devices
 from accessmix.training.term import Given, GivenInput, SiteInput
 
 
@@ -26,6 +28,7 @@ class Argument(NamedTuple):
     source: str
     """Where it comes from, for an error message."""
     is_shared: bool
+    is_given: bool = False
 
 
 class Evaluation(NamedTuple):
@@ -132,7 +135,8 @@ def _given(name: str, site: str, entry: GivenInput, given: Given) -> Argument:
         warn(f"The term {name!r} goes without its optional input {key!r}. Is that {meant!r}?")
     value = apply(entry.fn, given.get(key))
     # Other sites and terms, and the main loss, may read it too.
-    return Argument(value, f"aux_inputs[{key!r}]", is_shared=type(value) is Tensor)
+    is_shared = type(value) is Tensor or is_dtensor(value)
+    return Argument(value, f"aux_inputs[{key!r}]", is_shared, is_given=True)
 
 
 def _transformed(
@@ -156,7 +160,8 @@ def _transformed(
         )
     divisor = len(fired) if entry.reduction == "mean" else 1
     calls = range(len(fired[0].tensors))
-    joined = [sum([each.tensors[call] for each in fired]) / divisor for call in calls]
+    columns = [[each.tensors[call] for each in fired] for call in calls]
+    joined = [sum(devices.moved(each, each[0].device)) / divisor for each in columns]
     return [SiteCalls(" + ".join([each.site for each in fired]), joined, False)]
 
 

@@ -12,15 +12,16 @@ from torch import Tensor
 from accessmix.core.compat import torch_private
 from accessmix.errors import AccessError, warn
 from accessmix.losses import LoadBalance
-from accessmix.training import counting, weighing
+from accessmix.training import agreement, counting, devices, weighing
 from accessmix.training.balance import Assignments
-from accessmix.training.bound_term import BoundTerm, Surroundings, Value
+from accessmix.training.bound_term import BoundTerm
 from accessmix.training.counting import Counter, Number, Step
 from accessmix.training.gates import Gates, gate_of
 from accessmix.training.pairing import Paired
 from accessmix.training.selection import PassTensors, Selection
 from accessmix.training.shares import Gradients
 from accessmix.training.term import Given
+from accessmix.training.term_value import Surroundings, Value
 from accessmix.training.weighing import Weights
 
 
@@ -50,7 +51,8 @@ class PassLosses(NamedTuple):
     ) -> Weighted:
         """`counter` is None if the term isn't counted. `count` is what it found in the batch."""
         name, evaluations = bound.name, paired.evaluations
-        weights = as_written = weighing.weights_of(bound, paired, self.step)
+        step, count = devices.moved((self.step, count), self._device())
+        weights = as_written = weighing.weights_of(bound, paired, step)
         if self.gradients is not None and name in self.gradients.shares:
             share = self.gradients.shares[name]
             weights = Weights(
@@ -71,6 +73,7 @@ class PassLosses(NamedTuple):
         actual = None
         if counter is not None and values:
             actual = counter.actual([each.value for each in evaluations[0].inputs], values[0].shape)
+            actual = devices.moved(actual, self._device())
         if counted is not None:
             size = counted.factor(name, count, actual, self.given)
             in_total = weights.common * size * by_site
@@ -89,6 +92,7 @@ class PassLosses(NamedTuple):
     ) -> list[Value]:
         net, teachers = self.selection.collector.model, self.selection.teachers
         measured, loss = self._measured(bound, paired, weights), bound.loss_function()
+        takes_samples = agreement.needs_samples(bound.number, teachers.number)
         values = []
         for index, evaluation in enumerate(paired.evaluations):
             site, measure, with_state = evaluation.calls.site, None, None
@@ -97,9 +101,19 @@ class PassLosses(NamedTuple):
                 measure = functools.partial(copy, bound.name, site, call_ids)
             if isinstance(loss, LoadBalance) and loss.sync:
                 with_state = self.assignments.loss_at(loss, f"{bound.name}.{site}", is_weighted)
-            around = Surroundings(net, teachers, gates[index], measure, with_state)
+            around = Surroundings(net, teachers, gates[index], measure, with_state, takes_samples)
             values.append(bound.value(evaluation, around))
-        return values
+        if takes_samples:
+            subjects = [subject for value in values for subject in value.subjects]
+            samples = [sample for value in values for sample in value.samples]
+            agreement.check(bound.number, teachers.number, subjects, samples)
+        return [
+            value._replace(tensor=devices.moved(value.tensor, self._device())) for value in values
+        ]
+
+    def _device(self) -> torch.device | None:
+        """Where all terms are added up: on the device of the first site to have fired."""
+        return self.tensors.records[0].tensor.device if self.tensors.records else None
 
     def _measured(self, bound: BoundTerm, paired: Paired, weights: Weights) -> int | None:
         """The index of the evaluation whose gradient is measured: the last one to have fired."""

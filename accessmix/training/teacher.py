@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
@@ -11,11 +10,11 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from accessmix.collector import Args, Collector, Kwargs, SiteTensors
-from accessmix.core.compat import torch_private
+from accessmix.core.compat import by_number, torch_private
 from accessmix.core.sites.selectors import Selector, parse_required
 from accessmix.core.sites.tree import Tree
 from accessmix.errors import AccessError, add_note, errors_start_with, nearest
-from accessmix.training import adapters, heads
+from accessmix.training import adapters, devices, dtensors, heads, teacher_placement
 from accessmix.training.arguments import Arguments, copy_arguments
 from accessmix.training.moving_average import MovingAverage, copy_of
 from accessmix.training.teacher_config import UNNAMED, Teacher
@@ -25,9 +24,6 @@ from accessmix.untouched import keeping_modes
 T = TypeVar("T")
 Positions = tuple[int, ...]
 """Positions among the selectors of a collector, or of all teachers."""
-
-# Traced code can pass only constants to a function that runs while it is traced.
-_by_number: weakref.WeakValueDictionary[int, Teachers] = weakref.WeakValueDictionary()
 
 
 class _BoundTeacher:
@@ -95,7 +91,7 @@ class _BoundTeacher:
 @torch_private.no_graph_of_its_own
 def _in_eval_mode(model: nn.Module, function: Callable[[], T]) -> T:
     """The modules that a teacher shares with the student must not keep that mode."""
-    training = [module for module in model.modules() if module.training]
+    training = [module for module in devices.modules_of(model) if module.training]
     try:
         for module in training:
             module.training = False
@@ -113,6 +109,9 @@ class _Place(NamedTuple):
 
 
 class Teachers:
+    in_sharded_wrapper = False
+    """Whether `fully_shard` was applied to a module around the student."""
+
     def __init__(self, declared: Mapping[str, Teacher], student: nn.Module) -> None:
         self._by_name = {name: _BoundTeacher(each, student) for name, each in declared.items()}
         self._places: list[_Place] = []
@@ -122,8 +121,7 @@ class Teachers:
 
     def __setstate__(self, state: dict[str, object]) -> None:
         self.__dict__.update(state)
-        self.number = id(self)
-        _by_number[self.number] = self
+        self.number = by_number.number_of(self)
 
     def set_student(self, student: nn.Module) -> None:
         self._student["model"] = Tree(student).root
@@ -140,6 +138,9 @@ class Teachers:
 
     def separate_models(self) -> list[nn.Module]:
         return [teacher.model for teacher in self._by_name.values() if not teacher.is_student]
+
+    def with_student(self) -> list[nn.Module]:
+        return [self._student["model"], *self.separate_models()]
 
     def averages(self) -> dict[str, MovingAverage]:
         return {n: t.average for n, t in self._by_name.items() if t.average is not None}
@@ -201,8 +202,11 @@ class Teachers:
 
     @torch_private.no_graph_of_its_own
     def before_pass(self, training: bool) -> None:
-        if self.averages():
+        if self.averages() or (self._by_name and self._is_sharded()):
             (_start_while_tracing if is_dynamo_compiling() else _start)(self.number, training)
+
+    def _is_sharded(self) -> bool:
+        return self.in_sharded_wrapper or teacher_placement.is_sharded(self._student["model"])
 
     def needs_arguments(self, positions: Positions) -> bool:
         return any([self._options(name).inputs is None for name in self._chosen(positions)])
@@ -221,6 +225,9 @@ class Teachers:
         for name, own in chosen.items():
             teacher = self._by_name[name]
             arguments = teacher.arguments(students, given, copies=len(chosen) > 1)
+            if not teacher.is_student:
+                student, casts = self._student["model"], self._is_sharded()
+                arguments = teacher_placement.fitted(arguments, teacher.model, student, casts)
             try:
                 found = teacher.run(arguments, tuple([self._places[p].position for p in own]), stop)
             except Exception as error:
@@ -236,13 +243,18 @@ class Teachers:
 
 def _call_frozen(module: nn.Module, value: object) -> object:
     frozen: dict[str, Tensor] = {name: p.detach() for name, p in module.named_parameters()}
-    args = (heads.in_dtype_of(module, value),)
-    return _in_eval_mode(module, lambda: torch.func.functional_call(module, frozen, args))
+
+    def call(value: object) -> object:
+        return _in_eval_mode(module, lambda: torch.func.functional_call(module, frozen, (value,)))
+
+    return dtensors.call(module, (heads.fitted_to(module, value),), call)
 
 
 @torch_private.no_graph_from_here
 def _start(number: int, training: bool) -> None:
-    teachers = _by_number[number]
+    teachers = by_number.find(Teachers, number)
+    for model in teachers.separate_models() if teachers._is_sharded() else []:
+        teacher_placement.follow_to_accelerator(model, teachers._student["model"])
     for average in teachers.averages().values():
         average.start(teachers._student["model"], training)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from accessmix.core.compat import data_parallel
 from accessmix.errors import AccessError
+from accessmix.training import devices
 from accessmix.training.bound_term import BoundTerm
 from accessmix.training.counting import Number
 from accessmix.training.gates import Gate, Gates, gate_of
@@ -94,4 +95,5 @@ def touching_heads(bound: BoundTerm) -> Number:
     if not (torch.is_grad_enabled() and data_parallel.is_distributed()):
         return 0.0
     trained = [p for p in bound.parameters() if p.requires_grad and type(p) is torch.nn.Parameter]
-    return sum([parameter.flatten()[:0].sum() for parameter in trained], 0.0)
+    zeros = [parameter.flatten()[:0].sum() for parameter in trained]
+    return sum(devices.moved(zeros, devices.device_of(zeros)), 0.0)

@@ -13,11 +13,11 @@ from typing_extensions import Self
 
 from accessmix.collector import Args, Kwargs, opens_a_scope
 from accessmix.core.compat import data_parallel, torch_private
-from accessmix.core.compat.operators import raise_when_run
+from accessmix.core.compat.operators import lasting_copy, raise_when_run
 from accessmix.core.sites import nested
 from accessmix.core.sites.tree import Tree
 from accessmix.errors import AccessError, check_count, check_number, warn
-from accessmix.training import conversion, synchronised
+from accessmix.training import conversion, mixed_precision, synchronised, teacher_placement
 from accessmix.training.bound_term import BoundTerms
 from accessmix.training.controls import Controls
 from accessmix.training.evaluator import AuxLosses, Evaluator, bind
@@ -72,9 +72,17 @@ class WithAuxLosses(torch_private.FollowsConversions, Controls):
             place, "net", bound, teacher, main_weight, main_count, measure_gradients
         )
         if self._evaluator.is_scheduled():
-            # It is on the CPU even if the model is built on the meta device, to hold its value.
-            self.register_buffer("step", torch.zeros((), dtype=torch.int64, device="cpu"))
+            # DDP broadcasts it with the model's buffers. On the meta device it would have no value.
+            device = self._evaluator.device()
+            device = torch.device("cpu") if device.type == "meta" else device
+            self.register_buffer("step", torch.zeros((), dtype=torch.int64, device=device))
         self._after_change()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """`fully_shard` gives a module a class of its own, and so makes itself known here."""
+        super().__init_subclass__(**kwargs)
+        if hasattr(cls, "unshard"):
+            cls.__call__ = mixed_precision.keeping_inputs(cls.__call__)  # type: ignore[method-assign]
 
     def _after_change(self) -> None:
         self._evaluator.share_registry()
@@ -179,6 +187,9 @@ class WithAuxLosses(torch_private.FollowsConversions, Controls):
         given = {} if given is None else given
         if not isinstance(given, (dict, Mapping)):
             raise AccessError("aux_inputs must be a dict, such as {'target': y}.")
+        given = mixed_precision.restored(given)
+        if teacher_placement.is_sharded(self):
+            evaluator.teachers.in_sharded_wrapper = True
         step = self._current_step() if evaluator.is_scheduled() else None
         if not is_dynamo_compiling():
             evaluator.note_step(step)
@@ -199,7 +210,8 @@ class WithAuxLosses(torch_private.FollowsConversions, Controls):
         device = first[0].tensor.device if first else None
         total, parts, main_weight = evaluator.evaluate(tensors, given, step, device).losses
         if step is not None and self.training:
-            self.step = step + 1  # This is not in place, as backward may still need the old one.
+            # Backward may still need the old step, and a CUDA graph's next run reuses its outputs.
+            self.step = lasting_copy(step + 1) if is_dynamo_compiling() else step + 1
         if torch_private.inside_ddp() or synchronised.is_replicated(self):
             output, total = data_parallel.join((output, total))
         elif not is_dynamo_compiling():

@@ -20,7 +20,8 @@ with torch.inference_mode(False):
 
 def define(schema: str, run: Callable[..., object], fake: Callable[..., object]) -> None:
     """Define `torch.ops.accessmix.<name>`. `fake` gives the shapes of what `run` returns."""
-    name = _library.define(schema)
+    # A CUDA graph would replay the operator's kernels without its Python, and reuse its results.
+    name = _library.define(schema, tags=(torch.Tag.cudagraph_unsafe,))
     run = torch_private.no_graph_from_here(run)
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"accessmix::{name}", fake, lib=_library)
@@ -61,7 +62,8 @@ def lasting_copy(tensor: Tensor) -> Tensor:
     """A copy that the compiler can't optimise away.
 
     Inductor drops a `clone` and returns one tensor for several outputs. Those would change
-    together, and the gradients of all would take the path of one.
+    together, and the gradients of all would take the path of one. The copy is also made outside any
+    CUDA graph, whose next run would overwrite it.
     """
     if hasattr(tensor, "__tensor_flatten__") or is_exporting():
         return tensor.clone()  # Neither a DTensor nor another runtime can run our operator.

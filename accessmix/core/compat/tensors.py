@@ -6,9 +6,24 @@ import torch
 from torch import Tensor
 
 
-def is_dtensor(tensor: Tensor) -> bool:
+def is_dtensor(tensor: object) -> bool:
     """Importing the class would take a second, so a DTensor is known by its attribute."""
     return hasattr(tensor, "placements")
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """A DTensor's values from all ranks, in a plain tensor that keeps the graph."""
+    return tensor.full_tensor() if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
+
+
+def replicated(tensor: Tensor, like: Tensor) -> Tensor:
+    """A plain tensor that all ranks have whole, as a DTensor on the mesh of the DTensor `like`."""
+    if is_dtensor(tensor):
+        return tensor
+    from torch.distributed.tensor import DTensor, Replicate
+
+    mesh = like.device_mesh  # type: ignore[attr-defined]
+    return DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim, run_check=False)
 
 
 def is_strided_nested(tensor: Tensor) -> bool:
@@ -36,8 +51,7 @@ def same_shape(first: Tensor, second: Tensor) -> bool:
 
 def elements(tensor: Tensor) -> Tensor:
     """All of a tensor's values in a plain tensor, however it stores them."""
-    if is_dtensor(tensor):
-        tensor = tensor.full_tensor()  # type: ignore[attr-defined]
+    tensor = whole(tensor)
     if tensor.is_nested:
         tensor = tensor.contiguous().values()
     if tensor.is_quantized:

@@ -1,0 +1,164 @@
+"""What can be learnt of tensor parallelism from a model, and from autograd's graph.
+
+A parallel style leaves no mark on a module other than the functions that it hooks on, and a local
+shard is a plain tensor with no mark at all. So the styles are read from those functions.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+
+from accessmix.core.compat import private_parallel
+from accessmix.core.compat.tensors import is_dtensor
+
+_MESH_DIMENSION = "tp"
+"""torchtitan, transformers and Accelerate all give the dimension this name."""
+
+
+class Style(NamedTuple):
+    """How one module is parallelised. Placements are empty where the style doesn't say."""
+
+    mesh: Any
+    inputs: tuple[Any, ...]
+    outputs: tuple[Any, ...]
+    is_local: bool
+    """Whether the outputs are plain tensors."""
+    gives_local_shards_to_forward: bool = False
+
+    def local_shards(self) -> list[Any]:
+        """The placements of those outputs that are plain tensors, and not whole."""
+        return split(self.outputs) if self.is_local else []
+
+
+def split(placements: Iterable[Any]) -> list[Any]:
+    return [each for each in placements if each is not None and not each.is_replicate()]
+
+
+def may_be_in_use() -> bool:
+    """A quick test, which spares most programs a look at every module."""
+    is_loaded = private_parallel.DTENSOR_PACKAGE in sys.modules
+    return is_loaded and dist.is_available() and dist.is_initialized()
+
+
+def _closure(function: Any) -> dict[str, Any]:
+    variables = {}
+    if cells := getattr(function, "__closure__", None):
+        for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
+            with contextlib.suppress(ValueError):  # The variable has no value yet.
+                variables[name] = cell.cell_contents
+    return variables
+
+
+def style_of(module: nn.Module) -> Style | None:
+    style = None
+    for hook in private_parallel.call_hooks(module):
+        style = _with_hook(style, module, hook)
+    return style or _style_of_transformers(module)
+
+
+def _with_hook(style: Style | None, module: nn.Module, hook: Any) -> Style | None:
+    """`style`, with what one more of the module's hooks does."""
+    file = getattr(hook, "__module__", None)
+    if file not in (private_parallel.STYLES_FILE, private_parallel.DISTRIBUTE_MODULE_FILE):
+        return style
+    variables = _closure(hook)
+    known = style or Style(variables["device_mesh"], (), (), is_local=False)
+    if file == private_parallel.STYLES_FILE:  # It is PrepareModuleInput or PrepareModuleOutput.
+        own = variables["self"]
+        if hasattr(own, "desired_output_layouts"):
+            return known._replace(outputs=own.desired_output_layouts, is_local=own.use_local_output)
+        desired = (*(own.desired_input_layouts or ()), *own.desired_input_kwarg_layouts.values())
+        return known._replace(
+            inputs=(*(own.input_layouts or ()), *own.input_kwarg_layouts.values()),
+            gives_local_shards_to_forward=own.use_local_output and bool(split(desired)),
+        )
+    function = variables.get("input_fn") or variables["output_fn"]
+    if getattr(getattr(function, "func", None), "__module__", "") != private_parallel.STYLES_FILE:
+        # Expert and context parallelism use `distribute_module` too, on ranks whose data differ.
+        return known if isinstance(module, (nn.Linear, nn.Embedding)) else style
+    if "input_fn" in variables:
+        return known._replace(inputs=known.inputs or function.args[0])
+    *layouts, is_local = function.args
+    return known._replace(outputs=layouts[0] if layouts else known.inputs, is_local=is_local)
+
+
+def _style_of_transformers(module: nn.Module) -> Style | None:
+    forward = vars(module).get("forward")
+    while hasattr(forward, "__wrapped__"):
+        forward = forward.__wrapped__  # type: ignore[union-attr]
+    if getattr(forward, "__name__", "") != "tp_forward":
+        return None
+    variables = _closure(forward)
+    own, mesh = variables.get("self"), variables.get("mesh")
+    if mesh is None or not type(own).__module__.endswith(".tensor_parallel"):
+        return None
+    from torch.distributed.tensor import Shard
+
+    inputs, outputs = getattr(own, "input_layouts", ()), getattr(own, "output_layouts", ())
+    if hasattr(own, "sequence_dim"):
+        inputs = outputs = Shard(getattr(own, "sequence_dim"))  # noqa: B009
+    elif hasattr(own, "split_factor") and hasattr(own, "use_local_output"):
+        outputs = Shard(-1)
+    inputs, outputs = (each if isinstance(each, tuple) else (each,) for each in (inputs, outputs))
+    return Style(mesh, inputs, outputs, getattr(own, "use_local_output", True))
+
+
+def groups_in(modules: Iterable[nn.Module]) -> list[dist.ProcessGroup]:
+    """The groups of ranks that share the work on one batch, and so must compute one loss."""
+    meshes = {}
+    for module in modules:
+        if (style := style_of(module)) is not None:
+            meshes[id(style.mesh)] = style.mesh
+        for parameter in filter(is_dtensor, module.parameters(recurse=False)):
+            mesh = parameter.device_mesh  # type: ignore[attr-defined]
+            if _MESH_DIMENSION in (mesh.mesh_dim_names or ()):
+                meshes[id(mesh)] = mesh
+    by_ranks: dict[tuple[int, ...], dist.ProcessGroup] = {}
+    for mesh in meshes.values():
+        is_named = _MESH_DIMENSION in (mesh.mesh_dim_names or ())
+        if mesh.get_coordinate() is not None and (is_named or mesh.ndim == 1):
+            group = mesh.get_group(_MESH_DIMENSION if is_named else 0)
+            by_ranks.setdefault(tuple(dist.get_process_group_ranks(group)), group)
+    return [group for ranks, group in by_ranks.items() if len(ranks) > 1]
+
+
+def functions_behind(tensor: Tensor) -> list[tuple[type, Node]]:
+    """The nodes of `torch.autograd.Function`s that backward meets first, from a plain tensor.
+
+    The search goes past this library's own, and ends at the others and at collectives, as those are
+    where a parallel region begins and ends.
+    """
+    waiting, seen, found = [] if is_dtensor(tensor) else [tensor.grad_fn], set(), []
+    while waiting:
+        node = waiting.pop()
+        if node is None or node in seen or "c10d" in node.name():
+            continue
+        seen.add(node)
+        function = private_parallel.function_of(node)
+        if function is not None:
+            found.append((function, node))
+        if function is None or function.__module__.startswith("accessmix."):
+            waiting += [each for each, _ in node.next_functions]
+    return found
+
+
+def has_summed_gradient(tensor: Tensor) -> bool:
+    """Whether backward adds up the ranks' gradients of a tensor that each rank has whole.
+
+    A parallel layer does that for an input of which each rank uses a part.
+    """
+    for function, node in functions_behind(tensor):
+        if function.__name__ == private_parallel.SUM_GRADIENT:
+            return True
+        if function.__name__ == private_parallel.TO_LOCAL:
+            pairs = private_parallel.placements_at_to_local(node)
+            if any(own.is_replicate() and gradient.is_partial() for own, gradient in pairs):
+                return True
+    return False

@@ -1,0 +1,184 @@
+"""Refuse a term on local shards: the ranks of a tensor-parallel group have to compute one loss.
+
+Nothing on a plain tensor says that it is a shard, and any operation may have made it from one. So
+the ranks compare samples of what a term's heads and loss are given. That costs a collective and
+makes a GPU wait, so it is done in the first passes, and then only now and again.
+"""
+
+from __future__ import annotations
+
+import json
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from accessmix.core.compat import by_number, operators, tensor_parallel, torch_private
+from accessmix.core.compat.tensors import is_dense, is_dtensor
+from accessmix.core.sites import nested
+from accessmix.errors import AccessError
+from accessmix.training import devices
+from accessmix.training.teacher import Teachers
+
+_FIRST_PASSES, _THEN_EVERY = 10, 100
+_SAMPLE_SIZE = 1024
+_STRIDE = 2_654_435_761
+"""It is prime, so the sample keeps to no row or column of a tensor."""
+_ORDINARY_BELOW = 5000.0
+"""Larger numbers are mostly those that mask a score, and would hide all differences."""
+
+_FIXES = (
+    "Pass use_local_output=False to the parallel style, select a site that is whole, such as the "
+    "output of a RowwiseParallel layer, or gather the shards first: parallelize_module("
+    "nn.Identity(), mesh, PrepareModuleOutput(output_layouts=Shard(dim), desired_output_layouts="
+    "Replicate(), use_local_output=False)) can be the first head, or an input's fn."
+)
+MAY_BE_A_SHARD = f" The model is tensor parallel, so a tensor may be a local shard. {_FIXES}"
+_SHARD = (
+    "{} differs between the ranks of a tensor-parallel group, so the term would not be that of the "
+    f"whole model. It is a local shard, or is made from one. {_FIXES} If nothing is sharded there, "
+    "give all ranks of the group one batch and one seed."
+)
+_GATHERED = (
+    "{} is a local shard, and am.gather adds up the ranks' gradients, which is right only for ranks "
+    f"with different data. Under tensor parallelism the term would count once for each. {_FIXES}"
+)
+_SUMMED = (
+    "{} is whole on each rank of a tensor-parallel group, but the model sums its gradient over "
+    "them, so the term would count once for each rank. Select a site before that parallel layer "
+    "or after it, or have the layer return a DTensor."
+)
+
+_passes: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+"""How many passes each term has had."""
+
+
+class Subject(NamedTuple):
+    """What one pair of samples is of."""
+
+    description: str
+    has_summed_gradient: bool = False
+    gathered_ranks: Sequence[list[int]] = ()
+    """Those of each `am.gather` between it and the term's value."""
+
+
+def sample(value: object) -> Tensor:
+    """Some elements of the first tensor in `value`. They are zeros if ranks can't differ in it."""
+    tensors = nested.tensors(value)
+    if not tensors:
+        return torch.zeros(_SAMPLE_SIZE, device="cpu")
+    tensor = tensors[0].detach()
+    if is_dtensor(tensor) and not tensor_parallel.split(tensor.placements):  # type: ignore[attr-defined]
+        tensor = tensor.to_local()  # type: ignore[attr-defined]
+    if is_dtensor(tensor) or tensor.is_meta or not is_dense(tensor) or tensor.numel() == 0:
+        return sample(None)
+    positions = torch.arange(_SAMPLE_SIZE, device=tensor.device) * _STRIDE % tensor.numel()
+    chosen = tensor.flatten()[positions]
+    return (chosen.abs() if chosen.is_complex() else chosen).float()
+
+
+def _groups(term: int, teachers: int) -> list[dist.ProcessGroup]:
+    models = [*by_number.find(Teachers, teachers).with_student(), by_number.find(nn.Module, term)]
+    return tensor_parallel.groups_in(each for model in models for each in devices.modules_of(model))
+
+
+def _is_due(term: int) -> bool:
+    """Each call counts as a pass."""
+    bound = by_number.find(nn.Module, term)
+    passes = _passes[bound] = _passes.get(bound, 0) + 1
+    return passes <= _FIRST_PASSES or passes % _THEN_EVERY == 0
+
+
+@torch_private.run_while_tracing
+def _is_parallel(term: int, teachers: int) -> bool:
+    return tensor_parallel.may_be_in_use() and bool(_groups(term, teachers))
+
+
+@torch_private.no_graph_from_here
+def needs_samples(term: int, teachers: int) -> bool:
+    """Call it once in each pass, with the numbers of a `BoundTerm` and of its `Teachers`."""
+    if is_dynamo_compiling():  # A graph takes samples in every pass, and its operator counts.
+        return _is_parallel(term, teachers)
+    return tensor_parallel.may_be_in_use() and _is_due(term) and _is_parallel(term, teachers)
+
+
+@torch_private.no_graph_from_here
+def check(term: int, teachers: int, subjects: list[Subject], samples: list[Tensor]) -> None:
+    """Each subject has two samples: its own, and one of what is made from it.
+
+    If the ranks agree on the second, the user's code has brought the shards together by itself.
+    """
+    if is_dynamo_compiling():
+        descriptions = _as_text(tuple([subject.description for subject in subjects]))
+        torch.ops.accessmix.compare_ranks(operators.effect, samples, descriptions, term, teachers)
+    else:
+        _compare(_groups(term, teachers), subjects, samples)
+
+
+@torch_private.run_while_tracing
+def _as_text(descriptions: tuple[str, ...]) -> str:
+    return json.dumps(descriptions)
+
+
+def _compare_when_run(
+    effect: Tensor, samples: list[Tensor], descriptions: str, term: int, teachers: int
+) -> None:
+    if _is_due(term):
+        subjects = [Subject(description) for description in json.loads(descriptions)]
+        _compare(_groups(term, teachers), subjects, samples)
+
+
+operators.define(
+    "compare_ranks(Tensor(a!) effect, Tensor[] samples, str descriptions, int term, int teachers) "
+    "-> ()",
+    _compare_when_run,
+    lambda *_: None,
+)
+
+
+def _compare(
+    groups: list[dist.ProcessGroup], subjects: list[Subject], samples: list[Tensor]
+) -> None:
+    """All ranks of a group judge the same data, so that all of them raise, or none."""
+    # An accelerator's kernels may add in another order on each rank.
+    tolerance = 1e-5 if all(each.is_cpu for each in samples) else 2e-2
+    own = (subjects, [each.tolist() for each in samples], tolerance)
+    for group in groups:
+        found = [own] * dist.get_world_size(group)
+        dist.all_gather_object(found, own, group=group)
+        tolerance = max(each for _, _, each in found)
+        listed = [[subject.description for subject in each] for each, _, _ in found]
+        if any(each != listed[0] for each in listed):
+            raise AccessError(
+                f"{max(listed, key=len)[0]}, or another of the term's sites, fires more often on "
+                "some ranks of a tensor-parallel group than on others, so the term would not be "
+                "that of the whole model. Select a site that all of them run."
+            )
+        by_rank = torch.tensor([each for _, each, _ in found], dtype=torch.float64, device="cpu")
+        for index, description in enumerate(listed[0]):
+            differs = _differ(by_rank[:, 2 * index], tolerance)
+            if differs and _differ(by_rank[:, 2 * index + 1], tolerance=0.0):
+                raise AccessError(_SHARD.format(description))
+            if differs and any(_is_gathered(each[index], group) for each, _, _ in found):
+                raise AccessError(_GATHERED.format(description))
+            if not differs and any(each[index].has_summed_gradient for each, _, _ in found):
+                raise AccessError(_SUMMED.format(description))
+
+
+def _is_gathered(subject: Subject, group: dist.ProcessGroup) -> bool:
+    return any(set(dist.get_process_group_ranks(group)) <= set(r) for r in subject.gathered_ranks)
+
+
+def _differ(by_rank: Tensor, tolerance: float) -> bool:
+    """Whether the rows differ by more than `tolerance` times the spread of their elements."""
+    by_rank = by_rank[:, by_rank.isfinite().all(0)]
+    is_masked = (by_rank.abs() > _ORDINARY_BELOW) & (by_rank == by_rank[0])
+    by_rank = by_rank[:, ~is_masked.all(0)]
+    first = by_rank[0]
+    spread = (first - first.mean()).abs().sum()
+    scale = spread if len(first.unique()) > 1 else first.abs().sum()
+    return bool(((by_rank - first).abs().sum(1) > tolerance * scale).any())

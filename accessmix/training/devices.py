@@ -1,0 +1,59 @@
+"""Bring together the tensors of a model that lies on several devices."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from accessmix.core.compat.tensors import is_dtensor
+from accessmix.core.sites import nested
+
+T = TypeVar("T")
+
+
+def moved(value: T, device: torch.device | None, only_from_accelerators: bool = False) -> T:
+    """`value` with its tensors on `device`. A scalar on the CPU goes with any device as it is."""
+    result: Any = value
+    for leaf in nested.leaves(value) if device is not None else []:
+        tensor = leaf.tensor
+        may_stay = tensor.is_cpu and (only_from_accelerators or tensor.dim() == 0)
+        if tensor.device != device and not (may_stay or is_dtensor(tensor)):
+            result = nested.replace(result, leaf.address, tensor.to(device))
+    return result  # type: ignore[no-any-return]
+
+
+def device_of(value: object) -> torch.device | None:
+    """That of the first tensor in `value`."""
+    tensors = nested.tensors(value)
+    return tensors[0].device if tensors else None
+
+
+def modules_of(model: nn.Module) -> Iterator[nn.Module]:
+    """`model.modules()` hashes the model, and a teacher that defines `==` may have no hash."""
+    yield model
+    for child in model.children():
+        yield from child.modules()
+
+
+def parameters_of(model: nn.Module) -> Iterator[Tensor]:
+    for module in modules_of(model):
+        yield from module.parameters(recurse=False)
+
+
+def first_parameter(model: nn.Module) -> Tensor | None:
+    for parameter in parameters_of(model):
+        return parameter
+    return None
+
+
+def input_device(module: nn.Module, given: torch.device | None) -> torch.device | None:
+    """Where an input that is on the `given` device has to go. None if it may stay."""
+    first = first_parameter(module)
+    if first is None or isinstance(first, nn.UninitializedParameter) or first.device == given:
+        return None
+    # FSDP and accelerate may keep the parameters on the CPU between calls.
+    is_managed = is_dtensor(first) or any([hasattr(m, "_hf_hook") for m in modules_of(module)])
+    return None if is_managed or first.is_meta else first.device

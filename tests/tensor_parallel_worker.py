@@ -1,0 +1,561 @@
+"""Terms and scopes under tensor and sequence parallelism, on two ranks, against the whole model."""
+
+import contextlib
+import copy
+import functools
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import rank_cases
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from helpers import OLD_TORCH, assert_same_gradients
+from parallel_models import (
+    CLASSES,
+    HIDDEN,
+    WIDTH,
+    Mlp,
+    Model,
+    assert_alike,
+    batch,
+    both,
+    features,
+    gathering,
+    main_loss,
+    mesh,
+    parallel,
+    partial_sums,
+    sequence,
+    train,
+    whole,
+)
+from torch import nn
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    PrepareModuleInputOutput,
+    loss_parallel,
+)
+from torch.testing import assert_close
+
+import accessmix as am
+from accessmix import losses
+
+UP, ACT, DOWN = "blocks.1.mlp.up", "blocks.1.mlp.act", "blocks.1.mlp.down"
+INSIDE = [UP, ACT, f"{DOWN}:input", "blocks.1.mlp@sin"]
+AROUND = [DOWN, f"{UP}:input", "blocks.1.mlp", "blocks.1.norm", "blocks.0", "blocks.1@add", "embed"]
+PLANS = {
+    "features, local": (features(True), INSIDE),
+    "features, DTensors": (features(False), []),
+    "sequence, local": (sequence(True), [*INSIDE, DOWN, "blocks.1.mlp", *AROUND[4:]]),
+    "sequence, DTensors": (sequence(False), []),
+    "partial sums, local": (partial_sums(True), [*INSIDE, DOWN]),
+    "partial sums, DTensors": (partial_sums(False), INSIDE),
+}
+"""Each with the sites at which it has local shards."""
+refused = functools.partial(pytest.raises, am.AccessError, match="use_local_output=False")
+
+
+def masked_square(h, mask):
+    return (h.square() * mask.unsqueeze(-1)).sum() / mask.sum()
+
+
+def every_site(plan, shards):
+    for site in INSIDE + AROUND:
+        unmasked = {"own": am.Term(site, losses.L2())}
+        for loss in (losses.L2(), masked_square):
+            terms = {"own": am.Term(site, loss, inputs=["mask"])}
+            reference, model = both(plan, lambda _: terms)  # noqa: B023
+            if site not in shards:
+                assert_alike(reference, model)
+                continue
+            for each in (model, both(plan, lambda _: unmasked)[1]):  # noqa: B023
+                with refused() as caught:
+                    train(each)
+                assert repr(site) in str(caught.value)
+
+
+def scopes_at_every_site(plan, shards):
+    """Values and gradients are the whole model's, or there is a warning."""
+    reference, (ids, given) = Model(), batch()
+    model = parallel(copy.deepcopy(reference), plan)
+    for site in INSIDE + AROUND:
+        runs = []
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for net in (reference, model):
+                with am.capture(net, site, grad=True) as run:
+                    main_loss(net(ids), given).backward()
+                runs.append(run)
+        has_warned = any("rank's shard" in str(each.message) for each in caught)
+        assert has_warned == (site in shards), site
+        if not has_warned:
+            assert_close(whole(runs[1][site]), runs[0][site])
+            assert_close(whole(runs[1].grad[site]), runs[0].grad[site])
+
+
+def a_term_written_by_hand():
+    net, (ids, given) = Model(), batch()
+    term = am.Term("blocks.0.mlp.up", losses.L2(), inputs=["mask"], weight=3.0)
+    model = am.WithAuxLosses(parallel(copy.deepcopy(net), features(False)), {"l2": term})
+    train(model)
+    hidden = net.blocks[0].mlp.up(net.blocks[0].norm(net.embed(ids)))
+    (main_loss(net(ids), given) + 3 * hidden[given["mask"]].square().mean()).backward()
+    assert_same_gradients(model, net)
+
+
+class Pooling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix = nn.Parameter(torch.randn(WIDTH))
+
+    def forward(self, h):
+        return h * self.mix + torch.arange(WIDTH)
+
+
+def labelled(logits, labels):
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+
+def many_terms(is_parallel):
+    """For a model whose sites are all DTensors, or whole."""
+    deep = functools.partial(am.Term, loss=losses.DeepSupervision(shift=1), inputs=["labels"])
+    split = nn.Linear(WIDTH, CLASSES)
+    if is_parallel:
+        parallel(split, ColwiseParallel(use_local_output=False))
+    return {
+        "plain head": deep("blocks.*", head=nn.Linear(WIDTH, CLASSES), per_site=True),
+        "parallel head": deep(DOWN, head=split),
+        "model's head": deep("blocks.0", head=["norm", "head"], recompute=True),
+        "chain": deep("blocks.0", head=[nn.Linear(WIDTH, WIDTH), "norm", "head"]),
+        "own head": am.Term("blocks.0", masked_square, head=Pooling(), inputs=["mask"]),
+        "own loss": am.Term(DOWN, labelled, head=nn.Linear(WIDTH, CLASSES), inputs=["labels"]),
+        "late": am.Term(UP, losses.L1(), head=nn.Linear(HIDDEN, 2), schedule={"start": 1}),
+        "torch's loss": am.Term(UP, F.mse_loss, inputs=[{"site": "blocks.0.mlp.up"}]),
+        "balance": am.Term(UP, losses.LoadBalance(2), inputs=["mask"]),
+        "global": am.Term(UP, losses.LoadBalance(2, sync=True), inputs=["mask"]),
+        "z": am.Term(UP, losses.RouterZ(), inputs=["mask"]),
+        "cka": am.Term(UP, losses.LinearCKA(), inputs=[{"site": "blocks.0"}, "mask"]),
+    }
+
+
+def heads_and_losses(plan, **options):
+    assert_alike(*both(plan, many_terms, functools.partial(Model, **options)))
+
+
+def uneven_shards():
+    def terms(_):
+        return {
+            "ready": am.Term(UP, losses.L2(), head=nn.Linear(7, 2), inputs=["mask"]),
+            "own": am.Term(ACT, lambda h: h.square().mean()),
+        }
+
+    assert_alike(*both(features(False), terms, functools.partial(Model, hidden=7)))
+    plan = {"head": ColwiseParallel()}
+    model = am.WithAuxLosses(
+        parallel(nn.ModuleDict({"head": nn.Linear(WIDTH, 3)}), plan)["head"],
+        {"l2": am.Term("", losses.L2())},
+    )
+    with refused():
+        model(torch.randn(2, WIDTH))
+
+
+def lazy_heads():
+    models = both(
+        features(False), lambda _: {"l2": am.Term(UP, losses.L2(), head=nn.LazyLinear(2))}
+    )
+    for model in models:
+        torch.manual_seed(0)
+        model.materialize(batch()[0])
+    assert_alike(*models)
+
+
+def a_gathering_head_is_the_fix():
+    def terms(is_parallel):
+        def gather(dim, local=False):
+            return gathering(dim, local) if is_parallel else nn.Identity()
+
+        return {
+            "features": am.Term(
+                ACT, losses.L2(), head=[gather(-1, local=True), nn.Linear(HIDDEN, 2)]
+            ),
+            "lens": am.Term(
+                "blocks.0",
+                losses.RouterZ(),
+                head=[gather(1), nn.Linear(WIDTH, WIDTH), "norm", "head"],
+            ),
+            "sequence": am.Term(
+                "blocks.1",
+                losses.Hint(),
+                head=gather(1),
+                inputs=[{"site": "blocks.0", "fn": gather(1)}, "mask"],
+            ),
+            "model's head": am.Term(
+                "blocks.0", losses.DeepSupervision(), head=["norm", "head"], inputs=["labels"]
+            ),
+        }
+
+    assert_alike(*both(sequence(True), terms))
+
+
+def a_loss_that_gathers_by_itself_keeps_working():
+    def from_shards(h):
+        return DTensor.from_local(h, mesh(), [Shard(-1)]).full_tensor().square().mean()
+
+    def from_dtensor(h, mask):
+        return masked_square(h.full_tensor(), mask)
+
+    def local(is_parallel):
+        return {"own": am.Term(UP, from_shards if is_parallel else lambda h: h.square().mean())}
+
+    def sharded(is_parallel):
+        return {"own": am.Term(UP, from_dtensor if is_parallel else masked_square, inputs=["mask"])}
+
+    assert_alike(*both(features(True), local))
+    assert_alike(*both(features(False), sharded))
+
+
+def other_ways_to_differ_are_refused():
+    rank, lens = dist.get_rank(), [nn.Linear(WIDTH, WIDTH), "norm", "head"]
+    drifted = nn.Linear(WIDTH, 2)
+    nn.init.constant_(drifted.bias, rank)
+    for plan, term in [
+        (sequence(True), am.Term("blocks.0", losses.RouterZ(), head=lens)),
+        (features(True), am.Term("blocks.0", losses.LinearCKA(), inputs=[{"site": ACT}])),
+        (features(True), am.Term("blocks.0", losses.L2(), head=drifted)),
+        (features(True), am.Term(UP, losses.L2(), head=nn.Linear(HIDDEN, 2))),
+        (
+            features(False),
+            am.Term(UP, losses.L2(), head=parallel(nn.Linear(HIDDEN, 4), ColwiseParallel())),
+        ),
+        (features(True), am.Term(UP, lambda h: am.gather(h, dim=-1).square().mean())),
+        (features(False), am.Term(UP, lambda h: h.to_local().square().mean())),
+        (
+            {},
+            am.Term("blocks.0", losses.L2(), head=parallel(nn.Linear(WIDTH, 4), ColwiseParallel())),
+        ),
+    ]:
+        model = am.WithAuxLosses(parallel(Model(), plan) if plan else Model(), {"term": term})
+        with refused():
+            train(model)
+
+
+def evaluation_is_refused_too():
+    model = both(features(True), lambda _: {"l2": am.Term(UP, losses.L2())})[1].eval()
+    with torch.no_grad(), refused():
+        model(batch()[0])
+
+
+def shards_that_begin_alike_are_refused_later():
+    model = both(sequence(True), lambda _: {"l2": am.Term("blocks.0", losses.L2())})[1]
+    for _ in range(12):
+        model(torch.ones(1, 2, dtype=torch.int64))
+    with refused():
+        for _ in range(100):
+            model(torch.tensor([[1, 2]]))
+
+
+class SummedInput(nn.Module):
+    """Each rank uses a part of its input, as the experts of a mixture do."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.router = nn.Linear(WIDTH, WIDTH), nn.Identity()
+
+    def forward(self, x):
+        x = DTensor.from_local(self.first(x), mesh(), [Replicate()])
+        return self.router(x.to_local(grad_placements=[Partial()]).tanh())
+
+
+def a_summed_gradient_is_refused():
+    net = parallel(SummedInput(), {"first": ColwiseParallel(output_layouts=Replicate())})
+    am.WithAuxLosses(net, {"l2": am.Term("first", losses.L2())})(torch.randn(2, WIDTH))
+    with pytest.raises(am.AccessError, match="count once for each rank"):
+        am.WithAuxLosses(net, {"l2": am.Term("router", losses.L2())})(torch.randn(2, WIDTH))
+
+
+def teachers():
+    def terms(_):
+        return {
+            "hint": am.Term(UP, losses.Hint(), inputs=[{"teacher": UP}, "mask"]),
+            "own": am.Term("blocks.0", lambda s, t: (s * t).mean(), inputs=[{"teacher": DOWN}]),
+            "head": am.Term(
+                "blocks.0", losses.RouterZ(), head=[{"teacher": "norm"}, {"teacher": "head"}]
+            ),
+        }
+
+    assert_alike(*both(features(False), terms, teacher_plan={}))
+    assert_alike(*both(sequence(False), terms, teacher_plan={}))
+    assert_alike(*both(sequence(False), terms, teacher_plan=sequence(False)))
+    cka = am.Term("blocks.0", losses.LinearCKA(), inputs=[{"teacher": ACT}])
+    model = am.WithAuxLosses(Model(), {"cka": cka}, teacher=parallel(Model(), features(True)))
+    with refused():
+        train(model)
+
+
+def a_moving_average():
+    terms = {"hint": am.Term(UP, losses.Cosine(), inputs=[{"teacher": "blocks.0.mlp.up"}])}
+    reference = am.WithAuxLosses(Model(), terms, teacher=am.Teacher(ema=0.5))
+    net = copy.deepcopy(reference.net)
+    model = am.WithAuxLosses(net, terms, teacher=am.Teacher(ema=0.5))
+    parallel(net, features(False))
+    for _ in range(2):
+        assert_alike(reference, model)
+        for each in (reference, model):
+            torch.optim.SGD(each.parameters(), lr=0.1, foreach=False).step()
+            each.after_optimizer_step()
+
+
+def a_main_loss_that_is_a_dtensor():
+    def terms(_):
+        return {
+            "own": am.Term("blocks.0", labelled, head=["norm", "head"], inputs=["labels"]),
+            "l2": am.Term(UP, losses.L2(), weight=0.25, takes_from_main=True),
+        }
+
+    reference, model = both(sequence(False), terms)
+    ids, given = batch()
+    with loss_parallel():
+        logits, aux = model(ids, aux_inputs=given)
+        loss = aux.combine(labelled(logits, given["labels"]))
+        loss.backward()
+    assert isinstance(loss, DTensor)
+    train(reference)
+    assert_same_gradients(model, reference, rtol=1e-4, atol=1e-5)
+    logits, aux = model(ids, aux_inputs=given)
+    main = DTensor.from_local(main_loss(logits, given), mesh(), [Replicate()])
+    (aux.main_weight * main + aux.total).backward()
+    train(reference)
+    assert_same_gradients(model, reference, rtol=1e-4, atol=1e-5)
+    # This one is a partial sum on each rank.
+    losses_of = [each(ids, aux_inputs=given) for each in (reference, model)]
+    totals = [aux.combine(logits.square().sum()) for logits, aux in losses_of]
+    assert_close(totals[1].full_tensor(), totals[0])
+    for total in totals:
+        total.backward()
+    assert_same_gradients(model, reference, rtol=1e-4, atol=1e-4)
+
+
+def counts_and_measured_gradients(plan):
+    def terms(_):
+        return {
+            "l2": am.Term(UP, losses.L2(), inputs=["mask"]),
+            "own": am.Term(DOWN, masked_square, inputs=["mask"], count="mask"),
+            "share": am.Term("blocks.0", losses.L1(), head=nn.Linear(WIDTH, 2), gradient_share=0.1),
+        }
+
+    reference, model = both(plan, terms, measure_gradients=True)
+    for _ in range(2):
+        for each in (reference, model):
+            each.begin_step([batch(seed)[1] for seed in range(2)])
+        assert_alike(reference, model)
+        assert len(model.gradient_stats()) == 3
+        assert_close(model.gradient_stats(), reference.gradient_stats(), rtol=1e-4, atol=1e-5)
+        for each in (reference, model):
+            each.after_optimizer_step()
+
+
+def attached():
+    reference, model = both(sequence(False), many_terms)
+    torch.manual_seed(1)
+    aux, (ids, given) = am.attach(model.net, many_terms(True)), batch()
+    with aux.collect(**given) as found:
+        logits = model.net(ids)
+    found.combine(main_loss(logits, given)).backward()
+    assert_close(found.parts, train(reference).parts)
+    assert_same_gradients(model.net.blocks, reference.net.blocks, rtol=1e-4, atol=1e-5)
+    net = parallel(Model(), features(True))
+    with refused(), am.attach(net, {"l2": am.Term(ACT, losses.L2())}).collect():
+        net(ids)
+
+
+def compiled():
+    def terms(_):
+        return {
+            "deep": am.Term(
+                UP,
+                losses.DeepSupervision(),
+                head=nn.Linear(HIDDEN, CLASSES),
+                inputs=["labels"],
+                recompute=True,
+            ),
+            "own": am.Term(ACT, masked_square, inputs=["mask"], recompute=True),
+            "whole": am.Term("blocks.0", losses.L2()),
+        }
+
+    options = {"backend": "aot_eager", "fullgraph": not OLD_TORCH}
+    reference, model = both(features(False), terms)
+    assert_alike(reference, model, run=torch.compile(model, **options))
+    model = both(features(True), lambda _: {"l2": am.Term(ACT, losses.L2())})[1]
+    with refused():
+        train(torch.compile(model, fullgraph=not OLD_TORCH))
+
+
+def compiled_blocks():
+    def terms(_):
+        return {"l2": am.Term(["blocks.*.mlp.act", "blocks.*"], losses.L2(), inputs=["mask"])}
+
+    models = [both(features(local), terms) for local in (False, True)]
+    for _, model in models:
+        for block in model.net.blocks:
+            block.compile(backend="aot_eager")
+    assert_alike(*models[0])
+    with refused():
+        train(models[1][1])
+
+
+def reduce_and_edits():
+    reference, (ids, given) = Model(), batch()
+    model, runs = parallel(copy.deepcopy(reference), sequence(False)), []
+    for net in (reference, model):
+        with (
+            am.edit(net, {ACT: lambda h: h / h.square().mean(-1, keepdim=True).sqrt()}),
+            am.edit(net, {UP: lambda g: 2 * g}, grad=True),
+            am.capture(net, UP, "blocks.0", grad=True, reduce=lambda h: h.square().sum(1)) as run,
+        ):
+            main_loss(net(ids), given).backward()
+        runs.append(run)
+    assert_same_gradients(model, reference, rtol=1e-4, atol=1e-5)
+    for site in (UP, "blocks.0"):
+        assert_close(whole(runs[1][site]), runs[0][site])
+        assert_close(whole(runs[1].grad[site]), runs[0].grad[site])
+
+
+def monitor_dump_and_edit():
+    reference, (ids, given), folder = Model(), batch(), Path(sys.argv[1])
+    model, monitors = parallel(copy.deepcopy(reference), sequence(False)), []
+    for net in (reference, model):
+        with am.monitor(net, UP, "blocks.0") as monitor:
+            main_loss(net(ids), given).backward()
+        monitors.append(
+            [monitor.series(s, "norm", grad=g) for s in (UP, "blocks.0") for g in (False, True)]
+        )
+    assert_close(monitors[1], monitors[0])
+    with pytest.raises(am.AccessError, match="distributed"), am.dump(model, folder / "a", UP):
+        model(ids)
+    local = parallel(Model(), features(True))
+    for scope in (am.monitor(local), am.dump(local, folder / "b", UP), am.edit(local, {ACT: abs})):
+        with pytest.warns(UserWarning, match="rank's shard"), scope:
+            local(ids)
+
+
+def inputs_and_outputs_that_are_prepared():
+    """The MLP's own code has the whole sequence, and its callers have shards."""
+    style = PrepareModuleInputOutput(
+        input_layouts=Shard(1),
+        desired_input_layouts=Replicate(),
+        use_local_input=True,
+        output_layouts=Replicate(),
+        desired_output_layouts=Shard(1),
+    )
+    net, x = parallel(Mlp(HIDDEN), style), torch.randn(2, 4, WIDTH)
+    own = x.chunk(2, dim=1)[dist.get_rank()]
+    total = am.WithAuxLosses(net, {"l2": am.Term("up", losses.L2())})(own)[1].total
+    assert_close(total, net.up(x).square().mean())
+    for site in ("", ":input"):
+        with refused():
+            am.WithAuxLosses(
+                net, {"l2": am.Term(site, losses.L2(), head=nn.Linear(WIDTH, 1), detach=True)}
+            )(own)
+        with pytest.warns(UserWarning, match="rank's shard"), am.capture(net, site):
+            net(own)
+
+
+def ranks_with_their_own_data_are_left_alone():
+    """Expert parallelism hooks its modules as tensor parallelism does."""
+    from torch.distributed.tensor import distribute_module
+
+    net = Model()
+    distribute_module(net.blocks[0].mlp.act, mesh(), input_fn=lambda module, args, mesh: args)
+    model = am.WithAuxLosses(net, {"l2": am.Term(UP, losses.L2())})
+    both_ranks = am.gather(train(model, seed=dist.get_rank()).total.detach()[None])
+    assert both_ranks[0] != both_ranks[1]
+
+
+def transformers_own_plan():
+    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers.distributed import DistributedConfig
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 10}
+    config = LlamaConfig(**sizes, num_hidden_layers=2, num_key_value_heads=2)
+    reference, folder = LlamaForCausalLM(config), Path(sys.argv[1]) / "llama"
+    reference.save_pretrained(folder)
+    dist.barrier()
+    net = LlamaForCausalLM.from_pretrained(folder, distributed_config=DistributedConfig(tp_size=2))
+    layer, (ids, given) = "model.layers.0", batch()
+    head = ["model.norm", "lm_head"]
+    models = []
+    for each, gather in ((reference, nn.Identity()), (net.train(), gathering(-1))):
+        terms = {
+            "exit": am.Term(layer, losses.DeepSupervision(shift=1), head=head, inputs=["labels"]),
+            "mlp": am.Term(f"{layer}.mlp.down_proj:input", losses.L1(), head=gather, weight=100),
+        }
+        models.append(am.WithAuxLosses(each, terms))
+        out, aux = models[-1](ids, labels=given["labels"])
+        aux.combine(out.loss).backward()
+    assert_same_gradients(models[1], models[0], rtol=1e-4, atol=1e-5)
+    shards = ["mlp.up_proj", "mlp.act_fn", "self_attn.o_proj:input", "self_attn@attention/weights"]
+    for site in [f"{layer}.{each}" for each in shards]:
+        for context in (contextlib.nullcontext(), torch.no_grad()):
+            with context, refused():
+                am.WithAuxLosses(net, {"l2": am.Term(site, losses.L2())})(ids)
+        with pytest.warns(UserWarning, match="rank's shard"), am.capture(net, site):
+            net(ids)
+    config.num_key_value_heads = 1  # Both ranks then have the one head, and sum its gradient.
+    LlamaForCausalLM(config).save_pretrained(folder / "one")
+    dist.barrier()
+    plan = {f"model.layers.*.self_attn.{each}_proj": "unit_colwise" for each in "kv"}
+    options = {"distributed_config": DistributedConfig(tp_size=2, tp_plan=plan)}
+    shared = LlamaForCausalLM.from_pretrained(folder / "one", **options)
+    with pytest.raises(am.AccessError, match="count once for each rank"):
+        am.WithAuxLosses(shared, {"l2": am.Term(f"{layer}.self_attn.k_proj", losses.L2())})(ids)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*rank's shard")
+        with am.capture(net, layer, f"{layer}.mlp", f"{layer}.input_layernorm", "lm_head"):
+            net(ids)
+
+
+def cases():
+    found = {}
+    for name, (plan, shards) in PLANS.items():
+        found[f"terms: {name}"] = functools.partial(every_site, plan, shards)
+        found[f"captures: {name}"] = functools.partial(scopes_at_every_site, plan, shards)
+    for name in ("features, DTensors", "sequence, DTensors"):
+        plan = PLANS[name][0]
+        found[f"heads: {name}"] = functools.partial(heads_and_losses, plan)
+        found[f"counts: {name}"] = functools.partial(counts_and_measured_gradients, plan)
+    for reentrant in (False, True):
+        case = functools.partial(heads_and_losses, sequence(False), reentrant=reentrant)
+        found[f"checkpoint, reentrant={reentrant}"] = case
+    return found | {
+        case.__name__: case
+        for case in (
+            a_term_written_by_hand,
+            uneven_shards,
+            lazy_heads,
+            a_gathering_head_is_the_fix,
+            a_loss_that_gathers_by_itself_keeps_working,
+            other_ways_to_differ_are_refused,
+            evaluation_is_refused_too,
+            shards_that_begin_alike_are_refused_later,
+            a_summed_gradient_is_refused,
+            teachers,
+            a_moving_average,
+            a_main_loss_that_is_a_dtensor,
+            attached,
+            compiled,
+            compiled_blocks,
+            reduce_and_edits,
+            monitor_dump_and_edit,
+            inputs_and_outputs_that_are_prepared,
+            ranks_with_their_own_data_are_left_alone,
+            transformers_own_plan,
+        )
+    }
+
+
+if __name__ == "__main__":
+    rank_cases.main(cases, ranks=2)
