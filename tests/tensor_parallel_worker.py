@@ -64,18 +64,21 @@ def masked_square(h, mask):
 
 
 def every_site(plan, shards):
-    for site in INSIDE + AROUND:
-        unmasked = {"own": am.Term(site, losses.L2())}
-        for loss in (losses.L2(), masked_square):
-            terms = {"own": am.Term(site, loss, inputs=["mask"])}
-            reference, model = both(plan, lambda _: terms)  # noqa: B023
-            if site not in shards:
-                assert_alike(reference, model)
-                continue
-            for each in (model, both(plan, lambda _: unmasked)[1]):  # noqa: B023
-                with refused() as caught:
-                    train(each)
-                assert repr(site) in str(caught.value)
+    def terms_at(site):
+        return [
+            am.Term(site, losses.L2()),
+            am.Term(site, losses.L2(), inputs=["mask"]),
+            am.Term(site, masked_square, inputs=["mask"]),
+        ]
+
+    right = [term for site in INSIDE + AROUND if site not in shards for term in terms_at(site)]
+    reference, model = both(plan, lambda _: {f"t{i}": term for i, term in enumerate(right)})
+    assert_alike(reference, model)
+    for site in shards:
+        for term in terms_at(site):
+            with refused() as caught:
+                train(am.WithAuxLosses(model.net, {"own": term}))
+            assert repr(site) in str(caught.value)
 
 
 def scopes_at_every_site(plan, shards):
@@ -123,12 +126,12 @@ def labelled(logits, labels):
 def many_terms(is_parallel):
     """For a model whose sites are all DTensors, or whole."""
     deep = functools.partial(am.Term, loss=losses.DeepSupervision(shift=1), inputs=["labels"])
-    split = nn.Linear(WIDTH, CLASSES)
+    split = nn.Linear(HIDDEN, CLASSES)
     if is_parallel:
         parallel(split, ColwiseParallel(use_local_output=False))
     return {
         "plain head": deep("blocks.*", head=nn.Linear(WIDTH, CLASSES), per_site=True),
-        "parallel head": deep(DOWN, head=split),
+        "parallel head": deep(UP, head=split),
         "model's head": deep("blocks.0", head=["norm", "head"], recompute=True),
         "chain": deep("blocks.0", head=[nn.Linear(WIDTH, WIDTH), "norm", "head"]),
         "own head": am.Term("blocks.0", masked_square, head=Pooling(), inputs=["mask"]),
@@ -521,6 +524,8 @@ def transformers_own_plan():
 def cases():
     found = {}
     for name, (plan, shards) in PLANS.items():
+        if OLD_TORCH and name.startswith("partial sums"):
+            continue  # There, torch's own gradient through a local partial sum is too small.
         found[f"terms: {name}"] = functools.partial(every_site, plan, shards)
         found[f"captures: {name}"] = functools.partial(scopes_at_every_site, plan, shards)
     for name in ("features, DTensors", "sequence, DTensors"):

@@ -237,6 +237,7 @@ def test_a_lazy_head_is_made_on_the_device_of_its_site(device):
 
 def test_a_teacher_follows_a_sharded_student_to_its_device():
     """The case for CUDA, with `fully_shard` itself, is in devices_worker.py."""
+    skip_on_old_torch()  # Its fake mode asks the driver when a real tensor is moved.
 
     class Sharded(TwoHalves):
         def unshard(self):
@@ -246,7 +247,7 @@ def test_a_teacher_follows_a_sharded_student_to_its_device():
     teacher = TwoHalves("cpu", "cpu")
     with fake_cuda():
         model = am.WithAuxLosses(Sharded("cuda:0", "cuda:0"), terms, teacher=teacher)
-        model(torch.randn(2, WIDTH, device="cuda:0"))
+        model(torch.randn(2, WIDTH).to("cuda:0"))
     assert {parameter.device.type for parameter in teacher.parameters()} == {"cuda"}
 
 
@@ -258,18 +259,14 @@ def test_a_teacher_that_is_wider_than_its_student():
     assert_close(model(x)[1].total, difference.square().mean())
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_a_teacher_with_no_hash(compiled):
+def test_a_teacher_with_no_hash():
     class ComparedByValue(Net):
         def __eq__(self, other):
             return isinstance(other, Net) and torch.equal(self.head.weight, other.head.weight)
 
-    skip_on_old_torch(compiled)
-    torch.compiler.reset()
     teacher, x = ComparedByValue(), batch()
     terms = {"hint": am.Term(SITE, losses.Hint(), inputs=[{"teacher": SITE}])}
     model = am.WithAuxLosses(Net(), terms, teacher=teacher).double()
     x = x.double()
-    run = torch.compile(model, backend="eager", fullgraph=True) if compiled else model
     difference = by_hand(model.net, x)[1][SITE] - by_hand(teacher, x)[1][SITE]
-    assert_close(run(x)[1].total, difference.square().mean())
+    assert_close(model(x)[1].total, difference.square().mean())

@@ -44,8 +44,9 @@ _SHARD = (
     "give all ranks of the group one batch and one seed."
 )
 _GATHERED = (
-    "{} is a local shard, and am.gather adds up the ranks' gradients, which is right only for ranks "
-    f"with different data. Under tensor parallelism the term would count once for each. {_FIXES}"
+    "{} is a local shard, and am.gather adds up the ranks' gradients, which is right only for "
+    "ranks with different data. Under tensor parallelism the term would count once for each rank. "
+    f"{_FIXES}"
 )
 _SUMMED = (
     "{} is whole on each rank of a tensor-parallel group, but the model sums its gradient over "

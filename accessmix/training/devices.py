@@ -17,17 +17,22 @@ T = TypeVar("T")
 def moved(value: T, device: torch.device | None, only_from_accelerators: bool = False) -> T:
     """`value` with its tensors on `device`. A scalar on the CPU goes with any device as it is."""
     result: Any = value
-    for leaf in nested.leaves(value) if device is not None else []:
-        tensor = leaf.tensor
-        may_stay = tensor.is_cpu and (only_from_accelerators or tensor.dim() == 0)
-        if tensor.device != device and not (may_stay or is_dtensor(tensor)):
-            result = nested.replace(result, leaf.address, tensor.to(device))
+    if isinstance(value, Tensor):
+        if device is None or value.device == device or is_dtensor(value):
+            return result  # type: ignore[no-any-return]
+        may_stay = value.is_cpu and (only_from_accelerators or value.dim() == 0)
+        result = value if may_stay else value.to(device)
+    elif value is not None:
+        for leaf in nested.leaves(value):
+            tensor = moved(leaf.tensor, device, only_from_accelerators)
+            if tensor is not leaf.tensor:
+                result = nested.replace(result, leaf.address, tensor)
     return result  # type: ignore[no-any-return]
 
 
 def device_of(value: object) -> torch.device | None:
     """That of the first tensor in `value`."""
-    tensors = nested.tensors(value)
+    tensors = [value] if isinstance(value, Tensor) else nested.tensors(value)
     return tensors[0].device if tensors else None
 
 

@@ -16,20 +16,19 @@ from accessmix import losses
 from accessmix.core.compat import private_parallel, torch_private
 from accessmix.core.compat.function_mode import changing_state
 from accessmix.core.compat.tensors import is_dtensor, replicated, whole
-from accessmix.core.sites import nested
+from accessmix.core.sites import function_names, nested
 
 READY_LOSSES = tuple(getattr(losses, name) for name in losses.__all__)
 
 # These only read the dtype of their second argument.
 _CONVERSIONS = ("to", "type_as")
-_OPERATORS_IN_PLACE = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
-# On sharded rows, a DTensor's mean is that of the ranks' means, even if they ignore more targets.
 _MEANS_OF_SOME_ROWS = ("cross_entropy", "nll_loss")
 
 
 def call(function: object, args: tuple[object, ...], run: Callable[..., object]) -> object:
     """`run(*args)` calls the head or the loss `function`. Given a DTensor, it returns one."""
-    sharded = [tensor for tensor in nested.tensors(args) if is_dtensor(tensor)]
+    is_flat = all([isinstance(each, Tensor) for each in args])  # That spares a slower search.
+    sharded: list[Any] = [t for t in (args if is_flat else nested.tensors(args)) if is_dtensor(t)]
     if not sharded:
         return run(*args)
     if needs_plain_tensors(function):
@@ -62,7 +61,8 @@ def _is_lazy(module: nn.Module) -> bool:
 
 def _mapped(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     for leaf in nested.leaves(value):
-        value = nested.replace(value, leaf.address, function(leaf.tensor))
+        if (tensor := function(leaf.tensor)) is not leaf.tensor:
+            value = nested.replace(value, leaf.address, tensor)
     return value
 
 
@@ -76,19 +76,22 @@ class _PlainIsReplicated(TorchFunctionMode):
         kwargs = kwargs or {}
         tensors = nested.tensors((args, kwargs))
         sharded = [tensor for tensor in tensors if is_dtensor(tensor)]
-        name = getattr(func, "__name__", "")
-        if sharded and name in _MEANS_OF_SOME_ROWS and _has_sharded_rows(sharded):
+        name, is_in_place = function_names.describe(getattr(func, "__name__", ""))
+        if not (sharded and name):
+            return func(*args, **kwargs)
+        if _is_mean_of_unequal_parts(name, sharded[0]):
             args, kwargs = _mapped(lambda t: replicated(whole(t), sharded[0]), (args, kwargs))
-        elif 0 < len(sharded) < len(tensors) and name not in _CONVERSIONS:
-            # A change of a plain tensor's replica would not reach that tensor's graph.
-            is_in_place = name in _OPERATORS_IN_PLACE or (name[-1:] == "_" and name[-2:] != "__")
-            if not is_in_place or is_dtensor(tensors[0]):
-                args, kwargs = _mapped(lambda t: replicated(t, sharded[0]), (args, kwargs))
+        # A change of a plain tensor's replica would not reach that tensor's graph.
+        elif name not in _CONVERSIONS and (not is_in_place or is_dtensor(tensors[0])):
+            args, kwargs = _mapped(lambda t: replicated(t, sharded[0]), (args, kwargs))
         return func(*args, **kwargs)
 
 
-def _has_sharded_rows(tensors: list[Any]) -> bool:
-    """Sharded classes are left as they are, for `loss_parallel`."""
-    classes = (1, -1) if tensors[0].dim() == 2 else (1,)
-    dims = [getattr(placement, "dim", None) for placement in tensors[0].placements]
-    return any([dim is not None and dim not in classes for dim in dims])
+def _is_mean_of_unequal_parts(name: str, tensor: Any) -> bool:
+    """A DTensor's mean may be the mean of the ranks' means, whatever each of them has counted."""
+    placements = enumerate(tensor.placements)
+    shards = [(each.dim, index) for index, each in placements if hasattr(each, "dim")]
+    if name in _MEANS_OF_SOME_ROWS:  # Sharded classes are left as they are, for `loss_parallel`.
+        return any([dim % tensor.dim() != min(1, tensor.dim() - 1) for dim, _ in shards])
+    is_mean = name == "mean" or name.endswith("_loss")
+    return is_mean and any([tensor.shape[dim] % tensor.device_mesh.size(i) for dim, i in shards])

@@ -51,7 +51,8 @@ class PassLosses(NamedTuple):
     ) -> Weighted:
         """`counter` is None if the term isn't counted. `count` is what it found in the batch."""
         name, evaluations = bound.name, paired.evaluations
-        step, count = devices.moved((self.step, count), self._device())
+        device = self._device()
+        step, count = devices.moved(self.step, device), devices.moved(count, device)
         weights = as_written = weighing.weights_of(bound, paired, step)
         if self.gradients is not None and name in self.gradients.shares:
             share = self.gradients.shares[name]
@@ -61,6 +62,7 @@ class PassLosses(NamedTuple):
         counted = self.counted if counter and self.counted and self.counted.counts(name) else None
         gates = [weights.gates(each.position, count) for each in evaluations]
         values = self._values(bound, paired, weights, gates, is_weighted=counted is not None)
+        numbers = [devices.moved(value.tensor, device) for value in values]
 
         def reduced(value_of: Callable[[int], Number]) -> Number:
             return weighing.reduced(bound.term.reduction, evaluations, value_of)
@@ -68,12 +70,12 @@ class PassLosses(NamedTuple):
         def of_site(index: int) -> float:
             return weights.of_site(evaluations[index].position)
 
-        part = reduced(lambda i: values[i].tensor.detach())
-        by_site = reduced(lambda i: weighing.counted(values[i].tensor, gates[i], of_site(i)))
+        part = reduced(lambda i: numbers[i].detach())
+        by_site = reduced(lambda i: weighing.counted(numbers[i], gates[i], of_site(i)))
         actual = None
         if counter is not None and values:
             actual = counter.actual([each.value for each in evaluations[0].inputs], values[0].shape)
-            actual = devices.moved(actual, self._device())
+            actual = devices.moved(actual, device)
         if counted is not None:
             size = counted.factor(name, count, actual, self.given)
             in_total = weights.common * size * by_site
@@ -107,9 +109,7 @@ class PassLosses(NamedTuple):
             subjects = [subject for value in values for subject in value.subjects]
             samples = [sample for value in values for sample in value.samples]
             agreement.check(bound.number, teachers.number, subjects, samples)
-        return [
-            value._replace(tensor=devices.moved(value.tensor, self._device())) for value in values
-        ]
+        return values
 
     def _device(self) -> torch.device | None:
         """Where all terms are added up: on the device of the first site to have fired."""

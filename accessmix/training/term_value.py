@@ -158,9 +158,9 @@ def _subjects(
 
 
 def _gated(value: object, gate: Gate) -> object:
-    return gates.gated(
-        value, None if gate is None else devices.moved(gate, devices.device_of(value))
-    )
+    if gate is None:
+        return value
+    return gates.gated(value, devices.moved(gate, devices.device_of(value)))
 
 
 def _call(
@@ -179,8 +179,11 @@ def _beside(first: object, value: object, argument: Argument, loss: object) -> o
 
     The user's own loss may want what it is given on the CPU, as lengths often have to be.
     """
+    device = devices.device_of(first)
+    if isinstance(value, Tensor) and value.device == device:
+        return value
     may_stay = argument.is_given and not dtensors.needs_plain_tensors(loss)
-    return devices.moved(value, devices.device_of(first), only_from_accelerators=may_stay)
+    return devices.moved(value, device, only_from_accelerators=may_stay)
 
 
 def _recomputed(compute: Callable[[object], Computed], first: object) -> Computed:
@@ -199,7 +202,7 @@ def _recomputed(compute: Callable[[object], Computed], first: object) -> Compute
 def _with_plain_gradient(number: Tensor) -> Tensor:
     """If the user adds the total to a main loss that is a DTensor, its gradient is one too."""
     if not is_dynamo_compiling() and number.requires_grad and tensor_parallel.may_be_in_use():
-        number.register_hook(whole)  # type: ignore[no-untyped-call]
+        number.register_hook(whole)
     return number
 
 
