@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from accessmix.core.compat import torch_private, traced_routes
+from accessmix.core.compat import by_number, torch_private, traced_routes
 from accessmix.core.gradients.tap import GradientTap
 from accessmix.core.keep import KeepOptions, KeepValue, Reduce
 from accessmix.core.log import Stop
@@ -28,10 +27,6 @@ Kwargs = dict[str, object]
 
 SiteTensors = dict[str, list[Tensor]]
 """For each site that one selector yielded, one tensor for each call. A gap has none."""
-
-# Traced code can pass only constants to a function that runs while it is traced. So it passes a
-# collector's number, by which that function finds the collector here.
-_collectors: weakref.WeakValueDictionary[int, Collector] = weakref.WeakValueDictionary()
 
 
 class Collected(NamedTuple):
@@ -141,8 +136,7 @@ class Collector:
 
     def __setstate__(self, state: dict[str, object]) -> None:
         self.__dict__.update(state)
-        self.number = id(self)
-        _collectors[self.number] = self
+        self.number = by_number.number_of(self)
 
     @property
     def model(self) -> nn.Module:
@@ -284,13 +278,13 @@ def _call(model: nn.Module, args: Args, kwargs: Kwargs) -> object:
 
 @torch_private.run_while_tracing
 def _plan(number: int, chosen: tuple[int, ...]) -> traced_routes.Plan:
-    collector = _collectors[number]
+    collector = by_number.find(Collector, number)
     return traced_routes.make_plan(collector.model, collector.selectors_at(chosen))
 
 
 @torch_private.run_while_tracing
 def _nothing_in_trace(number: int, position: int) -> str:
-    collector = _collectors[number]
+    collector = by_number.find(Collector, number)
     tree = Tree(collector.model)
     _, (match,) = make_routes(tree, Tap(), [collector.selectors[position]])
     return str(yielded_nothing(tree, match, " Or no tensor had that name or key."))

@@ -29,7 +29,7 @@ from accessmix.dump_files.saving import save_records
 from accessmix.dump_files.shard import SiteTensor
 from accessmix.errors import AccessError, MissingSiteError, listed, nearest
 from accessmix.fields import MARK, Field, put_together
-from accessmix.joining import cat_calls
+from accessmix.joining import cat_calls, on_one_device
 
 BATCH = ":batch."
 """What a dump's name for a kept key of the batch starts with. No selector can yield it."""
@@ -209,7 +209,7 @@ class Recording(Mapping[str, Tensor]):
                     f"Can't stack {names[0]!r}, of shape {list(tensors[0].shape)}, with {other}, "
                     f"of shape {list(tensor.shape)}. {advice}, or reduce them to one shape."
                 )
-        return torch.stack(tensors)
+        return torch.stack(on_one_device(tensors))
 
     def _select(self, sites: Sites) -> list[str]:
         """The resolved sites that selectors lead to, each once."""

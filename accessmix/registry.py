@@ -19,6 +19,7 @@ from accessmix.core.compat.execution_mode import (
     traced_from_outside,
 )
 from accessmix.core.compat.operators import is_exporting, raise_when_run
+from accessmix.core.compat.traced_checks import check_when_run
 from accessmix.core.dispatch import not_a_tensor
 from accessmix.core.keep import KeepOptions, keep
 from accessmix.core.records import KeptTensor
@@ -109,6 +110,8 @@ def store(layer: object, name: str, tensor: Tensor) -> None:
 
 def _write(layer: object, name: str, tensor: Tensor, options: KeepOptions) -> None:
     record = _Registration(layer, name)
+    if not options.detach:
+        check_when_run(ORDINARY)
     keep(record, tensor, options)
     here.state.log.write(record)
 

@@ -17,6 +17,7 @@ from accessmix.core.compat.execution_mode import (
 )
 from accessmix.core.compat.function_mode import run_with
 from accessmix.core.compat.operators import is_exporting, raise_when_run
+from accessmix.core.compat.traced_checks import check_when_run
 from accessmix.core.firing import Firing
 from accessmix.core.gradients.tap import GradientTap
 from accessmix.core.input_firing import InputFiring
@@ -137,6 +138,8 @@ def _is_on(state: ThreadState, mode: ExecutionMode | None, route: Route, name: s
         # A tap that can't be paused belongs to a module, which may be what is being exported.
         if tap.pausable and is_exporting():
             raise _Exported(traced_from_outside(route.site(name), "torch.export").args[0])
+        if tap.keeps_graph or tap.must_recompute:
+            check_when_run(getattr(tap, "mode", None))
         return True
     return mode == tap.mode or may_act(
         route.site(name), tap.mode, state, tap.keeps_graph, tap.must_recompute

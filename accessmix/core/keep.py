@@ -36,7 +36,7 @@ def keep(record: KeptTensor, tensor: Tensor, options: KeepOptions) -> None:
         kept = tensor
         record.keeps_graph = True
     if options.convert_to_cpu and not kept.is_cpu:
-        kept, record.arrival = copy_to_cpu(kept)
+        kept, record.arrival = copy_to_cpu(kept, keeps_graph=not options.detach)
     elif is_dynamo_compiling():
         kept = lasting_copy(kept)
     elif options.copy or (version := torch_private.version(tensor)) is None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from torch import Tensor, cuda
+from torch import Tensor
 
 from accessmix.core.compat import torch_private
+from accessmix.core.compat.cpu_copy import Arrival
 from accessmix.errors import AccessError
 
 
@@ -32,8 +33,8 @@ class KeptTensor(Record):
     keeps_graph = False
     version: int | None = None
     """The tensor's version at the site, if it is the model's own tensor and not a copy."""
-    arrival: cuda.Event | None = None
-    """Set while a copy to the CPU is under way."""
+    arrival: Arrival | None = None
+    """Set for a copy to the CPU. `tensor` then has its shape and dtype, and `read` its values."""
     position = 0
     """Its log's position when it was delivered."""
 
@@ -44,8 +45,7 @@ class KeptTensor(Record):
 
     def read(self, site: str) -> Tensor:
         if self.arrival is not None:
-            self.arrival.synchronize()
-            self.arrival = None
+            return self.arrival.wait(self.tensor)
         if self.version is not None and self.version != torch_private.version(self.tensor):
             raise AccessError(
                 f"The tensor at {site!r} was changed in place after it was recorded with "

@@ -13,6 +13,7 @@ from typing_extensions import Self
 from accessmix.core import call_hook
 from accessmix.core.compat import checkpoint, patches, torch_private
 from accessmix.core.compat.torch_private import eager_only
+from accessmix.core.local_shards import warn_of_local_shards
 from accessmix.core.log import Log
 from accessmix.core.matching import Match, yielded_nothing
 from accessmix.core.route_set import RouteSet
@@ -110,6 +111,7 @@ class Scope:
             if not match.has_fired():
                 raise yielded_nothing(routes.tree, match, self._advice)
         warn_of_missed_calls(routes)
+        warn_of_local_shards(self._model, (route for match in required for route in match.routes))
 
     def _on_new_child(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
         opening = self._opening

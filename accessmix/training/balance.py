@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from accessmix.core.compat.operators import lasting_copy
 from accessmix.losses import LoadBalance
 
 
@@ -33,7 +34,8 @@ class Assignments:
                 return routing.balance(routing.assignments)
             assignments, share = loss.on_all_ranks(routing.assignments)
             assignments = assignments + self._so_far.get(key, torch.zeros_like(assignments))
-            self._so_far[key] = assignments
+            # A CUDA graph's next run would overwrite one of its outputs.
+            self._so_far[key] = lasting_copy(assignments)
             return routing.balance(assignments) * (1.0 if is_weighted else share)
 
         return balance

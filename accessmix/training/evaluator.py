@@ -18,10 +18,11 @@ from torch.compiler import is_dynamo_compiling
 from accessmix import registry
 from accessmix.collector import Args, Kwargs, WatchedGradients
 from accessmix.core.compat import torch_private
+from accessmix.core.compat.tensors import is_dtensor, replicated
 from accessmix.core.scope import paused
 from accessmix.core.sites.tree import Tree
 from accessmix.errors import AccessError, check_flag, check_number, errors_start_with, listed, warn
-from accessmix.training import adapters, balance, conversion, counting, heads, weighing
+from accessmix.training import adapters, balance, conversion, counting, devices, heads, weighing
 from accessmix.training.bound_term import BoundTerm, BoundTerms, Surroundings
 from accessmix.training.counting import MAIN, Counter, Number
 from accessmix.training.pairing import Paired
@@ -50,7 +51,13 @@ class AuxLosses(NamedTuple):
 
     def combine(self, main_loss: Tensor) -> Tensor:
         """The loss to train on: `main_weight * main_loss + total`."""
-        return self.main_weight * main_loss + self.total
+        weight, total = self.main_weight, self.total
+        if isinstance(main_loss, Tensor):  # The model may end on another device than its terms.
+            weight, total = devices.moved((weight, total), main_loss.device)
+        if is_dtensor(main_loss):
+            # Otherwise a DTensor would come back as the gradient of the plain total.
+            total = replicated(total, like=main_loss)
+        return weight * main_loss + total
 
 
 class Evaluated(NamedTuple):
@@ -228,7 +235,7 @@ class Evaluator:
                 main_weight = main_weight - weighted.from_main
         for name in self.all_names():
             if name in self.ended or (name in paired and self.term(name).term.optional):
-                total = total + weighing.touching_heads(self.term(name))
+                total = total + devices.moved(weighing.touching_heads(self.term(name)), device)
         self._check_main_weight(paired)
         if counted is not None and MAIN in counts:
             main_weight = main_weight * counted.factor(MAIN, counts[MAIN], None, given)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from accessmix.collector import Args, Collector, Kwargs, SiteTensors
-from accessmix.core.compat import by_number, torch_private
+from accessmix.core.compat import by_number, torch_private, zero
 from accessmix.core.sites.selectors import Selector, parse_required
 from accessmix.core.sites.tree import Tree
 from accessmix.errors import AccessError, add_note, errors_start_with, nearest
@@ -79,7 +79,7 @@ class _BoundTeacher:
     @torch_private.no_graph_of_its_own
     def run(self, arguments: Arguments, chosen: Positions, stop: bool) -> dict[int, SiteTensors]:
         def call() -> dict[int, SiteTensors]:
-            with torch.no_grad():
+            with torch.no_grad(), zero.runnable(self.model):
                 return self.collector(arguments.args, arguments.kwargs, chosen, stop).by_selector
 
         if self.options.adapters:
@@ -242,6 +242,9 @@ class Teachers:
 
 
 def _call_frozen(module: nn.Module, value: object) -> object:
+    if not is_dynamo_compiling() and zero.has_partitioned_parameters(module):
+        with zero.replacing_parameters(module, zero.whole):
+            return _in_eval_mode(module, lambda: module(heads.fitted_to(module, value)))
     frozen: dict[str, Tensor] = {name: p.detach() for name, p in module.named_parameters()}
 
     def call(value: object) -> object:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from accessmix.core.compat import data_parallel
+from accessmix.core.compat import data_parallel, zero
 from accessmix.errors import AccessError
 from accessmix.training import devices
 from accessmix.training.bound_term import BoundTerm
@@ -95,5 +95,6 @@ def touching_heads(bound: BoundTerm) -> Number:
     if not (torch.is_grad_enabled() and data_parallel.is_distributed()):
         return 0.0
     trained = [p for p in bound.parameters() if p.requires_grad and type(p) is torch.nn.Parameter]
-    zeros = [parameter.flatten()[:0].sum() for parameter in trained]
+    # ZeRO-3 takes a gradient only while it has gathered the parameter, and its ranks idle together.
+    zeros = [p.flatten()[:0].sum() for p in trained if not zero.is_partitioned(p)]
     return sum(devices.moved(zeros, devices.device_of(zeros)), 0.0)

@@ -216,6 +216,8 @@ class WithAuxLosses(torch_private.FollowsConversions, Controls):
             output, total = data_parallel.join((output, total))
         elif not is_dynamo_compiling():
             synchronised.check_after_pass(self.net, self.terms)
+            if synchronised.is_under_zero(self.net):  # It may scale the gradient at both of them.
+                output, total = data_parallel.join((output, total))
         return output, AuxLosses(total, parts, main_weight)
 
     @torch_private.no_graph_from_here

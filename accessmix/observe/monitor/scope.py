@@ -13,6 +13,7 @@ from accessmix.core.call_schedule import CallSchedule
 from accessmix.core.compat import torch_private
 from accessmix.core.compat.module_classes import is_helper
 from accessmix.core.gradients.tap import GradientRecord
+from accessmix.core.local_shards import warn_of_local_shards
 from accessmix.core.matching import Match
 from accessmix.core.route_set import MODEL, RouteSet
 from accessmix.core.scope import Scope
@@ -113,6 +114,12 @@ class Monitor(Scope):
         if context.locator is not None:
             context.locator.__enter__()  # type: ignore[no-untyped-call]
         return matches if self._selectors else []
+
+    def _check(self, routes: RouteSet, required: list[Match]) -> None:
+        super()._check(routes, required)
+        if not self._selectors:
+            measured = [route for route in routes.routes() if isinstance(route.tap, MeasureValue)]
+            warn_of_local_shards(self._model, measured)
 
     def _finish(self) -> None:
         self._context.loss_scale.close()

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from accessmix.core.call_schedule import CallSchedule
-from accessmix.core.compat.operators import drain_when_run
+from accessmix.core.compat.operators import drain_when_run, lasting_copy
 from accessmix.core.compat.tensors import is_differentiable
 from accessmix.core.gradients.tap import GradientTap
 from accessmix.core.module_call import ModuleCall
@@ -98,6 +98,8 @@ class StatisticsRecord(SiteRecord):
 class MeasureValue(_Measure, Observer[StatisticsRecord]):
     def observe(self, route: Route, key: str, tensor: Tensor) -> None:
         statistics = self.meter.measure(tensor, route, key)
+        if is_dynamo_compiling():  # A CUDA graph's next run would overwrite one of its outputs.
+            statistics = lasting_copy(statistics)
         record = StatisticsRecord(route, key, tensor.numel(), statistics)
         record.is_integer = not (is_differentiable(tensor) or tensor.is_quantized)
         if not is_dynamo_compiling() and self.context.locator is not None:
