@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence, ValuesView
+import contextlib
+import weakref
+from collections.abc import Iterator, Mapping, Sequence, ValuesView
 from types import TracebackType
 
 from torch import Tensor, nn
@@ -34,7 +36,7 @@ from accessmix.counting import (
 from accessmix.errors import AccessError, check_flag
 from accessmix.fields import Field
 from accessmix.generating import CountPerGenerate
-from accessmix.recording import ModelRecording, describe
+from accessmix.recording import ModelRecording, cut_back, describe
 from accessmix.reducing import FieldRecord, KeepReduced, Layouts, Reduce, Reducer
 
 __all__ = ["Capture", "Gradients", "capture"]
@@ -111,6 +113,7 @@ class Capture(Scope, ModelRecording):
     def _add_taps(self, routes: RouteSet) -> list[Match]:
         if self._stops and not self._in_with:
             raise AccessError("stop=True needs a `with` statement, as it ends that block.")
+        routes.forgetting = weakref.WeakMethod(self._forgetting)
         schedule = None if self._calls is None else self._calls.schedule()
         groups = [self._selectors] if schedule is None else counted_apart(routes, self._selectors)
         if self._reducer is None:
@@ -137,6 +140,19 @@ class Capture(Scope, ModelRecording):
                 routes.add(watch, group)
             routes.add(CallEnds().deliver_to(self._on_pass_end), MODEL)
         return matches
+
+    @contextlib.contextmanager
+    def _forgetting(self) -> Iterator[None]:
+        """A pipeline's loss function may read the capture while shapes are being inferred."""
+        gradients = {} if self._gradients is None else self._gradients._records
+        before = {site: len(calls) for site, calls in self._records.items()}
+        gradients_before = {site: len(calls) for site, calls in gradients.items()}
+        try:
+            yield
+        finally:
+            cut_back(self._records, before)
+            if self._gradients is not None:
+                self._gradients._cut_back(gradients_before)
 
     def _on_value(self, record: TensorRecord) -> None:
         if self._stopper is not None:

@@ -15,7 +15,7 @@ from accessmix.core.taps import Route, SiteRecord
 from accessmix.counting import CountsCalls
 from accessmix.errors import AccessError
 from accessmix.fields import Field
-from accessmix.recording import ModelRecording, describe
+from accessmix.recording import ModelRecording, cut_back, describe
 from accessmix.reducing import FieldRecord, Layouts, Reducer
 
 _NO_GRADIENT_YET = (
@@ -48,6 +48,12 @@ class Gradients(ModelRecording):
         self._refusals: dict[GradientKey, str] = {}
         self._layouts = Layouts()
         self._field_by_name: dict[str, Field] = {}
+
+    def _cut_back(self, lengths: Mapping[str, int]) -> None:
+        """The ids of the dropped calls will be given out again."""
+        for record in cut_back(self._records, lengths):
+            for table in (self._gradients, self._arrivals, self._refusals):
+                table.pop((record.route, record.key, record.call_id), None)
 
     def _sites(self) -> Mapping[str, Sequence[SiteRecord]]:
         if self._log is not None:

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -31,12 +31,26 @@ from accessmix.errors import AccessError, MissingSiteError, listed, nearest
 from accessmix.fields import MARK, Field, put_together
 from accessmix.joining import cat_calls, on_one_device
 
+T = TypeVar("T")
+
 BATCH = ":batch."
 """What a dump's name for a kept key of the batch starts with. No selector can yield it."""
 
 
 def describe(shape: Sequence[int], dtype: torch.dtype) -> str:
     return f"{str(dtype).removeprefix('torch.')}{list(shape)}"
+
+
+def cut_back(calls_by_site: dict[str, list[T]], lengths: Mapping[str, int]) -> list[T]:
+    """Drop, and return, the calls that have come since the lists had these lengths."""
+    dropped = []
+    for site, calls in list(calls_by_site.items()):
+        length = lengths.get(site, 0)
+        dropped += calls[length:]
+        del calls[length:]
+        if not calls:
+            del calls_by_site[site]
+    return dropped
 
 
 class Recording(Mapping[str, Tensor]):

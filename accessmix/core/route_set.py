@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import sys
 import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from torch import nn
 
 from accessmix.core.call_hook import connect_routes, disconnect_routes
-from accessmix.core.compat import checkpoint, patches, torch_private, views
+from accessmix.core.compat import checkpoint, patches, pipelines, torch_private, views
 from accessmix.core.compat.execution_mode import current_mode
 from accessmix.core.compat.module_classes import FIRST_FSDP
 from accessmix.core.compat.patch import Patch
@@ -44,6 +49,10 @@ def _next_order(tap: AnyTap) -> tuple[int, int]:
 
 class RouteSet:
     """The routes of one scope. A checkpoint keeps them, to recompute after the scope has closed."""
+
+    forgetting: weakref.WeakMethod[Callable[[], AbstractContextManager[None]]] | None = None
+    """Set by a scope that may be read during such a pass as `without_a_trace` is for, and that
+    drops the records itself afterwards."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -120,11 +129,36 @@ class RouteSet:
     def save_cursors(self) -> SavedCursors:
         return [(cursor, cursor.get()) for added in self._added for cursor in added.tap.cursors]
 
+    @contextlib.contextmanager
+    def without_a_trace(self) -> Iterator[None]:
+        """The passes in this block are neither counted nor, in the end, recorded."""
+        cursors = self.save_cursors()
+        forgetting = None if self.forgetting is None else self.forgetting()
+        try:
+            with self._delivering_nothing() if forgetting is None else forgetting():
+                yield
+        finally:
+            for cursor, position in cursors:
+                cursor.set(position)
+
+    @contextlib.contextmanager
+    def _delivering_nothing(self) -> Iterator[None]:
+        receivers = {added.tap: added.tap.receiver for added in self._added}
+        try:
+            for tap in receivers:
+                tap.receiver = None
+            yield
+        finally:
+            for tap, receiver in receivers.items():
+                tap.receiver = receiver
+
     def connect(self, state: ThreadState) -> None:
         """Start to see the passes of the thread that calls this, whose state is `state`."""
         with lock:
             state.route_sets += (self,)
             state.asks_for_names |= self.asks_for_names
+            if pipelines.MODULE in sys.modules:
+                self._patches.add(patches.PIPELINES)
             for patch in self._patches:
                 patch.acquire((self, state))
             self._turn_fast_path_off(state)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from accessmix.core.log import END_OF_CHAIN, Log
@@ -64,13 +65,14 @@ SavedCursors = list[tuple[Cursor[Any], object]]
 
 
 class Connectable(Protocol):
-    """What a checkpoint needs of a `RouteSet`, which is defined in a higher layer."""
+    """What checkpoints and pipelines need of a `RouteSet`, which is in a higher layer."""
 
     asks_for_names: bool
 
     def connect(self, state: ThreadState) -> None: ...
     def disconnect(self, state: ThreadState) -> None: ...
     def save_cursors(self) -> SavedCursors: ...
+    def without_a_trace(self) -> AbstractContextManager[None]: ...
 
 
 class Watching(Protocol):
@@ -98,6 +100,8 @@ class ThreadState:
         """Set while a module that has function sites runs its own code."""
         self.paused = False
         self.in_reentrant_checkpoint = False
+        self.infers_shapes = False
+        """Whether a pipeline is calling its stages on made-up tensors."""
         with lock:
             # The log of a thread that has ended stays until it is drained.
             _logs[:] = [(t, log) for t, log in _logs if t() or log.pending is not END_OF_CHAIN]

@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 
 from accessmix.errors import AccessError, nearest
+from accessmix.training import ranks
 from accessmix.training.evaluator import Evaluator
-from accessmix.training.shares import GradientStats
+from accessmix.training.shares import Gradients, GradientStats
 from accessmix.training.term import Given
 
 
@@ -22,6 +23,9 @@ class Controls:
         Each is a dict of what the terms will be given. The mean of the micro-batches' losses is
         then the loss of all of them as one batch.
         """
+        self._begin_step(batches, group)
+
+    def _begin_step(self, batches: Iterable[Given], group: ranks.Group) -> None:
         listed = [] if isinstance(batches, Mapping) else list(batches)
         if not listed or not all(isinstance(batch, Mapping) for batch in listed):
             raise AccessError(
@@ -32,9 +36,12 @@ class Controls:
 
     def gradient_stats(self) -> dict[str, GradientStats]:
         """For each measured term, its gradient beside the rest, in this rank's last backward."""
+        return self._gradients().stats()
+
+    def _gradients(self) -> Gradients:
         if self._evaluator.gradients is None:
             raise AccessError("No gradients are measured. Pass measure_gradients=True.")
-        return self._evaluator.gradients.stats()
+        return self._evaluator.gradients
 
     def set_weight(self, name: str, weight: float | Sequence[float]) -> None:
         """Set a term's weight. A new number compiles no new graph, and isn't saved."""

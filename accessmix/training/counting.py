@@ -196,7 +196,7 @@ class Step:
         self,
         counters: Mapping[str, Counter],
         batches: Sequence[Given],
-        group: dist.ProcessGroup | None,
+        group: ranks.Group,
         device: torch.device,
     ) -> None:
         self._group, self._device = group, device
@@ -299,7 +299,7 @@ class Counting:
         self,
         counters: Mapping[str, Counter | None],
         batches: Sequence[Given],
-        group: dist.ProcessGroup | None,
+        group: ranks.Group,
         device: torch.device,
     ) -> None:
         known = {name: counter for name, counter in counters.items() if counter is not None}

@@ -11,7 +11,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
@@ -22,7 +21,16 @@ from accessmix.core.compat.tensors import is_dtensor, replicated
 from accessmix.core.scope import paused
 from accessmix.core.sites.tree import Tree
 from accessmix.errors import AccessError, check_flag, check_number, errors_start_with, listed, warn
-from accessmix.training import adapters, balance, conversion, counting, devices, heads, weighing
+from accessmix.training import (
+    adapters,
+    balance,
+    conversion,
+    counting,
+    devices,
+    heads,
+    ranks,
+    weighing,
+)
 from accessmix.training.bound_term import BoundTerm, BoundTerms, Surroundings
 from accessmix.training.counting import MAIN, Counter, Number
 from accessmix.training.pairing import Paired
@@ -64,6 +72,10 @@ class Evaluated(NamedTuple):
     losses: AuxLosses
     sizes: dict[str, Number]
     """How much each part counts in a mean over batches."""
+    from_main: Number | None = None
+    """What the terms have taken from the main loss's weight, if any does."""
+    main_factor: Number | None = None
+    """What that weight was then multiplied by, if the main loss is counted."""
 
 
 def bind(terms: Mapping[str, Term], net: nn.Module, into: BoundTerms, base_path: str = "") -> None:
@@ -111,7 +123,7 @@ class Evaluator:
         self.counting = counting.Counting()
         self.assignments = balance.Assignments()
         self.reminder = Reminder()
-        self.group: dist.ProcessGroup | None = None
+        self.group: ranks.Group = None
         self.ended: list[str] = []
         """The terms that are skipped, as their schedules have ended."""
 
@@ -227,19 +239,24 @@ class Evaluator:
         device = tensors.records[0].tensor.device if tensors.records else device
         total: Number = 0.0
         main_weight, parts, sizes = self.main_weight, {}, {}
+        from_main: Number | None = None
+        main_factor: Number | None = None
         for name, each in paired.items():
             weighted = losses.weigh(self.term(name), each, counters.get(name), counts.get(name))
             parts[name], sizes[name] = _as_tensor(weighted.part, device).detach(), weighted.size
             total = total + weighted.in_total if isinstance(total, Tensor) else weighted.in_total
             if self.term(name).term.takes_from_main:
                 main_weight = main_weight - weighted.from_main
+                from_main = weighted.from_main + (0.0 if from_main is None else from_main)
         for name in self.all_names():
             if name in self.ended or (name in paired and self.term(name).term.optional):
                 total = total + devices.moved(weighing.touching_heads(self.term(name)), device)
         self._check_main_weight(paired)
         if counted is not None and MAIN in counts:
-            main_weight = main_weight * counted.factor(MAIN, counts[MAIN], None, given)
-        return Evaluated(AuxLosses(_as_tensor(total, device), parts, main_weight), sizes)
+            main_factor = counted.factor(MAIN, counts[MAIN], None, given)
+            main_weight = main_weight * main_factor
+        result = AuxLosses(_as_tensor(total, device), parts, main_weight)
+        return Evaluated(result, sizes, from_main, main_factor)
 
     def _check_main_weight(self, paired: Mapping[str, Paired]) -> None:
         """The weights as they are written, at the height of their schedules, must leave some."""
@@ -269,7 +286,7 @@ class Evaluator:
     def _syncs_balance(self) -> bool:
         return any([balance.is_synced(self.term(n).loss_function()) for n in self.all_names()])
 
-    def begin_step(self, batches: Sequence[Given], group: dist.ProcessGroup | None) -> None:
+    def begin_step(self, batches: Sequence[Given], group: ranks.Group) -> None:
         names = [*self.names(training=True), *[MAIN] * (self.main_count is not None)]
         self.group = group
         self.end_counting()

@@ -7,11 +7,12 @@ import copy
 import torch
 from torch import Tensor, nn
 
-from accessmix.core.compat import data_parallel, torch_private, zero
+from accessmix.core.compat import torch_private, zero
 from accessmix.core.compat.module_classes import is_fully_sharded
 from accessmix.core.compat.tensors import elements
 from accessmix.core.sites.tree import ATTACHED_CHILD, Tree
 from accessmix.errors import AccessError, listed
+from accessmix.training import ranks
 
 
 def copy_of(student: nn.Module) -> nn.Module:
@@ -46,6 +47,9 @@ def _whole(tensor: Tensor, like: Tensor) -> Tensor:
 
 
 class MovingAverage:
+    group: ranks.Group = None
+    """The ranks that hold the same teacher."""
+
     def __init__(self, teacher: nn.Module, student: nn.Module, decay: float, is_copy: bool) -> None:
         self.teacher = teacher
         self.decay = decay
@@ -85,8 +89,8 @@ class MovingAverage:
         for _, own, students in [pair for group in self._pairs(student) for pair in group]:
             if self._is_copy:
                 own.copy_(_whole(students, own))
-            if training and data_parallel.is_distributed():
-                torch.distributed.broadcast(own.detach(), src=0)
+            if training:
+                ranks.take_from_first(own.detach(), self.group)
 
     @torch.no_grad()
     def update(self, student: nn.Module) -> None:
@@ -101,8 +105,7 @@ class MovingAverage:
         for _, own, students in buffers:
             own.copy_(_whole(students, own))
             # Each rank has running statistics of its own. DDP keeps those of the first, too.
-            if data_parallel.is_distributed():
-                torch.distributed.broadcast(own, src=0)
+            ranks.take_from_first(own, self.group)
 
     def _average(self, name: str, own: Tensor) -> Tensor:
         if not own.is_floating_point() or own.element_size() >= 4:

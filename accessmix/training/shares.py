@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from accessmix.errors import AccessError, warn
@@ -104,8 +103,14 @@ class Gradients:
         self._last.update({n: self._stats(n, Products(*each.tolist())) for n, each in last.items()})
         return {name: self._last[name] for name in self.measured if name in self._last}
 
+    def stats_of_step(self) -> dict[str, GradientStats]:
+        """Over this rank's micro-batches so far; once the step has ended, over its replicas too."""
+        self.meter.check()
+        so_far = {n: Products(*each.tolist()) for n, each in self.meter.in_step.items()}
+        return {n: self._stats(n, each) for n, each in so_far.items()} or dict(self.of_last_step)
+
     def end_step(
-        self, scheduled: Mapping[str, float], group: dist.ProcessGroup | None, device: torch.device
+        self, scheduled: Mapping[str, float], group: ranks.Group, device: torch.device
     ) -> None:
         in_step, self.meter.in_step = self.meter.in_step, {}
         zeros = torch.zeros(3)

@@ -211,6 +211,10 @@ class Teachers:
     def needs_arguments(self, positions: Positions) -> bool:
         return any([self._options(name).inputs is None for name in self._chosen(positions)])
 
+    def any_takes_arguments(self) -> bool:
+        """Whether one of them is called with the student's arguments."""
+        return any(teacher.options.inputs is None for teacher in self._by_name.values())
+
     @torch_private.no_graph_from_here
     def keep_arguments(self, positions: Positions, args: Args, kwargs: Kwargs) -> Arguments | None:
         """Call it before the student's pass, which may change them."""

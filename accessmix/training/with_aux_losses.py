@@ -20,7 +20,7 @@ from accessmix.errors import AccessError, check_count, check_number, warn
 from accessmix.training import conversion, mixed_precision, synchronised, teacher_placement
 from accessmix.training.bound_term import BoundTerms
 from accessmix.training.controls import Controls
-from accessmix.training.evaluator import AuxLosses, Evaluator, bind
+from accessmix.training.evaluator import AuxLosses, Evaluated, Evaluator, bind
 from accessmix.training.saved_state import SavedState
 from accessmix.training.term import Count, Given
 from accessmix.training.term_config import read_terms
@@ -50,6 +50,7 @@ class WithAuxLosses(torch_private.FollowsConversions, Controls):
 
     step: Tensor
     _mode_was_chosen = False  # Until `train()` or `eval()` is called, the mode is the model's.
+    _counts_calls = True  # If not, `after_optimizer_step` counts the steps.
 
     def __init__(
         self,
@@ -149,6 +150,8 @@ class WithAuxLosses(torch_private.FollowsConversions, Controls):
     def after_optimizer_step(self) -> None:
         """Move the teachers' averages, adjust the shares, and start the next global batch."""
         step = self._current_step() if self._evaluator.is_scheduled() else None
+        if step is not None and not self._counts_calls:
+            step = self.step = step + 1
         self._evaluator.after_optimizer_step(None if step is None else (step - 1).clamp(min=0))
         self._evaluator.note_step(step)
 
@@ -182,6 +185,13 @@ class WithAuxLosses(torch_private.FollowsConversions, Controls):
 
     @torch_private.no_graph_of_its_own
     def _forward(self, args: Args, kwargs: Kwargs, given: Given | None) -> tuple[object, AuxLosses]:
+        output, evaluated = self._evaluate(args, kwargs, given)
+        return output, evaluated.losses
+
+    @torch_private.no_graph_of_its_own
+    def _evaluate(
+        self, args: Args, kwargs: Kwargs, given: Given | None, needs_sizes: bool = False
+    ) -> tuple[object, Evaluated]:
         evaluator = self._evaluator
         self._check_mode()
         given = {} if given is None else given
@@ -208,8 +218,9 @@ class WithAuxLosses(torch_private.FollowsConversions, Controls):
             )
         first = [] if tensors.records else nested.find(output, ())
         device = first[0].tensor.device if first else None
-        total, parts, main_weight = evaluator.evaluate(tensors, given, step, device).losses
-        if step is not None and self.training:
+        evaluated = evaluator.evaluate(tensors, given, step, device, needs_sizes=needs_sizes)
+        total, parts, main_weight = evaluated.losses
+        if step is not None and self.training and self._counts_calls:
             # Backward may still need the old step, and a CUDA graph's next run reuses its outputs.
             self.step = lasting_copy(step + 1) if is_dynamo_compiling() else step + 1
         if torch_private.inside_ddp() or synchronised.is_replicated(self):
@@ -218,7 +229,7 @@ class WithAuxLosses(torch_private.FollowsConversions, Controls):
             synchronised.check_after_pass(self.net, self.terms)
             if synchronised.is_under_zero(self.net):  # It may scale the gradient at both of them.
                 output, total = data_parallel.join((output, total))
-        return output, AuxLosses(total, parts, main_weight)
+        return output, Evaluated(AuxLosses(total, parts, main_weight), *evaluated[1:])
 
     @torch_private.no_graph_from_here
     def _check_mode(self) -> None:

@@ -25,6 +25,7 @@ from accessmix.core.compat import (
     fast_path,
     new_children,
     no_grad_depth,
+    pipelines,
     traced_functions,
     views,
 )
@@ -54,6 +55,10 @@ DEEPSPEED = deepspeed_calls.engine_patch
 """`DeepSpeedEngine.forward`, the function that hooks its outputs, and the two that ZeRO-3 runs
 around each module's call: the same as for DDP and FSDP2. Only once DeepSpeed is imported."""
 
+PIPELINES = pipelines.patch
+"""A schedule's inference of shapes, and `stage_backward_weight`: neither pass may be counted. Once
+`torch.distributed.pipelining` is imported, for every scope, and while a `CarryAuxLosses` lives."""
+
 FAST_PATH = fast_path.patch
 """`torch.backends.mha`'s fast path is off, because it skips a Transformer layer's children. For a
 scope on such a layer, and the flag."""
@@ -75,7 +80,7 @@ _BY_MODULE: dict[str, Patch] = {
     deepspeed_calls.ENGINE_MODULE: DEEPSPEED,
 }
 ALL = (
-    *(CHECKPOINT, DDP, FSDP, *_BY_MODULE.values()),
+    *(CHECKPOINT, DDP, FSDP, PIPELINES, *_BY_MODULE.values()),
     *(FAST_PATH, BACKWARD_START, NEW_CHILDREN, TRACED_FUNCTIONS),
 )
 

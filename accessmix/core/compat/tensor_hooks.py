@@ -9,6 +9,15 @@ from torch import Tensor
 from accessmix.core.compat import torch_private
 
 
+class WeightPass:
+    """A zero-bubble schedule's second backward pass; see `pipelines`. It may use any thread."""
+
+    is_running = False
+
+
+weight_pass = WeightPass()
+
+
 class Listener:
     """Wants the gradient of one tensor."""
 
@@ -32,6 +41,8 @@ class GradientHook:
     torch calls a tensor's own hooks first to last, and a module's output is often its child's too.
     """
 
+    _has_arrived = False
+
     def __init__(self) -> None:
         self.listeners: dict[Hashable, Listener] = {}
 
@@ -51,6 +62,10 @@ class GradientHook:
         return self.tell_listeners(gradient)
 
     def tell_listeners(self, gradient: Tensor, refusal: str = "") -> Tensor:
+        if not weight_pass.is_running:
+            self._has_arrived = True
+        elif self._has_arrived:
+            return gradient
         for listener in reversed(list(self.listeners.values())):
             gradient = listener.on_gradient(gradient, refusal)
         return gradient

@@ -300,6 +300,24 @@ def parameters_of_ddp(ddp: nn.Module) -> list[nn.Parameter]:
     return parameters
 
 
+def shape_inference_of_pipelines() -> tuple[object, str]:
+    """The method in which a pipeline calls its stages on made-up tensors, and its class."""
+    schedule = lookup("torch.distributed.pipelining.schedules", "_PipelineSchedule")
+    stage = lookup("torch.distributed.pipelining.stage", "PipelineStage")
+    for owner, name in ((schedule, "_initialize_pp_stages"), (stage, "_shape_inference")):
+        if hasattr(owner, name):
+            return owner, name
+    raise missing("_PipelineSchedule._initialize_pp_stages", "Following a pipeline")
+
+
+def weight_pass_of_pipelines() -> tuple[object, str]:
+    """The function with which a zero-bubble schedule runs backward for weights, and its module."""
+    module = lookup("torch.distributed.pipelining.stage")
+    if not hasattr(module, "stage_backward_weight"):
+        raise missing("stage_backward_weight", "Following a pipeline")
+    return module, "stage_backward_weight"
+
+
 def inside_ddp() -> bool:
     # If the attribute is missing, the answer is yes, because what follows from that is only slower.
     ddp = nn.parallel.DistributedDataParallel

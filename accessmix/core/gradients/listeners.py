@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from accessmix.core.compat import operators, torch_private
-from accessmix.core.compat.tensor_hooks import Listener
+from accessmix.core.compat.tensor_hooks import Listener, weight_pass
 from accessmix.core.gradients.tap import GradientTap, routes_by_number
 from accessmix.core.taps import EDIT_GRADIENT, Route
 
@@ -55,7 +55,10 @@ def eager_listener(route: Tensor, key: str, call_id: Tensor) -> EagerListener:
 
 
 def _gradient(gradient: Tensor, route: Tensor, key: str, call_id: Tensor, refusal: str) -> Tensor:
-    result = eager_listener(route, key, call_id).on_gradient(gradient, refusal)
+    listener = eager_listener(route, key, call_id)
+    # In a weight pass the whole graph runs again, so its edits are needed and its observers not.
+    is_repeat = weight_pass.is_running and not listener.edits
+    result = gradient if is_repeat else listener.on_gradient(gradient, refusal)
     return result.clone(memory_format=torch.contiguous_format)
 
 

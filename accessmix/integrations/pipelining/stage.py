@@ -1,0 +1,223 @@
+"""`CarryAuxLosses`: a pipeline stage's module, which passes the total of the terms on."""
+
+from __future__ import annotations
+
+import importlib
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from accessmix.collector import Args, Kwargs, opens_a_scope
+from accessmix.core.compat import patches, pipelines, torch_private
+from accessmix.core.compat.operators import raise_when_run
+from accessmix.core.sites import nested
+from accessmix.core.state import here
+from accessmix.errors import AccessError, check_flag
+from accessmix.integrations.pipelining import carried, portions
+from accessmix.integrations.pipelining.sums import Sums
+from accessmix.training import balance, ranks, synchronised, teacher_placement
+from accessmix.training.evaluator import Evaluated
+from accessmix.training.shares import GradientStats
+from accessmix.training.term import Count, Given
+from accessmix.training.term_config import read_terms
+from accessmix.training.with_aux_losses import WithAuxLosses
+
+
+class CarryAuxLosses(WithAuxLosses):
+    """Calls `part`, and returns its outputs and one more, to which it has added its terms.
+
+    >>> terms = {"small": am.Term("0", am.losses.L2(), weight=0.1)}
+    >>> first = CarryAuxLosses(nn.Sequential(nn.Linear(4, 8)), terms, first=True)
+    >>> last = CarryAuxLosses(nn.Sequential(nn.Linear(8, 2)), None, first=False)
+    >>> output = last(*first(torch.ones(3, 4)))
+    >>> with_aux_loss(F.cross_entropy)(output, torch.tensor([0, 1, 0])).backward()
+
+    Wrap the module of every stage. It has the methods of `WithAuxLosses`, but its schedules advance
+    in `after_optimizer_step()`.
+
+    Args:
+        terms: Name -> a `Term` or its config node, or None for none.
+        first: Whether this is the first stage, which receives no total.
+        whole: The model that `part` was cut from; it may be on the meta device. The terms are then
+            the whole model's, and this stage takes the sites that it has.
+        group: The ranks that hold replicas of this stage, if any do.
+    """
+
+    _counts_calls = False
+
+    def __init__(
+        self,
+        part: nn.Module,
+        terms: Mapping[str, Any] | None,
+        *,
+        first: bool,
+        whole: nn.Module | None = None,
+        group: dist.ProcessGroup | None = None,
+        teacher: Any = None,
+        main_count: Count | None = None,
+        measure_gradients: bool = False,
+    ) -> None:
+        own, own_portions = read_terms(terms), dict[str, portions.Portion]()
+        if whole is None:
+            portions.warn_of_means_by_stage(own)
+        else:
+            own, own_portions = portions.split(own, part, whole)
+        self._first, self._has_whole = check_flag(first, "first"), whole is not None
+        self._portions = own_portions
+        self._group: ranks.Group = ranks.ALONE if group is None else group
+        self._sums = Sums()
+        super().__init__(
+            part, own, teacher=teacher, main_count=main_count, measure_gradients=measure_gradients
+        )
+        self._evaluator.group = self._group
+        self._refuse_balance_over_stages()
+        self._follow_schedules()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._follow_schedules()
+
+    def _follow_schedules(self) -> None:
+        """The patch has to be there before a schedule starts, when no scope is open yet."""
+        if dist.is_available():
+            importlib.import_module(pipelines.MODULE)
+            holder = object()
+            patches.PIPELINES.acquire(holder)
+            weakref.finalize(self, patches.PIPELINES.release, holder)
+
+    def _after_change(self) -> None:
+        super()._after_change()
+        teachers = self._evaluator.teachers
+        for average in teachers.averages().values():
+            average.group = self._group
+        if self._has_whole and not self._first and teachers.any_takes_arguments():
+            raise AccessError(
+                "This stage's teacher would be called with the student's activations, and not with "
+                "the whole model's input. Write am.Teacher(model, inputs=['input_ids']), and pass "
+                "that key to the schedule's step in aux_inputs."
+            )
+
+    def _refuse_balance_over_stages(self) -> None:
+        for name in self._evaluator.all_names():
+            loss: Any = self._evaluator.term(name).loss_function()
+            if balance.is_synced(loss) and loss.group is None:
+                raise AccessError(
+                    f"In the term {name!r}: LoadBalance(sync=True) would wait for the ranks of "
+                    "other stages. Give it the group of the ranks that hold replicas of this stage."
+                )
+
+    def begin_step(self, batches: Iterable[Given], group: dist.ProcessGroup | None = None) -> None:
+        """Count the coming step's micro-batches, on this stage and its replicas."""
+        self._begin_step(batches, self._group if group is None else group)
+
+    def gradient_stats(self) -> dict[str, GradientStats]:
+        """Over the whole step, as the schedule decides which micro-batch's backward comes last."""
+        return self._gradients().stats_of_step()
+
+    def set_weight(self, name: str, weight: float | Sequence[float]) -> None:
+        """With `whole`, give every stage the weight that the whole model's term is to have."""
+        portion = self._portions.get(name)
+        if portion is None:
+            super().set_weight(name, weight)
+        elif portion.positions:
+            listed = weight.tolist() if isinstance(weight, Tensor) else weight
+            super().set_weight(name, portion.weight(listed))
+
+    @opens_a_scope
+    def forward(  # type: ignore[override]
+        self, *args: Any, aux_inputs: Given | None = None, **kwargs: Any
+    ) -> tuple[Any, ...]:
+        if not is_dynamo_compiling():
+            return self._carry(args, kwargs, aux_inputs)
+        try:
+            return self._carry(args, kwargs, aux_inputs)
+        except AccessError as error:
+            raise_when_run(error.args[0])
+            return None, carried.start(torch.device("cpu"))
+
+    @torch_private.no_graph_of_its_own
+    def _carry(self, args: Args, kwargs: Kwargs, given: Given | None) -> tuple[Any, ...]:
+        args, so_far = self._take_carried(args)
+        evaluated = None
+        if here.state.infers_shapes:  # The inputs are made up, so no term may see them.
+            output = self.net(*args, **kwargs)
+        else:
+            self._refuse_unknown_replicas()
+            output, evaluated = self._evaluate(args, kwargs, given, needs_sizes=not self.training)
+            self._note(evaluated)
+        outputs = tuple(output) if isinstance(output, (tuple, list)) else (output,)
+        tensors = nested.tensors(outputs)
+        device = tensors[0].device if tensors else self._evaluator.device()
+        so_far = carried.start(device) if so_far is None else so_far.to(device)
+        total = carried.add(so_far, evaluated, _zero_with_gradient(device))
+        if evaluated is not None and not is_dynamo_compiling():
+            _refuse_backward_without(total, tensors)
+        return (*outputs, total)
+
+    def _take_carried(self, args: Args) -> tuple[Args, Tensor | None]:
+        last = args[-1] if args else None
+        if self._first and carried.is_carried(last) and last.requires_grad and len(args) > 1:
+            raise AccessError(
+                "This stage was given the auxiliary total of an earlier one. Pass first=True to "
+                "the pipeline's first stage alone, and not to each rank's."
+            )
+        if self._first:
+            return args, None
+        if not carried.is_carried(last):
+            raise AccessError(
+                "This stage was given no auxiliary total. Pass first=True if it is the first. "
+                "Otherwise wrap every earlier stage's module in CarryAuxLosses too."
+            )
+        return args[:-1], last
+
+    def _refuse_unknown_replicas(self) -> None:
+        evaluator = self._evaluator
+        has_shares = evaluator.gradients is not None and bool(evaluator.gradients.shares)
+        if evaluator.group is ranks.ALONE and (has_shares or evaluator.counting.step is not None):
+            is_wrapped = torch_private.inside_ddp() or synchronised.is_replicated(self)
+            if is_wrapped or teacher_placement.is_sharded(self):
+                raise AccessError(
+                    "This stage has replicas, with which begin_step and gradient_share have to "
+                    "agree. Pass their process group to CarryAuxLosses as group=."
+                )
+
+    def _note(self, evaluated: Evaluated) -> None:
+        """In training, a micro-batch counts in the logs as much as it counts in the loss."""
+        values = {}
+        is_sized = not self.training or self._evaluator.counting.step is not None
+        for name, part in evaluated.losses.parts.items():
+            divisor = self._portions[name].divisor if name in self._portions else 1
+            key = f"aux/{name}" if self.training else f"eval_aux/{name}"
+            values[key] = (part / divisor, evaluated.sizes[name] if is_sized else 1.0)
+        self._sums.note(values)
+
+
+_ZERO = torch.zeros((), requires_grad=True, device="cpu")
+
+
+def _zero_with_gradient(device: torch.device) -> Tensor:
+    return _ZERO.to(device) if is_dynamo_compiling() else _ZERO.detach().to(device).requires_grad_()
+
+
+def _refuse_backward_without(total: Tensor, outputs: list[Tensor]) -> None:
+    """A loss function that takes `output[0]` would drop the terms of all stages without a word."""
+    # Autograd runs newer nodes first, so it reaches the total before the outputs, or never.
+    reached: list[bool] = []
+
+    def check(_: object) -> None:
+        if not reached:
+            raise AccessError(
+                "The loss leaves out the auxiliary total. Give the schedule "
+                "loss_fn=with_aux_loss(your_loss_fn)."
+            )
+
+    if total.grad_fn is not None:
+        total.grad_fn.register_prehook(lambda _: reached.append(True))
+        for output in outputs:
+            if output.grad_fn is not None and output.device == total.device:
+                output.grad_fn.register_prehook(check)
