@@ -230,7 +230,7 @@ def watched(schedule, checkpoints=False):
     part = run.parts[max(run.parts)]
     part.checkpoints = checkpoints
     layer = int(next(iter(part.layers)))
-    site, folder = f"layers.{layer}.up", Path(sys.argv[1], f"{schedule}{checkpoints}{layer}")
+    site, folder = f"layers.{layer}.up", Path(sys.argv[1], f"{schedule}{checkpoints}")
     run.build(run.parts, token_loss)
     with (
         am.monitor(part, site) as monitor,
@@ -251,6 +251,7 @@ def watched(schedule, checkpoints=False):
     assert_close(capture.calls(site), values)
     assert_close(capture.grad.calls(site), gradients)
     assert_close(first[site], values[0])
+    dist.barrier()
     assert_close(am.load(folder).calls(site), values)
 
 
