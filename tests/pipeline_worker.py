@@ -165,7 +165,8 @@ def terms(schedule, checkpoints=False, scale=1.0, backend=None):
                 assert_close(parameter.grad, getattr(heads[index], name.split(".")[-1]).grad)
                 found += 1
             module.after_optimizer_step()
-        assert found, "Each rank has a head."
+        layers = [int(name) for part in run.parts.values() for name in part.layers]
+        assert found == 2 * len(heads.keys() & layers)
         if loss is not None:
             assert_close(loss, expected)
         values = {"aux/small": mean_square(ups), "aux/exits": sum(early) / 2, "aux/last": main}
