@@ -329,6 +329,7 @@ def cases():
             found[f"{name}, {case.__name__}"] = (case, schedule)
         found[f"{name}, terms, checkpoints and a scaled loss"] = (terms, schedule, True, 64.0)
         found[f"{name}, watched, checkpoints"] = (watched, schedule, True)
+    del found["ZBVZeroBubble, evaluation"]  # torch's `eval` fails there, with plain stages too.
     found["1F1B, terms, compiled"] = (terms, "Schedule1F1B", True, 64.0, "aot_eager")
     return found | {f"replicas, {kind}": (replicas, kind) for kind in ("ddp", "fsdp")}
 

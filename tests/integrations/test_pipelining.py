@@ -1,0 +1,178 @@
+"""`CarryAuxLosses`, on two ranks under real schedules, and called as a schedule calls it."""
+
+import copy
+import gc
+import json
+import pickle
+
+import pipeline_worker
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import run_on_two_ranks
+from pipeline_worker import Model, mean_square, token_loss
+from torch import nn
+from torch.distributed.pipelining import stage as torch_stage
+from torch.testing import assert_close
+
+import accessmix as am
+from accessmix.integrations.pipelining import CarryAuxLosses, pop_logs, with_aux_loss
+
+L2 = am.losses.L2()
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pipelines")
+    run_on_two_ranks(pipeline_worker.__file__, str(folder))
+    return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(2)]
+
+
+@pytest.mark.xdist_group("pipelines")
+@pytest.mark.parametrize("case", pipeline_worker.cases())
+def test_on_two_ranks(results, case):
+    assert [of_rank[case] for of_rank in results] == ["ok", "ok"]
+
+
+def _halves(placeholder=None):
+    torch.manual_seed(0)
+    model = Model()
+    front, back = copy.deepcopy(model), copy.deepcopy(model)
+    front.out, back.embed = placeholder, placeholder
+    for part, others in ((front, "123"), (back, "0")):
+        for name in others:
+            if placeholder is None:
+                del part.layers[name]
+            else:
+                part.layers[name] = placeholder
+    return model, front, back
+
+
+def _stages(terms, placeholder=None, **options):
+    model, front, back = _halves(placeholder)
+    first = CarryAuxLosses(front, terms, first=True, whole=model, **options)
+    return model, first, CarryAuxLosses(back, terms, first=False, whole=model, **options)
+
+
+def _batch():
+    return torch.randint(11, (4, 3)), torch.randint(5, (4, 3))
+
+
+@pytest.mark.parametrize("placeholder", [None, nn.Identity()])
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_a_term_over_stages_of_unequal_sizes(reduction, placeholder):
+    terms = {"small": am.Term("layers.*", L2, 0.5, reduction=reduction)}
+    model, first, last = _stages(terms, placeholder)
+    x, y = _batch()
+    logits, _, outputs = model.by_hand(x)
+    main, factor = token_loss(logits, y), 1 if reduction == "mean" else 4
+    loss_fn = with_aux_loss(token_loss)
+    assert_close(loss_fn(last(*first(x)), y), main + 0.5 * factor * mean_square(outputs))
+    weights = [1.0, 2.0, 3.0, 4.0]
+    for stage in (first, last):
+        stage.set_weight("small", weights)
+    weighted = sum(w * h.square().mean() for w, h in zip(weights, outputs, strict=True))
+    assert_close(loss_fn(last(*first(x)), y), main + factor * weighted / 4)
+
+
+def test_without_the_whole_model_the_stages_totals_add_up():
+    a, b, x = nn.Sequential(nn.Linear(3, 3)), nn.Sequential(nn.Linear(3, 3)), torch.randn(2, 3)
+    terms = {"small": am.Term("0", L2, 0.5)}
+    output = CarryAuxLosses(b, terms, first=False)(*CarryAuxLosses(a, terms, first=True)(x))
+    expected = F.mse_loss(b(a(x)), x) + 0.5 * (a(x).square().mean() + b(a(x)).square().mean())
+    assert_close(with_aux_loss(F.mse_loss)(output, x), expected)
+    with pytest.warns(UserWarning, match="grows with the number of stages"):
+        CarryAuxLosses(a, {"small": am.Term("*", L2)}, first=True)
+
+
+def test_several_outputs_and_keywords_of_the_loss():
+    class Two(nn.Module):
+        def forward(self, a, b=None):
+            return (a, 2 * a) if b is None else (a + b, b)
+
+    output = CarryAuxLosses(Two(), None, first=False)(
+        *CarryAuxLosses(Two(), None, first=True)(torch.ones(2))
+    )
+    loss_fn = with_aux_loss(lambda pair, target, by: by * (pair[0] * pair[1] - target).sum())
+    assert loss_fn(output, 1.0, by=3) == 30
+
+
+def test_schedules_advance_with_the_optimiser_and_are_saved():
+    terms = {"small": am.Term("layers.0", L2, schedule={"warmup": 4})}
+    _, first, _ = _stages(terms)
+    x, _ = _batch()
+    assert_close(first(x)[-1], first(x)[-1])
+    for _ in range(2):
+        first.after_optimizer_step()
+    resumed = _stages(terms)[1]
+    resumed.load_state_dict(first.state_dict())
+    factor = am.Schedule(warmup=4)(torch.tensor(2))
+    for stage in (first, resumed, copy.deepcopy(first), pickle.loads(pickle.dumps(first))):
+        output, carried = stage(x)
+        assert_close(carried[0, 0], factor * output.square().mean())
+
+
+def test_a_loss_that_drops_the_total_is_refused():
+    _, first, last = _stages({"small": am.Term("layers.0", L2)})
+    x, y = _batch()
+    with pytest.raises(am.AccessError, match="with_aux_loss"):
+        token_loss(last(*first(x))[0], y).backward()
+
+
+def test_stages_that_do_not_fit_together_are_refused():
+    _, front, back = _halves()
+    x, y = _batch()
+    with pytest.raises(am.AccessError, match="first=True if it is the first"):
+        CarryAuxLosses(back, None, first=False)(front(x))
+    with pytest.raises(am.AccessError, match="first stage alone"):
+        CarryAuxLosses(back, None, first=True)(*CarryAuxLosses(front, None, first=True)(x))
+    with pytest.raises(am.AccessError, match="Wrap the module of every stage"):
+        with_aux_loss(token_loss)(back(front(x)), y)
+    with pytest.raises(am.AccessError, match="takes a PipelineStage"):
+        pop_logs([CarryAuxLosses(front, None, first=True)])
+
+
+def test_the_stages_together_cannot_take_all_of_the_main_weight():
+    terms = {f"t{i}": am.Term(f"layers.{i}", L2, 0.6, takes_from_main=True) for i in (0, 3)}
+    _, first, last = _stages(terms)
+    with pytest.raises(am.AccessError, match="all of the main loss's weight"):
+        last(*first(_batch()[0]))
+
+
+@pytest.mark.parametrize(
+    ("term", "message"),
+    [
+        (am.Term("layers.7", L2), "layers.7"),
+        (am.Term("", L2), "site of the model itself"),
+        (am.Term("layers.*", L2, head=nn.Linear(8, 2)), "per_site=True"),
+        (am.Term("layers.*", L2, gradient_share=0.1), "gradient_share"),
+        (am.Term("layers.*", F.mse_loss, inputs=[{"site": "layers.3"}]), "other sites"),
+        (am.Term("layers.*", L2, optional=True), "reduction='sum'"),
+        (am.Term("layers.*", L2, weight=[1, 2]), "2 numbers for 4 sites"),
+        (am.Term("layers.0", am.losses.LoadBalance(2, sync=True)), "other stages"),
+    ],
+)
+def test_terms_that_cannot_be_cut(term, message):
+    with pytest.raises(am.AccessError, match=message):
+        _stages({"term": term})
+
+
+def test_a_cut_module_other_paths_and_a_teacher_of_activations_are_refused():
+    model, _, back = _halves()
+    whole, part = nn.Sequential(model), nn.Sequential(back)
+    with pytest.raises(am.AccessError, match="only a part of the module"):
+        CarryAuxLosses(part, {"term": am.Term("0", L2)}, first=False, whole=whole)
+    with pytest.raises(am.AccessError, match="keep the paths"):
+        CarryAuxLosses(part, None, first=False, whole=model)
+    with pytest.raises(am.AccessError, match="student's activations"):
+        CarryAuxLosses(back, None, first=False, whole=model, teacher=Model())
+
+
+def test_torch_is_put_back_when_the_last_stage_is_gone():
+    gc.collect()
+    before = torch_stage.stage_backward_weight
+    stage = CarryAuxLosses(nn.Identity(), None, first=True)
+    assert torch_stage.stage_backward_weight is not before
+    del stage
+    gc.collect()
+    assert torch_stage.stage_backward_weight is before
