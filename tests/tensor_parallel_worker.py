@@ -439,6 +439,10 @@ def monitor_dump_and_edit():
     assert_close(monitors[1], monitors[0])
     with pytest.raises(am.AccessError, match="distributed"), am.dump(model, folder / "a", UP):
         model(ids)
+    with am.dump(model, folder / "whole", UP, reduce=whole), am.capture(reference, UP) as run:
+        model(ids), reference(ids)
+    dist.barrier()
+    assert_close(am.load(folder / "whole", rank=0)[UP], run[UP])
     local = parallel(Model(), features(True))
     for scope in (am.monitor(local), am.dump(local, folder / "b", UP), am.edit(local, {ACT: abs})):
         with pytest.warns(UserWarning, match="rank's shard"), scope:
