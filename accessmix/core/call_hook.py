@@ -19,13 +19,13 @@ from accessmix.core import dispatch
 from accessmix.core.compat import torch_private
 from accessmix.core.compat.execution_mode import ORDINARY, current_mode
 from accessmix.core.compat.function_mode import run_with
-from accessmix.core.compat.private_calls import only_calls
 from accessmix.core.compat.torch_private import (
     CALL_OVERRIDE,
     CALL_WITH_HOOKS,
     OLD_DYNAMO,
     REPLICATE,
 )
+from accessmix.core.compat.torch_private.plain_calls import only_calls
 from accessmix.core.forwards import (
     HOOK_ATTRIBUTE,
     ClassCache,

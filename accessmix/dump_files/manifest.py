@@ -1,6 +1,6 @@
 """A part is what one rank wrote in one opening of a dump. Its manifest says what it holds.
 
-docs/dump.md describes the formats. Every later release has to read both.
+docs/dump_format.md describes the formats. Every later release has to read both.
 """
 
 from __future__ import annotations

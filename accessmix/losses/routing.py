@@ -52,8 +52,7 @@ class LoadBalance(Loss):
     sum to `top_k`, so its loss is `top_k` times this one.
 
     With `sync`, `f_e` is that of all ranks in `group`, and the mean of the ranks' values is the
-    loss of their joined batch. In a term, `f_e` also counts the step's earlier micro-batches
-    (arXiv:2501.11873).
+    loss of their joined batch. In a term, `f_e` also counts the step's earlier micro-batches.
     """
 
     # A loss from an earlier release's pickle has neither attribute.

@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from accessmix import losses
-from accessmix.core.compat import private_parallel, torch_private
+from accessmix.core.compat import torch_private
 from accessmix.core.compat.function_mode import changing_state
 from accessmix.core.compat.tensors import is_dtensor, replicated, whole
+from accessmix.core.compat.torch_private import parallel_styles
 from accessmix.core.sites import function_names, nested
 
 READY_LOSSES = tuple(getattr(losses, name) for name in losses.__all__)
@@ -48,7 +49,7 @@ def needs_plain_tensors(function: object) -> bool:
         is_torchs = str(getattr(function, "__module__", "")).split(".")[0] == "torch"
         return is_torchs or type(function) in READY_LOSSES
     for module in function.modules():
-        if private_parallel.call_hooks(module) and not _is_lazy(module):
+        if parallel_styles.call_hooks(module) and not _is_lazy(module):
             return False
         if not type(module).__module__.startswith("torch.nn."):
             return False

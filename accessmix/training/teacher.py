@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from accessmix.collector import Args, Collector, Kwargs, SiteTensors
 from accessmix.core.compat import by_number, torch_private, zero
+from accessmix.core.compat.module_classes import is_fully_sharded
 from accessmix.core.sites.selectors import Selector, parse_required
 from accessmix.core.sites.tree import Tree
 from accessmix.errors import AccessError, add_note, errors_start_with, nearest
@@ -206,7 +207,7 @@ class Teachers:
             (_start_while_tracing if is_dynamo_compiling() else _start)(self.number, training)
 
     def _is_sharded(self) -> bool:
-        return self.in_sharded_wrapper or teacher_placement.is_sharded(self._student["model"])
+        return self.in_sharded_wrapper or is_fully_sharded(self._student["model"])
 
     def needs_arguments(self, positions: Positions) -> bool:
         return any([self._options(name).inputs is None for name in self._chosen(positions)])

@@ -7,16 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from accessmix.core.compat.module_classes import is_fully_sharded
 from accessmix.core.compat.tensors import is_dtensor
 from accessmix.core.sites import nested
 from accessmix.training import devices
 from accessmix.training.arguments import Arguments
 
 _HALVES = (torch.float16, torch.bfloat16)
-
-
-def is_sharded(module: nn.Module) -> bool:
-    return hasattr(type(module), "unshard")
 
 
 def follow_to_accelerator(teacher: nn.Module, student: nn.Module) -> None:
@@ -50,7 +47,7 @@ def fitted(arguments: Arguments, teacher: nn.Module, student: nn.Module, casts: 
 def _in_dtype_of(teacher: nn.Module, tensor: Tensor, casts: bool) -> Tensor:
     """A teacher with several dtypes, or with a policy of FSDP's, casts its inputs by itself."""
     first = devices.first_parameter(teacher)
-    if first is None or first.dtype == tensor.dtype or is_sharded(teacher):
+    if first is None or first.dtype == tensor.dtype or is_fully_sharded(teacher):
         return tensor
     widens = tensor.dtype in _HALVES and first.dtype in (torch.float32, torch.float64)
     if not (widens or (casts and first.dtype in _HALVES)):

@@ -13,11 +13,12 @@ from typing_extensions import Self
 
 from accessmix.collector import Args, Kwargs, opens_a_scope
 from accessmix.core.compat import data_parallel, torch_private
+from accessmix.core.compat.module_classes import is_fully_sharded
 from accessmix.core.compat.operators import lasting_copy, raise_when_run
 from accessmix.core.sites import nested
 from accessmix.core.sites.tree import Tree
 from accessmix.errors import AccessError, check_count, check_number, warn
-from accessmix.training import conversion, mixed_precision, synchronised, teacher_placement
+from accessmix.training import conversion, mixed_precision, synchronised
 from accessmix.training.bound_term import BoundTerms
 from accessmix.training.controls import Controls
 from accessmix.training.evaluator import AuxLosses, Evaluated, Evaluator, bind
@@ -198,7 +199,7 @@ class WithAuxLosses(torch_private.FollowsConversions, Controls):
         if not isinstance(given, (dict, Mapping)):
             raise AccessError("aux_inputs must be a dict, such as {'target': y}.")
         given = mixed_precision.restored(given)
-        if teacher_placement.is_sharded(self):
+        if is_fully_sharded(self):
             evaluator.teachers.in_sharded_wrapper = True
         step = self._current_step() if evaluator.is_scheduled() else None
         if not is_dynamo_compiling():

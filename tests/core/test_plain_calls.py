@@ -8,13 +8,13 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 
 import accessmix as am
-from accessmix.core.compat import private_calls
+from accessmix.core.compat.torch_private import plain_calls
 
 HOOKS = ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"]
 
 
 def test_torchs_call_is_the_one_that_is_known():
-    assert private_calls.KNOWN_CALL is nn.Module._call_impl
+    assert plain_calls.KNOWN_CALL is nn.Module._call_impl
 
 
 @pytest.mark.parametrize("is_global", [False, True])

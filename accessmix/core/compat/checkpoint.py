@@ -19,8 +19,11 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from accessmix.core.compat import function_mode, torch_private, views
 from accessmix.core.compat.patch import AttributePatch, Override, wrap
-from accessmix.core.compat.private_zero import set_outside_autograd_function
-from accessmix.core.compat.torch_private import RECOMPUTE, RECOMPUTE_REENTRANT
+from accessmix.core.compat.torch_private import (
+    RECOMPUTE,
+    RECOMPUTE_REENTRANT,
+    set_outside_autograd_function,
+)
 from accessmix.core.log import Log, Recomputation
 from accessmix.core.records import KeptTensor
 from accessmix.core.state import Connectable, Flags, SavedCursors, ThreadState, here, lock

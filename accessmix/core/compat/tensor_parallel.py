@@ -15,8 +15,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from accessmix.core.compat import private_parallel
 from accessmix.core.compat.tensors import is_dtensor
+from accessmix.core.compat.torch_private import parallel_styles
 
 _MESH_DIMENSION = "tp"
 """torchtitan, transformers and Accelerate all give the dimension this name."""
@@ -43,7 +43,7 @@ def split(placements: Iterable[Any]) -> list[Any]:
 
 def may_be_in_use() -> bool:
     """A quick test, which spares most programs a look at every module."""
-    is_loaded = private_parallel.DTENSOR_PACKAGE in sys.modules
+    is_loaded = parallel_styles.DTENSOR_PACKAGE in sys.modules
     return is_loaded and dist.is_available() and dist.is_initialized()
 
 
@@ -58,7 +58,7 @@ def _closure(function: Any) -> dict[str, Any]:
 
 def style_of(module: nn.Module) -> Style | None:
     style = None
-    for hook in private_parallel.call_hooks(module):
+    for hook in parallel_styles.call_hooks(module):
         style = _with_hook(style, module, hook)
     return style or _style_of_transformers(module)
 
@@ -66,11 +66,11 @@ def style_of(module: nn.Module) -> Style | None:
 def _with_hook(style: Style | None, module: nn.Module, hook: Any) -> Style | None:
     """`style`, with what one more of the module's hooks does."""
     file = getattr(hook, "__module__", None)
-    if file not in (private_parallel.STYLES_FILE, private_parallel.DISTRIBUTE_MODULE_FILE):
+    if file not in (parallel_styles.STYLES_FILE, parallel_styles.DISTRIBUTE_MODULE_FILE):
         return style
     variables = _closure(hook)
     known = style or Style(variables["device_mesh"], (), (), is_local=False)
-    if file == private_parallel.STYLES_FILE:  # It is PrepareModuleInput or PrepareModuleOutput.
+    if file == parallel_styles.STYLES_FILE:  # It is PrepareModuleInput or PrepareModuleOutput.
         own = variables["self"]
         if hasattr(own, "desired_output_layouts"):
             return known._replace(outputs=own.desired_output_layouts, is_local=own.use_local_output)
@@ -80,7 +80,7 @@ def _with_hook(style: Style | None, module: nn.Module, hook: Any) -> Style | Non
             gives_local_shards_to_forward=own.use_local_output and bool(split(desired)),
         )
     function = variables.get("input_fn") or variables["output_fn"]
-    if getattr(getattr(function, "func", None), "__module__", "") != private_parallel.STYLES_FILE:
+    if getattr(getattr(function, "func", None), "__module__", "") != parallel_styles.STYLES_FILE:
         # Expert and context parallelism use `distribute_module` too, on ranks whose data differ.
         return known if isinstance(module, (nn.Linear, nn.Embedding)) else style
     if "input_fn" in variables:
@@ -141,7 +141,7 @@ def functions_behind(tensor: Tensor) -> list[tuple[type, Node]]:
         if node is None or node in seen or "c10d" in node.name():
             continue
         seen.add(node)
-        function = private_parallel.function_of(node)
+        function = parallel_styles.function_of(node)
         if function is not None:
             found.append((function, node))
         if function is None or function.__module__.startswith("accessmix."):
@@ -155,10 +155,10 @@ def has_summed_gradient(tensor: Tensor) -> bool:
     A parallel layer does that for an input of which each rank uses a part.
     """
     for function, node in functions_behind(tensor):
-        if function.__name__ == private_parallel.SUM_GRADIENT:
+        if function.__name__ == parallel_styles.SUM_GRADIENT:
             return True
-        if function.__name__ == private_parallel.TO_LOCAL:
-            pairs = private_parallel.placements_at_to_local(node)
+        if function.__name__ == parallel_styles.TO_LOCAL:
+            pairs = parallel_styles.placements_at_to_local(node)
             if any(own.is_replicate() and gradient.is_partial() for own, gradient in pairs):
                 return True
     return False

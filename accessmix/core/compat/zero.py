@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accessmix.core.compat.private_zero import own_parameters
+from accessmix.core.compat.torch_private import own_parameters
 
 
 def is_in_use() -> bool:

@@ -112,8 +112,8 @@ def _refuse_cut_modules(whole: Tree, sites: list[tuple[str, Selector]], own: Ite
 
 
 def _refuse_what_cannot_be_split(term: Term) -> None:
-    parts = [part for part in [*head_parts(term.head), term.loss] if isinstance(part, nn.Module)]
-    shared = parts if not term.per_site else [part for part in parts if part is term.loss]
+    parts: list[object] = [term.loss, *([] if term.per_site else head_parts(term.head))]
+    shared = [part for part in parts if isinstance(part, nn.Module)]
     if any(parameter.requires_grad for part in shared for parameter in part.parameters()):
         raise AccessError(
             "its sites lie in several stages, which would each train a copy of its head or its "

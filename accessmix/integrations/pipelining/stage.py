@@ -14,13 +14,14 @@ from torch.compiler import is_dynamo_compiling
 
 from accessmix.collector import Args, Kwargs, opens_a_scope
 from accessmix.core.compat import patches, pipelines, torch_private
+from accessmix.core.compat.module_classes import is_fully_sharded
 from accessmix.core.compat.operators import raise_when_run
 from accessmix.core.sites import nested
 from accessmix.core.state import here
 from accessmix.errors import AccessError, check_flag
 from accessmix.integrations.pipelining import carried, portions
 from accessmix.integrations.pipelining.sums import Sums
-from accessmix.training import balance, ranks, synchronised, teacher_placement
+from accessmix.training import balance, ranks, synchronised
 from accessmix.training.evaluator import Evaluated
 from accessmix.training.shares import GradientStats
 from accessmix.training.term import Count, Given
@@ -129,7 +130,7 @@ class CarryAuxLosses(WithAuxLosses):
             super().set_weight(name, portion.weight(listed))
 
     @opens_a_scope
-    def forward(  # type: ignore[override]
+    def forward(
         self, *args: Any, aux_inputs: Given | None = None, **kwargs: Any
     ) -> tuple[Any, ...]:
         if not is_dynamo_compiling():
@@ -180,7 +181,7 @@ class CarryAuxLosses(WithAuxLosses):
         has_shares = evaluator.gradients is not None and bool(evaluator.gradients.shares)
         if evaluator.group is ranks.ALONE and (has_shares or evaluator.counting.step is not None):
             is_wrapped = torch_private.inside_ddp() or synchronised.is_replicated(self)
-            if is_wrapped or teacher_placement.is_sharded(self):
+            if is_wrapped or is_fully_sharded(self):
                 raise AccessError(
                     "This stage has replicas, with which begin_step and gradient_share have to "
                     "agree. Pass their process group to CarryAuxLosses as group=."

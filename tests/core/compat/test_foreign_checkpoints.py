@@ -12,7 +12,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 import accessmix as am
-from accessmix.core.compat import private_zero, torch_private
+from accessmix.core.compat import torch_private
 
 SITE = "blocks.1/hidden"
 REFUSED = functools.partial(pytest.raises, am.AccessError, match="custom autograd function")
@@ -159,15 +159,15 @@ def test_hooks_on_saved_tensors_are_right(around, in_scope, compiled):
 
 def test_the_private_names():
     layer = torch.nn.Linear(1, 1)
-    private_zero.own_parameters(layer)["bias"] = bias = torch.ones(1)
+    torch_private.own_parameters(layer)["bias"] = bias = torch.ones(1)
     assert layer.bias is bias
     seen = []
 
     def look(x):
         seen.append(torch_private.outside_autograd_function())
-        private_zero.set_outside_autograd_function(True)
+        torch_private.set_outside_autograd_function(True)
         seen.append(torch_private.outside_autograd_function())
-        private_zero.set_outside_autograd_function(False)
+        torch_private.set_outside_autograd_function(False)
         return x + 1
 
     Offloading.apply(look, bias)

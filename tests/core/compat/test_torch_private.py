@@ -13,12 +13,10 @@ from torch.utils.checkpoint import checkpoint
 from accessmix.core.compat import torch_private
 
 
-def test_private_names_stand_in_one_file():
+def test_private_names_stand_in_one_folder():
     private = re.compile(r"torch(\.\w+)*\._[a-zA-Z]|\._(modules|version|apply|is_view|call_impl)\b")
-    files = [
-        p.name for p in (ROOT / "accessmix").rglob("*.py") if private.search(p.read_text("utf-8"))
-    ]
-    assert files == ["torch_private.py"]
+    files = [p for p in (ROOT / "accessmix").rglob("*.py") if private.search(p.read_text("utf-8"))]
+    assert {file.parent.name for file in files} == {"torch_private"}
 
 
 def test_the_attributes_of_a_module():

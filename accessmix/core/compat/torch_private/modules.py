@@ -1,0 +1,102 @@
+"""The insides of `nn.Module`, and of the wrappers around one."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+# These are attributes of a module. `nn.Module.__call__` hands over to CALL_OVERRIDE when that is
+# set, and otherwise to CALL_WITH_HOOKS. `nn.DataParallel` copies a module with REPLICATE.
+CALL_OVERRIDE = "_compiled_call_impl"
+CALL_WITH_HOOKS = "_call_impl"
+REPLICATE = "_replicate_for_data_parallel"
+CAN_INTERCEPT_CALLS = hasattr(nn.Module, CALL_OVERRIDE) and hasattr(nn.Module, CALL_WITH_HOOKS)
+
+# Wrappers that site paths see through: class name -> the child that holds the wrapped module.
+WRAPPED_CHILD = {
+    "OptimizedModule": "_orig_mod",
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+}
+
+# The function with which `F.multi_head_attention_forward` checks the shape of its padding mask.
+CHECK_PADDING = "_check_key_padding_mask"
+
+
+def children(module: nn.Module) -> dict[str, nn.Module | None]:
+    """Unlike `named_children`, keeps every name of a child that has several."""
+    return module._modules
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks)
+
+
+def module_registration_hooks() -> dict[int, Callable[..., object]]:
+    return nn.modules.module._global_module_registration_hooks
+
+
+def is_replica(module: object) -> bool:
+    return "_is_replica" in module.__dict__
+
+
+def convert(module: nn.Module, function: Callable[[Tensor], Tensor], recurse: bool = True) -> None:
+    """Convert parameters and buffers, as `.to()` does."""
+    module._apply(function) if recurse else module._apply(function, recurse=False)
+
+
+class FollowsConversions(nn.Module):
+    """A module that is told of `.to()`, `.cuda()` and the like, also when called on a parent."""
+
+    def converting(
+        self, function: Callable[[Tensor], Tensor], recurse: bool
+    ) -> contextlib.AbstractContextManager[None]:
+        """A context around the conversion of the module's own parameters and buffers."""
+        raise NotImplementedError
+
+    def conversion_of_own(self, function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        return function
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> object:
+        with self.converting(fn, recurse):
+            return super()._apply(self.conversion_of_own(fn), recurse)  # type: ignore[no-untyped-call]
+
+
+class KeepsOwnEntries(nn.Module):
+    """A module whose entries in a `state_dict()` are neither parameters nor buffers."""
+
+    def entries(self) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def load_entries(self, entries: dict[str, Tensor]) -> None:
+        """They have the right shapes. Unless loading is strict, some may be missing."""
+        raise NotImplementedError
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + key: tensor for key, tensor in self.entries().items()})
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *lists: Any) -> None:
+        *_, missing_keys, unexpected_keys, errors = lists
+        own = self.entries()
+        given = {k.removeprefix(prefix): t for k, t in state_dict.items() if k.startswith(prefix)}
+        missing_keys += [prefix + key for key in own if key not in given]
+        unexpected_keys += [prefix + key for key in given if key not in own]
+        wrong = [key for key in own if key in given and given[key].shape != own[key].shape]
+        errors += [f"size mismatch for {prefix}{key}." for key in wrong]
+        if not wrong:
+            self.load_entries(given)
+
+
+def own_parameters(module: nn.Module) -> dict[str, Tensor | None]:
+    """Unlike an assignment to the module, this dict takes a tensor that is no `nn.Parameter`."""
+    parameters: dict[str, Tensor | None] = vars(module)["_parameters"]
+    return parameters
