@@ -84,6 +84,8 @@ class OutputFiring(Firing):
         """Whether another holder of a container on the way would miss the changes to a copy."""
         if is_dynamo_compiling():  # Containers can't be compared there.
             return is_among(tensor, self._inputs)
+        if not address:
+            return False
         held = nested.nodes(self._arguments)
         if route.tap.stage != EDIT_GRADIENT:  # An edit must not stay in what the module keeps.
             held += _held_by(route.module)

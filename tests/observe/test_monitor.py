@@ -309,3 +309,18 @@ def test_a_large_tensor_that_comes_by_twice(change):
         after = model(x)
     assert_statistics(monitor, "0", [before])
     assert_statistics(monitor, "1", [after])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("late", [0.0, -0.0, -50.0, 50.0])
+@pytest.mark.parametrize("position", [100, -1])
+def test_a_large_tensor_that_starts_like_a_relus_output(dtype, late, position):
+    x = torch.randn(600_001, dtype=dtype, generator=torch.Generator().manual_seed(0)).relu()
+    x[position] = late
+    model = nn.Sequential(nn.Identity())
+    with am.monitor(model, grad=False) as mon:
+        model(x)
+    x = x.double()
+    expected = {"mean": x.mean(), "std": x.std(), "absmax": x.abs().max()}
+    for stat, value in {**expected, "zeros": (x == 0).double().mean()}.items():
+        assert_close(mon.series("0", stat)[0], value.float(), rtol=2e-5, atol=0)

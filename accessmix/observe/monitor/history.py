@@ -12,7 +12,7 @@ from torch import Tensor
 
 from accessmix.errors import AccessError, MissingSiteError, NonFiniteError, nearest
 from accessmix.observe.monitor.nonfinite import Fault, FirstFault, NonFinite, Source
-from accessmix.observe.monitor.point import BUILT_IN, Point
+from accessmix.observe.monitor.point import BUILT_IN, Numbers, Point
 
 UPDATE_STATISTICS = ("update_rms", "update_ratio")
 _MOST_WAITING = 4096
@@ -24,13 +24,13 @@ Points = dict[tuple[str, bool], dict[int, Point]]
 
 
 class Measurement(NamedTuple):
-    """The statistics of one tensor, still on its device."""
+    """The statistics of one tensor."""
 
     site: str
     direction: Direction
     step: int
     elements: int
-    statistics: Tensor
+    statistics: Numbers
     """Those of a `Point`, or `UPDATE_STATISTICS`, or one number that is finite if all is well."""
     is_parameter: bool = False
     loss_scale: Tensor | None = None
@@ -85,12 +85,13 @@ class History:
     def _fetch(self) -> Fault | None:
         """One transfer for each device. Returns the fault that the last measurement shows."""
         waiting, self._waiting = self._waiting, []
-        tensors = [each.statistics for each in waiting]
+        tensors = [each.statistics for each in waiting if isinstance(each.statistics, Tensor)]
         tensors += [each.loss_scale for each in waiting if each.loss_scale is not None]
         numbers, fault = _to_host(tensors), None
         for each in waiting:
             scale = None if each.loss_scale is None else numbers[id(each.loss_scale)][0]
-            fault = self._file(each, numbers[id(each.statistics)], scale)
+            own = each.statistics
+            fault = self._file(each, numbers[id(own)] if isinstance(own, Tensor) else [*own], scale)
         return fault
 
     def _file(self, each: Measurement, numbers: list[float], scale: float | None) -> Fault | None:

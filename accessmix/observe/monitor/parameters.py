@@ -21,6 +21,7 @@ from accessmix.core.compat.tensors import is_dtensor
 from accessmix.core.sites.tree import Tree
 from accessmix.core.state import here
 from accessmix.observe.monitor.history import Direction, History, Measurement
+from accessmix.observe.monitor.point import Numbers
 from accessmix.observe.monitor.statistics import as_floats, measure_built_in
 from accessmix.observe.monitor.taps import BackwardContext
 
@@ -108,7 +109,7 @@ class ParameterWatch:
         elif gradient is not None:
             self._add(name, "backward", _finite_if_all_are(gradient))
 
-    def _add(self, name: str, direction: Direction, statistics: Tensor) -> None:
+    def _add(self, name: str, direction: Direction, statistics: Numbers) -> None:
         parameter = self._parameters[name]
         measured = Measurement(name, direction, self._step, parameter.numel(), statistics, True)
         if direction == "backward":
@@ -142,7 +143,7 @@ class ParameterWatch:
             self._add(name, "update", torch.stack([change / copy.numel() ** 0.5, ratio]))
 
 
-def _finite_if_all_are(gradient: Tensor) -> Tensor:
+def _finite_if_all_are(gradient: Tensor) -> Numbers:
     """One pass over this rank's part of a gradient, with no copy of it."""
     values: Any = gradient.detach()
     values = values.to_local() if is_dtensor(values) else values
@@ -152,7 +153,7 @@ def _finite_if_all_are(gradient: Tensor) -> Tensor:
     if not values.numel():
         return torch.zeros(1, device=values.device)
     # A sum is faster, but it can overflow where no element has, so it can only clear a gradient.
-    if values.is_cpu and math.isfinite(total := values.sum()):
-        return total.reshape(1)  # type: ignore[no-any-return]
+    if values.is_cpu and math.isfinite(total := values.sum().item()):
+        return (total,)
     low, high = torch.aminmax(values)
     return torch.maximum(-low, high).reshape(1)

@@ -4,6 +4,11 @@ from __future__ import annotations
 
 import math
 
+from torch import Tensor
+
+Numbers = Tensor | tuple[float, ...]
+"""A measurement: a vector that is still on its device, or numbers that the CPU has already."""
+
 BUILT_IN = ("rms", "norm", "mean", "std", "absmax", "zeros")
 MEASURED = 7
 """A measurement has this many numbers before the custom statistics, in the order that `Point` reads

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import struct
 import threading
@@ -19,20 +20,22 @@ from accessmix.core.compat.tensors import elements, is_dense
 from accessmix.core.keep import call_without_change
 from accessmix.core.taps import Route
 from accessmix.errors import AccessError
-from accessmix.observe.monitor.point import FEWEST_DEAD_UNITS, MEASURED
+from accessmix.observe.monitor.point import FEWEST_DEAD_UNITS, MEASURED, Numbers
 
 Custom = Mapping[str, Callable[[Tensor], Tensor]]
 
-_PIECE = 2**19
+_PIECE = 2**18
 _FEWEST_ROWS = 16  # With fewer, a healthy unit is often silent by chance.
 _MASK_DEPTH = 9_900  # Models mask with -inf, their dtype's lowest number, or a rounded -10,000.
 _WORTH_REMEMBERING = 2**15
+_BITS = {torch.float32: (torch.int32, "if"), torch.float64: (torch.int64, "qd")}
+"""For each kind of float, the integers of its size, and the letters of both for `struct`."""
 
 
 class _Measured(NamedTuple):
     base: TensorWeakRef
     state: tuple[object, ...]
-    statistics: Tensor
+    statistics: tuple[float, ...]
 
 
 class Meter:
@@ -43,7 +46,7 @@ class Meter:
         self._of_values = of_values
         self._recent: deque[_Measured] = deque(maxlen=8)
 
-    def measure(self, tensor: Tensor, route: Route, key: str) -> Tensor:
+    def measure(self, tensor: Tensor, route: Route, key: str) -> Numbers:
         """The numbers from which a `Point` is made."""
         if not is_dynamo_compiling() and torch_private.transform_level() is not None:
             raise AccessError(
@@ -59,13 +62,14 @@ class Meter:
             built_in = measure_built_in(floats, self._of_values)
         if not self._custom:
             return built_in
+        built_in = built_in if isinstance(built_in, Tensor) else floats.new_tensor(built_in)
         return torch.cat([built_in, _measure_custom(floats, self._custom, route, key)])
 
     def forget(self) -> None:
         """`torch.utils.swap_tensors` refuses a tensor to which there is a weak reference."""
         self._recent.clear()
 
-    def _measure_once(self, tensor: Tensor, floats: Tensor) -> Tensor:
+    def _measure_once(self, tensor: Tensor, floats: Tensor) -> Numbers:
         """An identity passes its tensor on, and a sum gives one gradient to both of its terms."""
         if type(tensor) is not Tensor or not is_dense(tensor) or tensor.is_inference():
             return measure_built_in(floats, self._of_values)
@@ -76,10 +80,11 @@ class Meter:
             if known.state == state and known.base() is base:
                 # A change through `.data` leaves the version as it was, but not the mean.
                 total = sum(piece.sum().item() for piece in _pieces(floats))
-                if floats.new_tensor(total / floats.numel()) == known.statistics[0]:
+                if total / floats.numel() == known.statistics[0]:
                     return known.statistics
         statistics = measure_built_in(floats, self._of_values)
-        self._recent.append(_Measured(TensorWeakRef(base), state, statistics))
+        if isinstance(statistics, tuple):
+            self._recent.append(_Measured(TensorWeakRef(base), state, statistics))
         return statistics
 
 
@@ -103,7 +108,7 @@ def as_floats(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 
-def measure_built_in(floats: Tensor, of_values: bool = False) -> Tensor:
+def measure_built_in(floats: Tensor, of_values: bool = False) -> Numbers:
     """`floats` comes from `as_floats`, and is not empty."""
     measured = _measure_on_cpu(floats, of_values) if _can_work_in_pieces(floats) else None
     return _measure_anywhere(floats) if measured is None else measured
@@ -152,41 +157,46 @@ class _Scratch(threading.local):
     """Room for one piece. It is kept, because fresh memory costs a page fault for every 4 KiB."""
 
     def __init__(self) -> None:
-        self._rooms: dict[torch.dtype, tuple[Tensor, Tensor]] = {}
+        self._rooms: dict[torch.dtype, Tensor] = {}
+        self.get = functools.lru_cache(maxsize=64)(self._get)
 
-    def get(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    def _get(self, dtype: torch.dtype, length: int) -> tuple[Tensor, Tensor]:
         """The same memory as floats and as integers."""
-        if dtype not in self._rooms:
-            with torch.inference_mode(False):
-                floats = torch.empty(_PIECE, dtype=dtype, device="cpu")
-                bits = floats.view(torch.int32 if dtype == torch.float32 else torch.int64)
-            self._rooms[dtype] = (floats, bits)
-        return self._rooms[dtype]
+        with torch.inference_mode(False):
+            if dtype not in self._rooms:
+                self._rooms[dtype] = torch.empty(_PIECE, dtype=dtype, device="cpu")
+            floats = self._rooms[dtype][:length]
+            return floats, floats.view(_BITS[dtype][0])
 
 
 _scratch = _Scratch()
 
 
-def _measure_on_cpu(tensor: Tensor, of_values: bool) -> Tensor | None:
+def _measure_on_cpu(tensor: Tensor, of_values: bool) -> tuple[float, ...] | None:
     """One trip through memory, a cache-sized piece at a time. None if that would lose precision."""
-    count = tensor.numel()
-    sizes, bits = _scratch.get(tensor.dtype)
+    count, dtype = tensor.numel(), tensor.dtype
+    integers, formats = _BITS[dtype]
     total = squares = zeros = total_size = 0.0
     largest_bits = 0
-    for piece in _pieces(tensor):
-        if (length := piece.numel()) < _PIECE:
-            sizes, bits = sizes[:length], bits[:length]
-        torch.abs(piece, out=sizes)
-        total += piece.sum().item()
-        squares += sizes.dot(sizes).item()
+    pieces = _pieces(tensor)
+    # What comes out of a ReLU is its own absolute value, which saves two trips through the cache.
+    may_be_positive = of_values and count >= _WORTH_REMEMBERING and _starts_positive(pieces[0])
+    for piece in pieces:
+        room, bits = _scratch.get(dtype, piece.numel())
+        total += (piece_total := piece.sum().item())
         # Sizes sort as their bits do, and integers are compared faster, as none is NaN.
-        smallest, largest = torch.aminmax(bits)
-        largest_bits = max(largest_bits, int(largest.item()))
+        if may_be_positive:
+            sizes, (smallest, largest) = piece, map(int, torch.aminmax(piece.view(integers)))
+            may_be_positive = smallest >= 0
+        if not may_be_positive:
+            sizes = torch.abs(piece, out=room)
+            smallest, largest = map(int, torch.aminmax(bits))
+        squares += sizes.dot(sizes).item()
+        largest_bits = max(largest_bits, largest)
         if of_values:
-            total_size += sizes.sum().item()
-        if not smallest.item():
-            zeros += length - sizes.sign_().sum().item()  # It beats `count_nonzero`.
-    formats = "if" if tensor.dtype == torch.float32 else "qd"
+            total_size += piece_total if may_be_positive else sizes.sum().item()
+        if not smallest:
+            zeros += torch.eq(sizes, 0, out=room).sum().item()  # It beats `count_nonzero`.
     (absmax,) = struct.unpack(formats[1], struct.pack(formats[0], largest_bits))
     mean, mean_square = total / count, squares / count
     if not (1e-25 < mean_square < math.inf and mean * mean < 0.9 * mean_square):
@@ -195,14 +205,20 @@ def _measure_on_cpu(tensor: Tensor, of_values: bool) -> Tensor | None:
         return None
     spread = math.sqrt(mean_square - mean * mean)
     silent = _silent_share_on_cpu(tensor, zeros / count) if of_values else math.nan
-    return tensor.new_tensor([mean, spread, absmax, zeros / count, total_size / count, silent, 0])
+    return (mean, spread, absmax, zeros / count, total_size / count, silent, 0.0)
+
+
+def _starts_positive(piece: Tensor) -> bool:
+    # `dot` is less precise with gaps, and the bits of a view that negates have the wrong sign.
+    is_plain = piece.is_contiguous() and not piece.is_neg()
+    return is_plain and bool(min(piece[:16].tolist()) >= 0)
 
 
 def _pieces(tensor: Tensor) -> Sequence[Tensor]:
     """In the order of memory, so that a transposed or channels-last tensor needs no copy."""
     if not tensor.is_contiguous():
         tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
-    flat = tensor.reshape(-1)
+    flat = tensor.flatten()
     count = flat.numel()
     return (flat,) if count <= _PIECE else flat.tensor_split(list(range(_PIECE, count, _PIECE)))
 
@@ -216,6 +232,7 @@ def _silent_share_on_cpu(tensor: Tensor, zeros: float) -> float:
     # In a healthy layer, a few rows show enough live units, and the rest need not be read.
     sample = tensor[:1, :, ::8] if tensor.dim() > 3 else tensor[:: max(len(tensor) // 8, 1)]
     for part in (sample, tensor):
-        if (share := float((part.abs().amax(rows) == 0).float().mean())) < FEWEST_DEAD_UNITS:
+        peaks = part.abs().amax(rows)
+        if (share := 1 - int(peaks.count_nonzero()) / peaks.numel()) < FEWEST_DEAD_UNITS:
             return 0.0
     return share

@@ -19,6 +19,7 @@ from accessmix.observe.monitor.history import History, Measurement
 from accessmix.observe.monitor.locator import Locator
 from accessmix.observe.monitor.loss_scale import LossScale
 from accessmix.observe.monitor.nonfinite import Source
+from accessmix.observe.monitor.point import Numbers
 from accessmix.observe.monitor.statistics import Meter
 
 
@@ -89,7 +90,7 @@ class StatisticsRecord(SiteRecord):
     is_integer = False
     source: Source | None = None
 
-    def __init__(self, route: Route, key: str, elements: int, statistics: Tensor) -> None:
+    def __init__(self, route: Route, key: str, elements: int, statistics: Numbers) -> None:
         super().__init__(route, key)
         self.elements = elements
         self.statistics = statistics
@@ -98,7 +99,8 @@ class StatisticsRecord(SiteRecord):
 class MeasureValue(_Measure, Observer[StatisticsRecord]):
     def observe(self, route: Route, key: str, tensor: Tensor) -> None:
         statistics = self.meter.measure(tensor, route, key)
-        if is_dynamo_compiling():  # A CUDA graph's next run would overwrite one of its outputs.
+        if is_dynamo_compiling() and isinstance(statistics, Tensor):
+            # A CUDA graph's next run would overwrite one of its outputs.
             statistics = lasting_copy(statistics)
         record = StatisticsRecord(route, key, tensor.numel(), statistics)
         record.is_integer = not (is_differentiable(tensor) or tensor.is_quantized)
