@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -30,6 +32,42 @@ def with_signature_of(model: nn.Module, wrapper: nn.Module) -> nn.Module:
     twin: nn.Module = object.__new__(twin_class)
     vars(twin).update(vars(wrapper))
     return twin
+
+
+@contextlib.contextmanager
+def refusals_unwrapped() -> Iterator[None]:
+    """Raise an `AccessError` itself, which the ONNX exporter would present as a bug in torch."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, AccessError) and isinstance(error.__cause__, AccessError):
+            raise error.__cause__ from None
+        raise
+
+
+def split_dynamic_axes(
+    model: nn.Module, options: dict[str, Any]
+) -> tuple[dict[str, Any] | None, list[str]]:
+    """The entries of the option `dynamic_axes` that are for inputs, and the names of the others.
+
+    torch infers the shapes of outputs, and skips their entries. But it can't recognise them here,
+    because the outputs get their names only after the export.
+    """
+    axes = options.get("dynamic_axes") or {}
+    inputs = options.get("input_names") or inspect.signature(model.forward).parameters
+    of_inputs = {name: axes[name] for name in axes if name in inputs}
+    return of_inputs or None, [name for name in axes if name not in inputs]
+
+
+def check_output_axes(program: Any, names: list[str]) -> None:
+    """Refuse an entry of `dynamic_axes` that was skipped although it is for no output."""
+    outputs = [value.name for value in program.model.graph.outputs]
+    for name in names:
+        if name not in outputs:
+            raise AccessError(
+                f"dynamic_axes has the key {name!r}, which is neither a named input nor one of the "
+                f"outputs, {outputs}. Name all inputs in input_names, or pass dynamic_shapes."
+            )
 
 
 def name_onnx_outputs(program: Any, model_names: list[str] | None) -> None:

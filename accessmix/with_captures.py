@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,13 @@ from accessmix.core.keep import Reduce, check_reduce
 from accessmix.core.sites.selectors import Sites, parse_required
 from accessmix.core.sites.tree import Tree
 from accessmix.errors import AccessError, check_flag
-from accessmix.exporting import name_onnx_outputs, with_signature_of
+from accessmix.exporting import (
+    check_output_axes,
+    name_onnx_outputs,
+    refusals_unwrapped,
+    split_dynamic_axes,
+    with_signature_of,
+)
 
 if TYPE_CHECKING:
     from torch.onnx import ONNXProgram
@@ -59,7 +66,9 @@ class WithCaptures(nn.Module):
             if site in captured:
                 raise AccessError(
                     f"{site!r} fired more than once, and WithCaptures returns one tensor for each "
-                    "site. Use am.capture and its calls()."
+                    "site. For a module, select the input of the next layer. For a function, "
+                    "number the call, as in '@add.0'. Outside an export, you can also use "
+                    "am.capture and its calls()."
                 )
             captured[site] = lasting_copy(tensor) if is_dynamo_compiling() else tensor
         return collected.output, captured
@@ -80,7 +89,7 @@ class WithCaptures(nn.Module):
     def export_onnx(
         self,
         args: tuple[Any, ...] = (),
-        f: str | os.PathLike[str] | None = None,
+        f: str | os.PathLike[str] | io.BytesIO | None = None,
         *,
         output_names: list[str] | None = None,
         **options: Any,
@@ -93,10 +102,15 @@ class WithCaptures(nn.Module):
         if not options.pop("dynamo", True):
             raise AccessError("export_onnx builds on torch.export, so leave out dynamo=False.")
         twin = with_signature_of(self.model, self)
-        program = torch.onnx.export(twin, args, dynamo=True, **options)
+        options["dynamic_axes"], other_axes = split_dynamic_axes(self.model, options)
+        with refusals_unwrapped():
+            program = torch.onnx.export(twin, args, dynamo=True, **options)
         assert program is not None
         name_onnx_outputs(program, output_names)
-        if f is not None:
+        check_output_axes(program, other_axes)
+        if isinstance(f, io.BytesIO):
+            f.write(program.model_proto.SerializeToString())
+        elif f is not None:
             program.save(
                 f,
                 include_initializers=options.get("export_params", True),

@@ -1,6 +1,7 @@
 """`WithCaptures` under `torch.export` and in ONNX, against tensors that are computed by hand."""
 
 import copy
+import io
 import pickle
 
 import onnx
@@ -170,12 +171,61 @@ def test_onnx_with_shared_outputs_and_a_site_between_layers_that_get_fused(tmp_p
         ("relu", {"output_names": ["a", "b"]}, "of which there are 1"),
         ("relu", {"output_names": "a"}, "must be a list"),
         ("relu", {"dynamo": False}, "leave out dynamo=False"),
+        ("relu", {"dynamic_axes": {"maks": [0]}}, "'maks', which is neither"),
+        ("@tanh", {}, "'@tanh' yielded nothing"),
     ],
 )
 def test_onnx_refusals_write_no_file(site, options, message, tmp_path):
     with pytest.raises(am.AccessError, match=message):
         am.WithCaptures(Tagger().eval(), site).export_onnx(inputs(), tmp_path / "m.onnx", **options)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("names", [None, ["signal", "weights"]])
+def test_dynamic_axes_may_list_outputs_and_sites(names, tmp_path):
+    net, path, other = Tagger().eval(), tmp_path / "m.onnx", inputs(3, 7)
+    feed = dict(zip(names or ["x", "mask"], other, strict=True))
+    axes = {name: {0: "batch", 1: "time"} for name in ["tags", *feed, *SITES]}
+    am.WithCaptures(net, SITES).export_onnx(
+        inputs(), path, input_names=names, output_names=["tags"], dynamic_axes=axes
+    )
+    output, sites = by_hand(net, *other)
+    assert_close(run_onnx(path, **feed), {"tags": output, **sites})
+
+
+def test_onnx_into_a_buffer():
+    net, buffer, (x, mask) = Tagger().eval(), io.BytesIO(), inputs()
+    am.WithCaptures(net, SITES).export_onnx(inputs(), buffer)
+    output, sites = by_hand(net, x, mask)
+    assert_close(run_onnx(buffer.getvalue(), x=x, mask=mask), {"output": output, **sites})
+
+
+class Twice(nn.Module):
+    """It calls its activation twice, as the blocks of torchvision's ResNet do."""
+
+    def __init__(self):
+        super().__init__()
+        self.relu, self.linear = nn.ReLU(), nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.relu(self.linear(self.relu(x + 1)) + x)
+
+
+@pytest.mark.parametrize("method", ["export", "export_onnx"])
+@pytest.mark.parametrize("site", ["relu", "@add"])
+def test_a_site_that_fires_twice_is_refused_with_a_fix_for_exports(site, method):
+    model = am.WithCaptures(Twice().eval(), site)
+    with pytest.raises(am.AccessError, match=r"fired more than once.*next layer.*'@add\.0'"):
+        getattr(model, method)((torch.randn(2, 4),))
+
+
+def test_the_fixes_for_a_site_that_fires_twice(tmp_path):
+    net, x, path = Twice().eval(), torch.randn(2, 4), tmp_path / "m.onnx"
+    am.WithCaptures(net, "linear:input", "@add.1").export_onnx((torch.randn(2, 4),), path)
+    first = (x + 1).relu()
+    total = (net.linear(first) + x).detach()
+    expected = {"output": total.relu(), "linear:input": first, "@add.1": total}
+    assert_close(run_onnx(path, x=x), expected)
 
 
 def llama():
