@@ -73,7 +73,8 @@ def get_options(config: Any) -> KeepOptions:
     copy = getattr(nodes["copy"], "_val", None) if "copy" in nodes else True
     if not (type(detach) is type(to_cpu) is type(copy) is bool):
         detach, to_cpu, copy = [_checked_option(key, config.get(key)) for key in OPTIONS]
-    return _ALL_OPTIONS[detach][to_cpu][copy]
+    # Dynamo 2.9 takes no bool as an index.
+    return _ALL_OPTIONS[1 if detach else 0][1 if to_cpu else 0][1 if copy else 0]
 
 
 def _checked_option(key: str, value: object) -> bool:
