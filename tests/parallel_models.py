@@ -165,7 +165,7 @@ def train(model, seed=0):
 def assert_alike(reference, model, run=None):
     for seed in range(2):
         expected, aux = train(reference, seed), train(model if run is None else run, seed)
-        assert type(aux.total) is torch.Tensor
-        assert_close(aux.total, expected.total)
-        assert_close(aux.parts, expected.parts)
+        assert_close(whole(aux.total), expected.total)
+        assert_close({name: whole(part) for name, part in aux.parts.items()}, expected.parts)
+        assert_close(aux.total.item(), expected.total.item(), rtol=1e-5, atol=1e-5)
         assert_same_gradients(model, reference, rtol=1e-4, atol=1e-5)

@@ -33,6 +33,8 @@ from parallel_models import (
     whole,
 )
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -43,6 +45,7 @@ from torch.testing import assert_close
 
 import accessmix as am
 from accessmix import losses
+from accessmix.integrations.pipelining import CarryAuxLosses, with_aux_loss
 
 UP, ACT, DOWN = "blocks.1.mlp.up", "blocks.1.mlp.act", "blocks.1.mlp.down"
 INSIDE = [UP, ACT, f"{DOWN}:input", "blocks.1.mlp@sin"]
@@ -56,6 +59,7 @@ PLANS = {
     "partial sums, DTensors": (partial_sums(False), INSIDE),
 }
 """Each with the sites at which it has local shards."""
+L2_AT_UP = am.Term(UP, losses.L2())
 refused = functools.partial(pytest.raises, am.AccessError, match="use_local_output=False")
 
 
@@ -310,6 +314,104 @@ def a_moving_average():
         for each in (reference, model):
             torch.optim.SGD(each.parameters(), lr=0.1, foreach=False).step()
             each.after_optimizer_step()
+    with pytest.raises(am.AccessError, match="before you call parallelize_module"):
+        am.WithAuxLosses(net, terms, teacher=am.Teacher(ema=0.5))
+
+
+def square(h):
+    return h.square().mean()
+
+
+def a_loss_that_returns_a_dtensor_gives_dtensors():
+    terms = {
+        "own": am.Term(UP, square, weight=0.5),
+        "ready": am.Term(ACT, losses.L2()),
+        "plain": am.Term("blocks.0", square),
+    }
+    (reference, model), (ids, given) = both(features(False), lambda _: terms), batch()
+    expected = train(reference)
+    for loss_of in (
+        lambda main, aux: main + aux.total.full_tensor(),
+        lambda main, aux: main + aux.total.to_local(),
+        lambda main, aux: aux.combine(main),
+        lambda main, aux: aux.combine(main).full_tensor(),
+    ):
+        model.zero_grad()
+        logits, aux = model(ids, aux_inputs=given)
+        loss = loss_of(main_loss(logits, given), aux)
+        loss.backward()
+        assert_same_gradients(model, reference, rtol=1e-4, atol=1e-5)
+        assert loss.item() == pytest.approx((main_loss(logits, given) + expected.total).item())
+    for name in ("own", "ready"):
+        assert_close(aux.parts[name].full_tensor(), expected.parts[name])
+        assert_close(aux.parts[name].to_local(), expected.parts[name])
+        assert not aux.parts[name].requires_grad
+    assert type(aux.parts["plain"]) is torch.Tensor
+
+
+def a_pipeline_carries_plain_tensors():
+    (reference, model), (ids, given) = both(features(False), lambda _: {"l2": L2_AT_UP}), batch()
+    stage = CarryAuxLosses(model.net, {"l2": L2_AT_UP}, first=True)
+    with_aux_loss(main_loss)(stage(ids), given).backward()
+    train(reference)
+    assert_same_gradients(model, reference, rtol=1e-4, atol=1e-5)
+
+
+def torchs_losses_inside_your_own():
+    def term(function, reduction):
+        def loss(h, other):
+            return function(h, other, reduction=reduction).mean()
+
+        return am.Term(UP, loss, inputs=[{"site": "blocks.0.mlp.act"}])
+
+    functions = (F.mse_loss, F.smooth_l1_loss, F.huber_loss, F.l1_loss)
+    terms = {f"{f.__name__}_{r}": term(f, r) for f in functions for r in ("mean", "sum", "none")}
+    assert_alike(*both(features(False), lambda _: terms))
+
+
+def a_new_head_under_loss_parallel():
+    def terms(_):
+        return {"own": am.Term(DOWN, labelled, head=nn.Linear(WIDTH, CLASSES), inputs=["labels"])}
+
+    with loss_parallel():
+        assert_alike(*both(sequence(False), terms))
+
+
+def dropout_with_a_seed_for_each_rank():
+    seen = []
+
+    def loss(h):
+        seen.append(h)
+        return square(h)
+
+    term = am.Term(UP, loss, head=nn.Dropout())
+    reference, model = both(features(False), lambda _: {"l2": term})
+    ids, _ = batch()
+    torch.manual_seed(dist.get_rank())
+    model(ids)[1].total.backward()
+    assert seen[0].placements == (Shard(2),)
+    with am.capture(reference.net, UP) as run:
+        reference.net(ids)
+    square(2 * run[UP] * (seen[0].full_tensor() != 0)).backward()
+    found, expected = (each.net.blocks[1].mlp.up.weight.grad for each in (model, reference))
+    assert_close(found.full_tensor(), expected)
+
+
+def one_rank_evaluates_without_its_parallel_teacher():
+    hint = am.Term(DOWN, losses.Hint(), inputs=[{"teacher": DOWN}], training_only=True)
+    teacher, ids = parallel(Model(), features(True)), batch(dist.get_rank())[0]
+    model = am.WithAuxLosses(Model(), {"hint": hint, "l2": L2_AT_UP}, teacher=teacher).eval()
+    for _ in range(1 + dist.get_rank()):
+        with torch.no_grad(), am.capture(model.net, UP) as run:
+            total = model(ids)[1].total
+        assert_close(total, square(run[UP]))
+
+
+def fsdp_on_a_mesh_named_tp_is_left_alone():
+    model = am.WithAuxLosses(Model(), {"l2": L2_AT_UP})
+    reference = copy.deepcopy(model)
+    fully_shard(model, mesh=init_device_mesh(rank_cases.DEVICE, (2,), mesh_dim_names=("tp",)))
+    assert_close(train(model, dist.get_rank()).total, train(reference, dist.get_rank()).total)
 
 
 def a_main_loss_that_is_a_dtensor():
@@ -461,7 +563,7 @@ def inputs_and_outputs_that_are_prepared():
     net, x = parallel(Mlp(HIDDEN), style), torch.randn(2, 4, WIDTH)
     own = x.chunk(2, dim=1)[dist.get_rank()]
     total = am.WithAuxLosses(net, {"l2": am.Term("up", losses.L2())})(own)[1].total
-    assert_close(total, net.up(x).square().mean())
+    assert_close(whole(total), net.up(x).square().mean())
     for site in ("", ":input"):
         with refused():
             am.WithAuxLosses(
@@ -553,6 +655,13 @@ def cases():
             a_summed_gradient_is_refused,
             teachers,
             a_moving_average,
+            a_loss_that_returns_a_dtensor_gives_dtensors,
+            a_pipeline_carries_plain_tensors,
+            torchs_losses_inside_your_own,
+            a_new_head_under_loss_parallel,
+            dropout_with_a_seed_for_each_rank,
+            one_rank_evaluates_without_its_parallel_teacher,
+            fsdp_on_a_mesh_named_tp_is_left_alone,
             a_main_loss_that_is_a_dtensor,
             attached,
             compiled,

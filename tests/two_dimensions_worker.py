@@ -37,7 +37,7 @@ def trains_as_one_process(plan):
     found = train(model, seed=own)
     reference.begin_step([batch(seed)[1] for seed in range(2)])
     expected = [train(reference, seed) for seed in range(2)]
-    assert_close(found.total, expected[own].total)
+    assert_close(found.total.full_tensor(), expected[own].total)
     for parameter in reference.parameters():
         parameter.grad /= 2
     assert_same_gradients(model, reference, rtol=1e-4, atol=1e-5)

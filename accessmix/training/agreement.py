@@ -10,7 +10,7 @@ from __future__ import annotations
 import json
 import weakref
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from accessmix.core.compat import by_number, operators, tensor_parallel, torch_private
+from accessmix.core.compat.module_classes import is_fully_sharded
 from accessmix.core.compat.tensors import is_dense, is_dtensor
 from accessmix.core.sites import nested
 from accessmix.errors import AccessError
@@ -77,14 +78,21 @@ def sample(value: object) -> Tensor:
         tensor = tensor.to_local()  # type: ignore[attr-defined]
     if is_dtensor(tensor) or tensor.is_meta or not is_dense(tensor) or tensor.numel() == 0:
         return sample(None)
-    positions = torch.arange(_SAMPLE_SIZE, device=tensor.device) * _STRIDE % tensor.numel()
-    chosen = tensor.flatten()[positions]
+    # A compiler may turn integers into index arithmetic of 32 bits, which the stride overflows.
+    steps = torch.arange(_SAMPLE_SIZE, dtype=torch.float64, device=tensor.device)
+    chosen = tensor.flatten()[(steps * float(_STRIDE) % tensor.numel()).long()]
     return (chosen.abs() if chosen.is_complex() else chosen).float()
 
 
 def _groups(term: int, teachers: int) -> list[dist.ProcessGroup]:
-    models = [*by_number.find(Teachers, teachers).with_student(), by_number.find(nn.Module, term)]
-    return tensor_parallel.groups_in(each for model in models for each in devices.modules_of(model))
+    """A term that reads no teacher may run on one rank alone, however the teachers are spread."""
+    bound: Any = by_number.find(nn.Module, term)
+    found = by_number.find(Teachers, teachers)
+    student, *others = found.with_student()
+    models = [student, bound, *(others if bound.reads_teachers() else [])]
+    modules = [each for model in models for each in devices.modules_of(model)]
+    has_fsdp = found.in_sharded_wrapper or any(map(is_fully_sharded, modules))
+    return tensor_parallel.groups_in(modules, has_fsdp)
 
 
 def _is_due(term: int) -> bool:

@@ -16,6 +16,7 @@ from accessmix.training import adapters, heads
 from accessmix.training.pairing import Evaluation
 from accessmix.training.term import (
     TEACHER,
+    SiteInput,
     Term,
     check_reduction,
     head_parts,
@@ -153,6 +154,10 @@ class BoundTerm(nn.Module):
 
     def paths_in_teachers(self) -> list[str]:
         return [link for link in self.chain if isinstance(link, str)]
+
+    def reads_teachers(self) -> bool:
+        sites = [each for each in self.term._inputs if isinstance(each, SiteInput)]
+        return any(each.from_teacher for each in sites) or bool(self.paths_in_teachers())
 
     def loss_function(self) -> Callable[..., Tensor] | None:
         return self.term.loss if self.loss is None else self.loss

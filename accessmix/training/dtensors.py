@@ -23,7 +23,8 @@ READY_LOSSES = tuple(getattr(losses, name) for name in losses.__all__)
 
 # These only read the dtype of their second argument.
 _CONVERSIONS = ("to", "type_as")
-_MEANS_OF_SOME_ROWS = ("cross_entropy", "nll_loss")
+_OVER_CLASSES = ("cross_entropy", "nll_loss")
+_ELEMENTWISE = (nn.Identity, nn.Dropout, nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid)
 
 
 def call(function: object, args: tuple[object, ...], run: Callable[..., object]) -> object:
@@ -32,7 +33,7 @@ def call(function: object, args: tuple[object, ...], run: Callable[..., object])
     sharded: list[Any] = [t for t in (args if is_flat else nested.tensors(args)) if is_dtensor(t)]
     if not sharded:
         return run(*args)
-    if needs_plain_tensors(function):
+    if needs_plain_tensors(function) and not _keeps_shards(function, sharded[0]):
         result = run(*_mapped(whole, args))
         # The next head may be a parallel one, which would take a plain tensor for a shard.
         return _mapped(lambda tensor: replicated(tensor, like=sharded[0]), result)
@@ -54,6 +55,14 @@ def needs_plain_tensors(function: object) -> bool:
         if not type(module).__module__.startswith("torch.nn."):
             return False
     return not any([is_dtensor(parameter) for parameter in function.parameters()])
+
+
+def _keeps_shards(function: object, tensor: Any) -> bool:
+    """On the whole tensor, ranks with seeds of their own would drop different elements of it."""
+    if any([each.is_partial() for each in tensor.placements]):
+        return False
+    layers = list(function) if type(function) is nn.Sequential else [function]
+    return all([type(layer) in _ELEMENTWISE for layer in layers])
 
 
 def _is_lazy(module: nn.Module) -> bool:
@@ -80,19 +89,32 @@ class _PlainIsReplicated(TorchFunctionMode):
         name, is_in_place = function_names.describe(getattr(func, "__name__", ""))
         if not (sharded and name):
             return func(*args, **kwargs)
-        if _is_mean_of_unequal_parts(name, sharded[0]):
-            args, kwargs = _mapped(lambda t: replicated(whole(t), sharded[0]), (args, kwargs))
+        if _is_wrong_on_shards(name, sharded, kwargs):
+            args, kwargs = _mapped(whole, (args, kwargs))
+            return _mapped(lambda t: replicated(t, sharded[0]), func(*args, **kwargs))
         # A change of a plain tensor's replica would not reach that tensor's graph.
-        elif name not in _CONVERSIONS and (not is_in_place or is_dtensor(tensors[0])):
+        if name not in _CONVERSIONS and (not is_in_place or is_dtensor(tensors[0])):
             args, kwargs = _mapped(lambda t: replicated(t, sharded[0]), (args, kwargs))
         return func(*args, **kwargs)
 
 
-def _is_mean_of_unequal_parts(name: str, tensor: Any) -> bool:
+def _is_wrong_on_shards(name: str, sharded: list[Any], kwargs: dict[str, Any]) -> bool:
     """A DTensor's mean may be the mean of the ranks' means, whatever each of them has counted."""
-    placements = enumerate(tensor.placements)
-    shards = [(each.dim, index) for index, each in placements if hasattr(each, "dim")]
-    if name in _MEANS_OF_SOME_ROWS:  # Sharded classes are left as they are, for `loss_parallel`.
-        return any([dim % tensor.dim() != min(1, tensor.dim() - 1) for dim, _ in shards])
-    is_mean = name == "mean" or name.endswith("_loss")
-    return is_mean and any([tensor.shape[dim] % tensor.device_mesh.size(i) for dim, i in shards])
+    first, is_mean = sharded[0], kwargs.get("reduction") not in ("none", "sum")
+    if name == "mean":
+        return any([first.shape[dim] % ranks for dim, ranks in _shards(first)])
+    if name in _OVER_CLASSES:
+        # `loss_parallel` needs the classes sharded, and refuses a DTensor that has no shards.
+        in_rows = [dim != min(1, first.dim() - 1) for dim, _ in _shards(first)]
+        return not in_rows or (is_mean and any(in_rows))
+    # The backward of `mse_loss` and its like divides by the size of the shard, even or not.
+    return name.endswith("_loss") and is_mean and any([bool(_shards(each)) for each in sharded])
+
+
+def _shards(tensor: Any) -> list[tuple[int, int]]:
+    """Each dimension that is sharded, with the number of its shards."""
+    return [
+        (each.dim % tensor.dim(), tensor.device_mesh.size(index))
+        for index, each in enumerate(tensor.placements)
+        if hasattr(each, "dim")
+    ]

@@ -17,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from accessmix import registry
 from accessmix.collector import Args, Kwargs, WatchedGradients
 from accessmix.core.compat import torch_private
-from accessmix.core.compat.tensors import is_dtensor, replicated
+from accessmix.core.compat.tensors import is_dtensor, replicated, whole
 from accessmix.core.scope import paused
 from accessmix.core.sites.tree import Tree
 from accessmix.errors import AccessError, check_flag, check_number, errors_start_with, listed, warn
@@ -59,23 +59,35 @@ class AuxLosses(NamedTuple):
 
     def combine(self, main_loss: Tensor) -> Tensor:
         """The loss to train on: `main_weight * main_loss + total`."""
-        weight, total = self.main_weight, self.total
+        weight, total = self.main_weight, whole(self.total)
         if isinstance(main_loss, Tensor):  # The model may end on another device than its terms.
             weight, total = devices.moved((weight, total), main_loss.device)
+        # In a sum of both kinds, a DTensor would come back as the gradient of the plain tensor.
         if is_dtensor(main_loss):
-            # Otherwise a DTensor would come back as the gradient of the plain total.
-            total = replicated(total, like=main_loss)
-        return weight * main_loss + total
+            return weight * main_loss + replicated(total, like=main_loss)
+        loss = weight * main_loss + total
+        return replicated(loss, like=self.total) if is_dtensor(self.total) else loss
 
 
 class Evaluated(NamedTuple):
     losses: AuxLosses
     sizes: dict[str, Number]
     """How much each part counts in a mean over batches."""
+    dtensors: dict[str, Tensor]
+    """For each term whose loss returned a DTensor, that one. All of `losses` is plain."""
     from_main: Number | None = None
     """What the terms have taken from the main loss's weight, if any does."""
     main_factor: Number | None = None
     """What that weight was then multiplied by, if the main loss is counted."""
+
+    def on_their_meshes(self) -> AuxLosses:
+        """`losses`, with replicated DTensors where the terms' losses returned DTensors."""
+        if not self.dtensors:
+            return self.losses
+        total, parts, main_weight = self.losses
+        parts = parts | {n: replicated(parts[n], like=each) for n, each in self.dtensors.items()}
+        first = next(iter(self.dtensors.values()))
+        return AuxLosses(replicated(total, like=first), parts, main_weight)
 
 
 def bind(terms: Mapping[str, Term], net: nn.Module, into: BoundTerms, base_path: str = "") -> None:
@@ -238,12 +250,14 @@ class Evaluator:
         )
         device = tensors.records[0].tensor.device if tensors.records else device
         total: Number = 0.0
-        main_weight, parts, sizes = self.main_weight, {}, {}
+        main_weight, parts, sizes, dtensors = self.main_weight, {}, {}, {}
         from_main: Number | None = None
         main_factor: Number | None = None
         for name, each in paired.items():
             weighted = losses.weigh(self.term(name), each, counters.get(name), counts.get(name))
             parts[name], sizes[name] = _as_tensor(weighted.part, device).detach(), weighted.size
+            if weighted.dtensor is not None:
+                dtensors[name] = weighted.dtensor
             total = total + weighted.in_total if isinstance(total, Tensor) else weighted.in_total
             if self.term(name).term.takes_from_main:
                 main_weight = main_weight - weighted.from_main
@@ -256,7 +270,7 @@ class Evaluator:
             main_factor = counted.factor(MAIN, counts[MAIN], None, given)
             main_weight = main_weight * main_factor
         result = AuxLosses(_as_tensor(total, device), parts, main_weight)
-        return Evaluated(result, sizes, from_main, main_factor)
+        return Evaluated(result, sizes, dtensors, from_main, main_factor)
 
     def _check_main_weight(self, paired: Mapping[str, Paired]) -> None:
         """The weights as they are written, at the height of their schedules, must leave some."""

@@ -33,6 +33,8 @@ class Weighted(NamedTuple):
     from_main: Number
     size: Number
     """How much the part counts in a mean over batches."""
+    dtensor: Tensor | None
+    """One of the term's values that its loss returned as a DTensor."""
 
 
 class PassLosses(NamedTuple):
@@ -82,7 +84,9 @@ class PassLosses(NamedTuple):
         else:
             size = 1.0 if counter is None else counting.size_in_means(count, actual, self.given)
             in_total = weights.common * by_site
-        return Weighted(part, in_total, as_written.common * reduced(of_site), size)
+        dtensors = [value.dtensor for value in values if value.dtensor is not None]
+        from_main = as_written.common * reduced(of_site)
+        return Weighted(part, in_total, from_main, size, dtensors[0] if dtensors else None)
 
     def _values(
         self,

@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from accessmix.collector import Args, Collector, Kwargs, SiteTensors
 from accessmix.core.compat import by_number, torch_private, zero
 from accessmix.core.compat.module_classes import is_fully_sharded
+from accessmix.core.compat.tensors import is_dtensor
 from accessmix.core.sites.selectors import Selector, parse_required
 from accessmix.core.sites.tree import Tree
 from accessmix.errors import AccessError, add_note, errors_start_with, nearest
@@ -36,6 +37,11 @@ class _BoundTeacher:
         self.average: MovingAverage | None = None
         if options.ema is not None:
             model = copy_of(root) if self.is_student else model
+            if any(map(is_dtensor, devices.parameters_of(model))):
+                raise AccessError(
+                    "A teacher with ema can't be sharded. Give the model its teacher before you "
+                    "call parallelize_module, or pass a whole one: am.Teacher(whole, ema=...)."
+                )
             self.average = MovingAverage(model, root, options.ema, is_copy=self.is_student)
             self.is_student = False
         elif not options.adapters:

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from accessmix.core.compat import tensor_parallel
 from accessmix.core.compat.checkpoint import require_graph
-from accessmix.core.compat.tensors import is_dtensor, whole
+from accessmix.core.compat.tensors import is_dtensor, replicated, whole
 from accessmix.errors import AccessError, add_note
 from accessmix.gather import gathered_ranks
 from accessmix.training import devices, dtensors, gates, heads
@@ -47,6 +47,8 @@ class Value(NamedTuple):
     subjects: list[Subject]
     samples: list[Tensor]
     """Two for each subject, as `agreement.check` takes them."""
+    dtensor: Tensor | None
+    """The value as the loss returned it, if that is a DTensor. It tells the mesh."""
 
 
 def value_of(
@@ -84,8 +86,8 @@ def value_of(
         before = [sample(each) for each in arguments] if around.takes_samples else []
         if loss is not None:
             value = _call(loss, tuple(arguments), outside, instead=around.loss)
-        if isinstance(value, Tensor) and value.numel() == 1:
-            value = whole(value)
+        if isinstance(value, Tensor) and is_dtensor(value) and value.numel() == 1:
+            value = replicated(whole(value), like=value)
         if around.takes_samples:
             result = sample(value)
             # A ready loss gathers no shards, so it is wrong even where the ranks' values are equal.
@@ -109,12 +111,13 @@ def value_of(
         if not is_dynamo_compiling():
             add_note(error, f"{where} raised this, on a tensor of shape {list(tensor.shape)}.")
         raise
+    dtensor = value.detach() if isinstance(value, Tensor) and is_dtensor(value) else None
     number, subjects = _as_one_number(value, where, must_train), []
     if around.takes_samples:
         subjects = _subjects(evaluation, number, len(links), term.detach, where)
         # The site itself may be a shard, if a head gathers it.
         samples = [sample(tensor), sample(None), *samples]
-    return Value(_with_plain_gradient(number), shape, subjects, samples)
+    return Value(_with_plain_gradient(number), shape, subjects, samples, dtensor)
 
 
 def _through_head(
@@ -222,4 +225,4 @@ def _as_one_number(value: object, where: str, must_train: bool) -> Tensor:
             f"{where} would train nothing: its head or loss returns a value with no graph. "
             "Remove the detach, item or argmax from it."
         )
-    return value.reshape(()).to(torch.promote_types(value.dtype, torch.float32))
+    return whole(value).reshape(()).to(torch.promote_types(value.dtype, torch.float32))

@@ -187,7 +187,7 @@ class WithAuxLosses(torch_private.FollowsConversions, Controls):
     @torch_private.no_graph_of_its_own
     def _forward(self, args: Args, kwargs: Kwargs, given: Given | None) -> tuple[object, AuxLosses]:
         output, evaluated = self._evaluate(args, kwargs, given)
-        return output, evaluated.losses
+        return output, evaluated.on_their_meshes()
 
     @torch_private.no_graph_of_its_own
     def _evaluate(

@@ -110,15 +110,18 @@ def _style_of_transformers(module: nn.Module) -> Style | None:
     return Style(mesh, inputs, outputs, getattr(own, "use_local_output", True))
 
 
-def groups_in(modules: Iterable[nn.Module]) -> list[dist.ProcessGroup]:
-    """The groups of ranks that share the work on one batch, and so must compute one loss."""
+def groups_in(modules: Iterable[nn.Module], has_fsdp: bool) -> list[dist.ProcessGroup]:
+    """The groups of ranks that share the work on one batch, and so must compute one loss.
+
+    Under FSDP, a parameter's only dimension is FSDP's own, whatever its name.
+    """
     meshes = {}
     for module in modules:
         if (style := style_of(module)) is not None:
             meshes[id(style.mesh)] = style.mesh
         for parameter in filter(is_dtensor, module.parameters(recurse=False)):
             mesh = parameter.device_mesh  # type: ignore[attr-defined]
-            if _MESH_DIMENSION in (mesh.mesh_dim_names or ()):
+            if _MESH_DIMENSION in (mesh.mesh_dim_names or ()) and (mesh.ndim > 1 or not has_fsdp):
                 meshes[id(mesh)] = mesh
     by_ranks: dict[tuple[int, ...], dist.ProcessGroup] = {}
     for mesh in meshes.values():
