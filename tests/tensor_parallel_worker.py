@@ -410,7 +410,9 @@ def one_rank_evaluates_without_its_parallel_teacher():
 def fsdp_on_a_mesh_named_tp_is_left_alone():
     model = am.WithAuxLosses(Model(), {"l2": L2_AT_UP})
     reference = copy.deepcopy(model)
-    fully_shard(model, mesh=init_device_mesh(rank_cases.DEVICE, (2,), mesh_dim_names=("tp",)))
+    named = init_device_mesh(rank_cases.DEVICE, (2,), mesh_dim_names=("tp",))
+    for module in (*model.net.blocks, model):
+        fully_shard(module, mesh=named)
     assert_close(train(model, dist.get_rank()).total, train(reference, dist.get_rank()).total)
 
 
