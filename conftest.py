@@ -1,6 +1,7 @@
 """Shared by the tests and by the examples in docstrings."""
 
 import os
+import sys
 
 import pytest
 import torch
@@ -11,6 +12,10 @@ import accessmix as am
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is built.
 torch.set_num_threads(1)  # Tests run in several processes.
+
+if sys.version_info < (3, 11):  # The releases of TRL and PEFT that these files use need 3.11.
+    collect_ignore_glob = ["*/tiny_llm.py", "*trainer_worker.py", "*/test_trainer_*.py"]
+    collect_ignore_glob += ["*/test_recipes.py"]
 
 
 @pytest.fixture(autouse=True)

@@ -106,6 +106,11 @@ def skip_on_old_torch(condition=True):
         pytest.skip("needs torch 2.13")
 
 
+def skip_on_old_python(condition=True):
+    if sys.version_info < (3, 11) and condition:
+        pytest.skip("the trainers need Python 3.11")
+
+
 def batch(seed=0, size=4):
     return torch.randn(size, 2, WIDTH, generator=torch.Generator().manual_seed(seed))
 

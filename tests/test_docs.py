@@ -4,7 +4,7 @@ import re
 import sys
 
 import pytest
-from helpers import ROOT, Net
+from helpers import ROOT, Net, skip_on_old_python
 from hydra import compose, initialize_config_dir
 
 import accessmix as am
@@ -20,6 +20,7 @@ def blocks(page, language):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_python_blocks_run(page, tmp_path, monkeypatch):
+    skip_on_old_python("add_aux_losses(" in "".join(blocks(page, "python")))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     script = tmp_path / "page.py"

@@ -7,7 +7,7 @@ import runpy
 
 import pytest
 import torch
-from helpers import ROOT, run_on_two_ranks, run_python, skip_on_old_torch
+from helpers import ROOT, run_on_two_ranks, run_python, skip_on_old_python, skip_on_old_torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
@@ -107,6 +107,7 @@ def test_the_demo_prints_its_progress_and_its_result(tmp_path):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.xdist_group("gpt2")
 def test_early_exit(tmp_path):
+    skip_on_old_python()
     from early_exit import main
 
     before, after = main([str(tmp_path), "--steps=10", "--held-out=4"])

@@ -144,13 +144,13 @@ class Collection:
         inside_calls_of(self._setting.way_to_heads, evaluate)
 
     @eager_only
-    def has_passes(self) -> bool:
+    def _has_passes(self) -> bool:
         """Whether any pass has counted."""
         self._evaluate(whole=True)
         return bool(self._results)
 
     def _read(self) -> list[tuple[_Total, Evaluated]]:
-        if not self.has_passes():
+        if not self._has_passes():
             raise AccessError(
                 "There are no auxiliary losses, as no pass of the model ran inside the block. "
                 "Call it there as model(x), on this thread. A pass without gradients counts only "
@@ -178,7 +178,7 @@ class Collection:
         """The loss to train on: `main_weight * main_loss + total`."""
         return AuxLosses(self.total, {}, self.main_weight).combine(main_loss)
 
-    def sizes(self) -> dict[str, Number]:
+    def _sizes(self) -> dict[str, Number]:
         """How much each part counts in a mean over batches."""
         return self._read()[0][1].sizes
 

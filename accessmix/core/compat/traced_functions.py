@@ -1,7 +1,7 @@
 """Dynamo shows a function mode fewer functions than eager code does: not `F.pad`, for one.
 
 A site would then be missing in compiled code, or its calls would have other numbers. So the rest
-are added to Dynamo's list while anything watches functions.
+are added to Dynamo's list while anything watches functions. Dynamo 2.14 also hides `x[i] = y`.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 
 from accessmix.core.compat import torch_private
-from accessmix.core.compat.patch import Patch
+from accessmix.core.compat.patch import AttributePatch, Override, Patch, wrap
 from accessmix.core.state import lock
 
 
@@ -30,6 +30,14 @@ def _seen_in_eager_code() -> frozenset[object]:
     return frozenset(found)
 
 
+def _item_assignment() -> list[Override]:
+    method = torch_private.traced_item_assignment()
+    return [] if method is None else [wrap(*method, torch_private.assign_item_through_modes)]
+
+
+_assignments = AttributePatch(_item_assignment)
+
+
 class _AllFunctions(Patch):
     _added: frozenset[object] = frozenset()
 
@@ -39,8 +47,10 @@ class _AllFunctions(Patch):
             shown = torch_private.functions_shown_to_modes()
             self._added = _seen_in_eager_code() - shown
             shown.update(self._added)
+            _assignments.acquire(self)
 
     def uninstall(self) -> None:
+        _assignments.release(self)
         if self._added:
             torch_private.functions_shown_to_modes().difference_update(self._added)
             self._added = frozenset()

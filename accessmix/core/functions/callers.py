@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType
 
-from torch import Tensor, autograd, fx, nn
+from torch import Tensor, fx, is_inference_mode_enabled, nn
 from torch.compiler import is_dynamo_compiling
 from torch.utils import checkpoint
 
@@ -36,6 +36,16 @@ def is_own_call(module: nn.Module) -> bool:
     return _is_own(module, _callers(sys._getframe(1)))
 
 
+def is_made_by_autograd(name: str, args: tuple[object, ...]) -> bool:
+    """torch calls `x.view_as(x)` on an input that an autograd function, or a checkpoint, returns.
+
+    From torch 2.14 on, no frame on the stack shows that.
+    """
+    if name != "view_as" or is_dynamo_compiling() or args[0] is not args[-1]:
+        return False
+    return not (torch_private.outside_autograd_function() or is_inference_mode_enabled())
+
+
 @torch_private.run_while_tracing
 def _is_own_in_trace() -> bool:
     callers = torch_private.traced_callers()
@@ -49,14 +59,9 @@ def _callers(frame: FrameType | None) -> Iterator[Caller]:
 
 
 def _is_own(module: object, callers: Iterable[Caller]) -> bool:
-    callee = ""
     for code, variable in callers:
         if code is _ENTRY:
             break
-        # torch calls `view_as` on an input that an autograd function returns, or a checkpoint.
-        if callee == "__torch_function__" and code.co_filename == autograd.function.__file__:
-            return False
-        callee = code.co_name
         if code.co_name == _REGISTER or code.co_filename.startswith(torch_private.GRAPH_RUNNERS):
             return False
         if code is Tensor.__iter__.__code__:  # Compiled code loops over a tensor without `unbind`.

@@ -84,7 +84,7 @@ class Watch:
             if function is Tensor.unflatten:  # Dynamo fails on this method when a mode calls it.
                 function = torch.unflatten
         name, in_place = function_names.describe(getattr(function, "__name__", ""))
-        if not name or not self.is_in_own_code():
+        if not name or not self.is_in_own_code() or callers.is_made_by_autograd(name, args):
             return function(*args, **kwargs)
         if not self.edited_views:
             return self._call(name, in_place, function, args, kwargs)

@@ -44,6 +44,7 @@ _SYNONYMS = {
 }
 
 # These compute no tensor. They ask about one, or change how it is laid out or tracked.
+# The last four are how Dynamo 2.14 spells the attributes `.T`, `.mT`, `.mH` and `.H`.
 _NOT_SITES = frozenset(
     """
     __get__ __set__ __len__ __iter__ __bool__ __int__ __float__ __index__ __repr__ __format__
@@ -51,7 +52,7 @@ _NOT_SITES = frozenset(
     tolist numpy data_ptr element_size get_device is_contiguous is_floating_point is_complex
     is_inference _is_view untyped_storage _set_grad_enabled register_hook retain_grad backward
     requires_grad_ detach_ squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_ resize_ resize_as_
-    as_strided_ set_ share_memory_
+    as_strided_ set_ share_memory_ numpy_T mT mH matrix_H
     """.split()  # noqa: SIM905 - a list would take a line for each name.
 )
 

@@ -172,7 +172,7 @@ class AuxLossesCallback(Callback):
             return None
         main = output if isinstance(output, Tensor) else output["loss"]
         loss = losses.combine(main) * self._scale
-        self._training_means.add_parts(losses.parts, losses.sizes())
+        self._training_means.add_parts(losses.parts, losses._sizes())
         return loss if isinstance(output, Tensor) else {**output, "loss": loss}
 
     def on_before_optimizer_step(self, *_: object, **__: object) -> None:
@@ -214,8 +214,8 @@ class AuxLossesCallback(Callback):
             return step(batch, *args, **kwargs)
         with self._aux._collect(names, given) as losses:
             output = step(batch, *args, **kwargs)
-        if losses.has_passes():
-            means.add_parts(losses.parts, losses.sizes())
+        if losses._has_passes():
+            means.add_parts(losses.parts, losses._sizes())
         return output
 
     def _log_evaluation(self, pl_module: LightningModule, prefix: str) -> None:

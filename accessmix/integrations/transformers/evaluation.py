@@ -46,8 +46,8 @@ class Evaluation:
         with torch.no_grad(), self._aux._collect(names, given) as losses:
             with torch.set_grad_enabled(has_gradients):
                 result = method(model, inputs, *args, **kwargs)
-        if losses.has_passes():
-            self._means.add_parts(losses.parts, losses.sizes(), self._part_that_is_real())
+        if losses._has_passes():
+            self._means.add_parts(losses.parts, losses._sizes(), self._part_that_is_real())
         return result
 
     def _part_that_is_real(self) -> float:

@@ -93,7 +93,7 @@ class TrainingSteps:
             return method(model, inputs, *args, **kwargs)
         with self._aux.collect(**inputs) as losses:
             result = method(model, self._columns.for_model(inputs), *args, **kwargs)
-        if losses.has_passes():
+        if losses._has_passes():
             self._micro_batch.blocks.append(losses)
         return result
 
@@ -111,7 +111,7 @@ class TrainingSteps:
         divisor = self._divisor_in_backward(kwargs)
         combined = losses.main_weight * loss + losses.total.to(loss.device) / (count / divisor)
         micro_batch.added = (combined - loss).detach()
-        sizes = {name: size / count for name, size in losses.sizes().items()}
+        sizes = {name: size / count for name, size in losses._sizes().items()}
         self._means.add_parts(losses.parts, sizes)
         self._means.add(_MAIN, loss.detach() * (count / divisor), 1 / count)
         return method(combined, *args, **kwargs)

@@ -143,6 +143,24 @@ def functions_shown_to_modes() -> set[object]:
     return functions
 
 
+def traced_item_assignment() -> tuple[type, str] | None:
+    """The method with which Dynamo 2.14 traces `x[i] = y` past any mode, and its class."""
+    owner, name = (
+        lookup("torch._dynamo.variables.tensor", "TensorVariable"),
+        "mp_ass_subscript_impl",
+    )
+    return (owner, name) if owner is not None and name in vars(owner) else None
+
+
+def assign_item_through_modes(
+    original: Callable[..., object], tensor: Any, frame: Any, key: object, value: object
+) -> object:
+    """In the place of that method: earlier releases trace the assignment as this call."""
+    if value is None or not frame.symbolic_torch_function_state.in_torch_function_mode():
+        return original(tensor, frame, key, value)
+    return tensor.call_method(frame, "__setitem__", [key, value], {})
+
+
 def call_after_trace(function: Callable[[], None]) -> None:
     traced_frame().output.add_cleanup_hook(function)
 
@@ -169,6 +187,8 @@ def traced_callers() -> list[tuple[CodeType, Callable[[str], object]]]:
 
     def read(frame: Any, name: str) -> object:
         variable = frame.symbolic_locals.get(name)
+        if variable is None and frame.parent is None:
+            return frame.f_locals.get(name)  # Dynamo 2.14 drops the arguments that are never used.
         if name in frame.f_code.co_cellvars:
             variable = frame.output.side_effects.load_cell(variable)
         if variable is not None and not variable.is_realized():
