@@ -71,9 +71,9 @@ class KeepCopy(KeepValue):
         if is_unusual or records is None:
             self.observe(route, "", tensor)
             return
-        record = TensorRecord(route, "")
-        record.tensor = (tensor if self.keeps_graph else tensor.detach()).clone()
-        record.keeps_graph, record.position = self.keeps_graph, log.position
+        record, keeps_graph = TensorRecord(route, ""), self.keeps_graph
+        record.tensor = (tensor if keeps_graph else tensor.detach()).clone()
+        record.keeps_graph, record.position = keeps_graph, log.position
         log.position += 1
         route.fired = ("",)
         records.setdefault(route.path, []).append(record)

@@ -7,7 +7,7 @@ import time
 import torch
 
 
-def interleave(contenders, rounds, repeats=1):
+def interleave(contenders, rounds, repeats=1, clock=time.perf_counter):
     """Name -> seconds for one call, in each round. The order turns from round to round."""
     for run in contenders.values():
         for _ in range(2):
@@ -18,10 +18,10 @@ def interleave(contenders, rounds, repeats=1):
         gc.collect()
         for name in names[index % len(names) :] + names[: index % len(names)]:
             run = contenders[name]
-            start = time.perf_counter()
+            start = clock()
             for _ in range(repeats):
                 run()
-            seconds[name].append((time.perf_counter() - start) / repeats)
+            seconds[name].append((clock() - start) / repeats)
     return seconds
 
 

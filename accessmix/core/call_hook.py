@@ -37,7 +37,7 @@ from accessmix.core.forwards import (
 from accessmix.core.module_call import ModuleCall, signature_of
 from accessmix.core.route_table import RouteTable, RouteTables, TracedRouteTables
 from accessmix.core.sites.tree import ROUTES_ATTRIBUTE, only_holds_modules
-from accessmix.core.state import here
+from accessmix.core.state import ThreadState, here
 from accessmix.core.taps import Route
 from accessmix.errors import AccessError
 
@@ -46,8 +46,8 @@ _ATTRIBUTES = (
     *(ROUTES_ATTRIBUTE, "__deepcopy__", *["__call__"] * OLD_DYNAMO),  # Only some modules get these.
 )
 
-Tables = dict[Route, RouteTable]
-"""The table that each of a scope's routes is in."""
+Tables = dict[Route, tuple["CallHook", RouteTable]]
+"""The table that each of a scope's routes is in, and the hook that has this table."""
 
 # Making a hook is half the cost of opening a scope, so a module's hook is kept, by the module's id,
 # for as long as that lives.
@@ -64,6 +64,10 @@ class CallHook:
         self.tables = tables
         self.compiled_call = module.__dict__.get(CALL_OVERRIDE)  # `module.compile()` sets this.
         self.tables_in_use: tuple[RouteTable, ...] = ()
+        self.lone_observer: Route | None = None
+        """If set, eager code has put nothing here but this route to an observer of the output."""
+        self.first_thread: ThreadState | None = None
+        """The one that attached the hook. It is set before `lone_observer`, and read after it."""
         self.forward: MethodType | None = None
         self.is_method = True  # A class may have a static method as its `forward`.
         self.watching_forward: Callable[..., object] | None = None
@@ -72,19 +76,20 @@ class CallHook:
     @torch_private.no_graph_of_its_own
     def call(self, /, *args: object, **kwargs: object) -> object:
         """What `module(...)` runs."""
-        state, run, table = here.state, self.compiled_call, self.tables.table
+        state, run = here.state, self.compiled_call
         if state.watch is not None:  # The caller's own functions are watched, and not these.
             return run_with(None, self.call, args, kwargs)
-        if not is_dynamo_compiling() and run is None and (route := table.lone_observer):
+        if not is_dynamo_compiling() and run is None and (route := self.lone_observer) is not None:
             # Nearly every captured tensor comes this way, which skips two calls that do nothing.
-            forward: Any = self.forward
-            is_plain = forward and self.is_method and current_mode() is ORDINARY
-            if is_plain and only_calls(module := forward.__self__, forward):
+            module, forward = self.module, self.forward
+            is_plain = self.first_thread is state and self.is_method and current_mode() is ORDINARY
+            if is_plain and forward is not None and only_calls(module, forward):
                 if len(args) == 1 and not kwargs:  # Python runs a call with no unpacking faster.
                     output = type(module).forward(module, args[0])
                 else:
                     output = type(module).forward(module, *args, **kwargs)
                 return dispatch.observe(state, ORDINARY, route, output)
+        table = self.tables.table
         if run is None:
             run = getattr(self.module, CALL_WITH_HOOKS)
         if table.functions and not is_dynamo_compiling():
@@ -133,6 +138,7 @@ class CallHook:
 
     def detach(self) -> None:
         """After an interrupt, it can be called again."""
+        self.lone_observer = self.first_thread = None
         attributes = self.module.__dict__
         forward = attributes.get("forward", self)
         if forward is self.watching_forward:
@@ -205,19 +211,21 @@ def _new_hook(module: nn.Module) -> CallHook:
 
 def connect_routes(routes: list[Route], tables: Tables, classes: ClassCache) -> None:
     """Add routes to this thread's tables. Each is noted first, in case of an interrupt."""
+    state = here.state
     for route in routes:
         module = route.module
         hook = _hooks.get(id(module)) or _new_hook(module)
-        table = tables[route] = hook.tables.table
+        table = hook.tables.table
+        tables[route] = (hook, table)
         if not hook.tables_in_use:
             hook.attach(module, table, classes)
             # This is the commonest case, and needs nothing more.
             if route.list_name == "outputs" and not route.tap.needs_call:
-                table.outputs, table.lone_observer = (route,), route
+                table.outputs, hook.first_thread, hook.lone_observer = (route,), state, route
                 continue
-        elif table not in hook.tables_in_use:
+        hook.lone_observer = None
+        if table not in hook.tables_in_use:
             hook.tables_in_use += (table,)
-        table.lone_observer = None
         table.add(route)
         if table.names:
             hook.set_extra(ROUTES_ATTRIBUTE, hook.tables)
@@ -229,14 +237,14 @@ def connect_routes(routes: list[Route], tables: Tables, classes: ClassCache) -> 
 
 def disconnect_routes(tables: Tables) -> None:
     """Take routes out of their tables, and the hook off each module that has none left."""
-    for route, table in tables.items():
-        if table.lone_observer is route:
-            table.outputs, table.lone_observer = (), None
-        else:
-            table.remove(route)
-            if not table.is_empty():
-                continue
-        hook = _hooks[id(route.module)]
+    for route, (hook, table) in tables.items():
+        if hook.lone_observer is route and hook.tables_in_use[0] is table:
+            table.outputs = ()
+            hook.detach()
+            continue
+        table.remove(route)
+        if not table.is_empty():
+            continue
         if len(hook.tables_in_use) == 1 and hook.tables_in_use[0] is table:
             hook.detach()
         else:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from accessmix.core.call_hook import connect_routes, disconnect_routes
+from accessmix.core.call_hook import Tables, connect_routes, disconnect_routes
 from accessmix.core.compat import checkpoint, patches, pipelines, torch_private, views
 from accessmix.core.compat.execution_mode import current_mode
 from accessmix.core.compat.module_classes import FIRST_FSDP
@@ -21,12 +21,11 @@ from accessmix.core.compat.patch import Patch
 from accessmix.core.forwards import ClassCache
 from accessmix.core.gradients.tap import GradientTap
 from accessmix.core.matching import Match, descendant_routes, make_routes
-from accessmix.core.route_table import RouteTable
 from accessmix.core.sites.kinds import FUNCTION, REGISTERED
 from accessmix.core.sites.selectors import Selector, output_of
 from accessmix.core.sites.tree import Tree
 from accessmix.core.state import SavedCursors, ThreadState, here, lock
-from accessmix.core.taps import EDIT_GRADIENT, AnyTap, Route
+from accessmix.core.taps import EDIT_GRADIENT, AnyTap, Route, forget_passes
 from accessmix.errors import AccessError
 
 MODEL = [output_of("")]
@@ -65,7 +64,7 @@ class RouteSet:
         self._classes = ClassCache()
         self._thread = threading.get_ident()
         # A thread's tables can't be looked up from another, which may be the one to disconnect.
-        self._tables: dict[ThreadState, dict[Route, RouteTable]] = {}
+        self._tables: dict[ThreadState, Tables] = {}
 
     def routes(self) -> list[Route]:
         routes = []
@@ -115,8 +114,7 @@ class RouteSet:
             if tap.log is not log or tap.mode is not mode:
                 return False
             tap.order = _next_order(tap)
-            for route in routes:
-                route.forget_passes()
+            forget_passes(routes)
         if patches.DDP in self._patches:
             self.follow_data_parallel_calls()  # FSDP may have been imported since.
         self._classes = ClassCache()
@@ -124,7 +122,8 @@ class RouteSet:
 
     def follow_data_parallel_calls(self) -> None:
         """Have DDP and FSDP report when their calls begin and end."""
-        self._patches.update(patches.for_data_parallel(model_exists=True))
+        with lock:  # Another thread may be going through the patches, to recompute.
+            self._patches.update(patches.for_data_parallel(model_exists=True))
 
     def save_cursors(self) -> SavedCursors:
         return [(cursor, cursor.get()) for added in self._added for cursor in added.tap.cursors]
@@ -159,30 +158,36 @@ class RouteSet:
             state.asks_for_names |= self.asks_for_names
             if pipelines.MODULE in sys.modules:
                 self._patches.add(patches.PIPELINES)
-            for patch in self._patches:
-                patch.acquire((self, state))
-            self._turn_fast_path_off(state)
+            self._acquire_patches(state)
             tables = self._tables.setdefault(state, {})
             for added in self._added:
                 connect_routes(added.routes, tables, self._classes)
             if self._descendants:
                 connect_routes(self._descendants, tables, self._classes)
 
-    def _turn_fast_path_off(self, state: ThreadState) -> None:
+    def _acquire_patches(self, state: ThreadState) -> None:
         for special in self.tree.special_classes:
             if special.has_fast_path:
-                patches.FAST_PATH.acquire((self, state))
+                self._patches.add(patches.FAST_PATH)
+        holder = (self, state)
+        for patch in self._patches:
+            patch.acquire(holder)
 
     def disconnect(self, state: ThreadState) -> None:
         """It works on any thread, and after a `connect` or `disconnect` that was interrupted."""
         with lock:
             disconnect_routes(self._tables.get(state, {}))
             self._tables.pop(state, None)
-            patches.release_all((self, state))
+            holder = (self, state)
+            for patch in self._patches:
+                patch.release(holder)
             # This comes last, so that a disconnection that was interrupted is taken up again.
-            others = tuple([other for other in state.route_sets if other is not self])
-            state.asks_for_names = any([other.asks_for_names for other in others])
-            state.route_sets = others
+            others, asks_for_names = [], False
+            for other in state.route_sets:
+                if other is not self:
+                    others.append(other)
+                    asks_for_names |= other.asks_for_names
+            state.asks_for_names, state.route_sets = asks_for_names, tuple(others)
 
     def end_passes(self) -> None:
         """The scope is closing, so no more passes will come."""
@@ -203,9 +208,9 @@ class RouteSet:
             disconnect_routes({route: tables.pop(route) for route in self._descendants})
             self._descendants = descendant_routes(self.tree, self.routes())
             connect_routes(self._descendants, tables, self._classes)
-            self._turn_fast_path_off(state)
+            self._acquire_patches(state)
 
-    def _match_again(self, added: _AddedTap, tables: dict[Route, RouteTable]) -> None:
+    def _match_again(self, added: _AddedTap, tables: Tables) -> None:
         selectors = [match.selector for match in added.matches]
         new_routes, new_matches = make_routes(self.tree, added.tap, selectors, required=False)
         old = {(route.path, route.kind): route for route in added.routes}

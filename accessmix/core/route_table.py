@@ -23,8 +23,6 @@ class RouteTable:
         self.needs_call = False
         """Whether any tap has to see the arguments of the module's calls."""
         self.signature = UNKNOWN_SIGNATURE
-        self.lone_observer: Route | None = None
-        """If set, this route to an observer of the output is all that eager code has put here."""
 
     def is_empty(self) -> bool:
         return not (

@@ -186,16 +186,18 @@ class Route:
         signs = (self.fired, self.offered, self.met_integers, self.was_bypassed)
         return any(signs) or self.called is not None
 
-    def forget_passes(self) -> None:
-        """For a route to an observer of inputs, outputs or names, whose scope opens again."""
-        self.fired = ()
-        if self.offered or self.was_bypassed:
-            self.offered, self.was_bypassed = frozenset(), False
-
     def clean_up(self) -> None:
         cleanups, self.cleanups = self.cleanups, ()
         for cleanup in cleanups:
             cleanup()
+
+
+def forget_passes(routes: list[Route]) -> None:
+    """For routes to an observer of inputs, outputs or names, whose scope opens again."""
+    for route in routes:
+        route.fired = ()
+        if route.offered or route.was_bypassed:
+            route.offered, route.was_bypassed = frozenset(), False
 
 
 class SiteRecord(Record):

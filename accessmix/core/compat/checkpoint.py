@@ -141,14 +141,9 @@ def _switch_back_after_backward(state: ThreadState) -> bool:
 
 
 def switch_back_unless_recomputing(state: ThreadState) -> None:
-    if not state.log.is_recomputation:
-        _switch_back(state)
-
-
-def _switch_back(state: ThreadState) -> None:
     """Give a thread its own scopes again, if it still has those of a recomputation."""
     with lock:
-        if state.route_sets_after_backward is not None:
+        if state.route_sets_after_backward is not None and not state.log.is_recomputation:
             _switch(state, state.route_sets_after_backward)
             state.route_sets_after_backward = None
 

@@ -160,8 +160,9 @@ class WrapperPatch(AttributePatch):
         super().uninstall()
         # A call that is still under way, or that raised, would never report its end.
         for log in all_logs():
-            for wrapper in [key for key in list(log.wrapper_calls) if isinstance(key, int)]:
-                log.wrapper_calls.pop(wrapper, None)
+            for wrapper in list(log.wrapper_calls):
+                if isinstance(wrapper, int):
+                    log.wrapper_calls.pop(wrapper, None)
 
 
 def _overrides(

@@ -28,19 +28,20 @@ class ExecutionMode(NamedTuple):
 
 
 ORDINARY = ExecutionMode()
-_ORDINARY_FIELDS: tuple[object, ...] = tuple(ORDINARY)
 
 
 def current_mode() -> ExecutionMode:
-    fields = (
+    # This runs at every site, and building a named tuple would double its cost.
+    is_traced = transform_level() is not None or is_jit_tracing() or is_exporting()
+    if not is_traced and backward_id() == -1 and outside_autograd_function():
+        return ORDINARY
+    return ExecutionMode(
         backward_id(),
         transform_level(),
         is_jit_tracing(),
         is_exporting(),
         outside_autograd_function(),
     )
-    # This runs at every site, and building a named tuple would double its cost.
-    return ORDINARY if fields == _ORDINARY_FIELDS else ExecutionMode(*fields)
 
 
 def traced_from_outside(site: str, transform: str) -> AccessError:

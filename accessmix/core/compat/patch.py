@@ -51,15 +51,13 @@ class Override:
         self.owner = owner
         self.name = name
         self.value = value
-        self.before = vars(owner).get(name, _ABSENT)
+        self.attributes = vars(owner)  # This follows the owner's changes.
+        self.before = self.attributes.get(name, _ABSENT)
         self.is_active = False
-
-    def is_undone(self) -> bool:
-        return vars(self.owner).get(self.name, _ABSENT) is self.before
 
     def undo(self) -> None:
         # If another library has replaced the attribute since, its version stays.
-        if vars(self.owner).get(self.name) is self.value:
+        if self.attributes.get(self.name) is self.value:
             if self.before is _ABSENT:
                 delattr(self.owner, self.name)
             else:
@@ -113,10 +111,14 @@ class AttributePatch(Patch):
         self._applied: list[Override] = []
 
     def install(self) -> None:
-        self._undo()
         # They are used again if torch is as they left it, since making them takes longer.
         is_current = self._applied and self._was_made_for == self._made_for()
-        if not (is_current and all(override.is_undone() for override in self._applied)):
+        for override in self._applied:
+            if override.is_active:  # An interrupt has left it.
+                override.undo()
+            if override.attributes.get(override.name, _ABSENT) is not override.before:
+                is_current = False
+        if not is_current:
             self._applied = self._overrides()
             self._was_made_for = self._made_for()
         for override in self._applied:
@@ -124,9 +126,6 @@ class AttributePatch(Patch):
             setattr(override.owner, override.name, override.value)
 
     def uninstall(self) -> None:
-        self._undo()
-
-    def _undo(self) -> None:
         for override in self._applied:
             if override.is_active:
                 override.undo()

@@ -76,11 +76,12 @@ TRACED_FUNCTIONS = traced_functions.patch
 For a scope with a function site."""
 
 _BY_MODULE: dict[str, Patch] = {
+    FSDP_PACKAGE: FSDP,
     **FIRST_FSDP,
     deepspeed_calls.ENGINE_MODULE: DEEPSPEED,
 }
 ALL = (
-    *(CHECKPOINT, DDP, FSDP, PIPELINES, *_BY_MODULE.values()),
+    *(CHECKPOINT, DDP, PIPELINES, *_BY_MODULE.values()),
     *(FAST_PATH, BACKWARD_START, NEW_CHILDREN, TRACED_FUNCTIONS),
 )
 
@@ -89,8 +90,11 @@ def for_data_parallel(model_exists: bool) -> list[Patch]:
     """FSDP is slow to import. A model that uses it has imported it, but the flag may come first."""
     if not model_exists and torch.distributed.is_available():
         importlib.import_module(FSDP_PACKAGE)
-    imported = [patch for module, patch in _BY_MODULE.items() if module in sys.modules]
-    return [DDP, FSDP, *imported] if FSDP_PACKAGE in sys.modules else [DDP, *imported]
+    needed: list[Patch] = [DDP]
+    for module, patch in _BY_MODULE.items():
+        if module in sys.modules:
+            needed.append(patch)
+    return needed
 
 
 def release_all(holder: Hashable) -> None:
