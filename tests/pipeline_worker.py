@@ -291,6 +291,68 @@ def loss_from_a_capture(schedule):
     run.check_gradients()
 
 
+def frozen_front(schedule):
+    """The stage after the frozen ones gets no input that needs a gradient, but for the total."""
+    run = Run(schedule)
+    for model in (run.model, *run.parts.values()):
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(not name.startswith(("embed", "layers.0", "layers.1")))
+    modules = run.carry({"small": am.Term("layers.2.up", am.losses.L2())}, measure_gradients=True)
+    run.build(modules, with_aux_loss(token_loss))
+    run.step()
+    logits, ups, _ = run.model.by_hand(run.x)
+    main, term = token_loss(logits, run.y), mean_square(ups[2:3])
+    own, rest = (torch.autograd.grad(loss, ups[2], retain_graph=True)[0] for loss in (term, main))
+    (main + term).backward()
+    run.check_gradients()
+    for module in modules.values():
+        if "2" in module.net.layers:
+            ratio = module.gradient_stats()["small"].ratio
+            assert_close(torch.tensor(ratio), own.norm() / rest.norm())
+
+
+def mixed_precision(schedule):
+    """FSDP casts a stage's inputs. In float16, the total and its gradient would both overflow."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    run, scale = Run(schedule), 2.0**17
+    terms = {
+        "small": am.Term("layers.0.up", am.losses.L2(), 0.01, takes_from_main=True),
+        "large": am.Term("layers.0.up", lambda up: 0 * up.float().sum() + 70001, 1.0),
+    }
+    modules = run.carry(terms)
+    mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("stages", "replicas"))["replicas"]
+    for module in modules.values():
+        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.half, torch.float))
+    combined = with_aux_loss(lambda logits, y: 0.01 * token_loss(logits.float(), y))
+    run.build(modules, lambda output, target: scale * combined(output, target))
+    loss = run.step()
+    logits, ups, _ = run.model.by_hand(run.x)
+    expected = scale * (0.0099 * token_loss(logits, run.y) + 0.01 * mean_square(ups[:1]) + 70001)
+    expected.backward()
+    if loss is not None:
+        assert_close(loss, expected)
+    references = dict(run.model.named_parameters())
+    for part in run.parts.values():
+        for name, parameter in part.named_parameters():
+            reference = references[name].grad
+            assert (parameter.grad.to_local() - reference).norm() < 0.01 * reference.norm(), name
+
+
+def traced():
+    """The stages come from torch's tracer."""
+    run, rank = Run("Schedule1F1B"), dist.get_rank()
+    cuts = {"layers.2": pipelining.SplitPoint.BEGINNING}
+    pipe = pipelining.pipeline(copy.deepcopy(run.model), (run.x[:2],), split_spec=cuts)
+    run.parts = {rank: pipe.get_stage_module(rank)}
+    run.build(run.carry({"small": am.Term("layers.*", am.losses.L2())}), with_aux_loss(token_loss))
+    run.step()
+    logits, _, outputs = run.model.by_hand(run.x)
+    (token_loss(logits, run.y) + mean_square(outputs)).backward()
+    run.check_gradients()
+
+
 def replicas(kind):
     """A pipeline of one stage with two replicas, each on a half of the batch."""
     from torch.distributed.fsdp import fully_shard
@@ -329,6 +391,10 @@ def cases():
             found[f"{name}, {case.__name__}"] = (case, schedule)
         found[f"{name}, terms, checkpoints and a scaled loss"] = (terms, schedule, True, 64.0)
         found[f"{name}, watched, checkpoints"] = (watched, schedule, True)
+        found[f"{name}, frozen front"] = (frozen_front, schedule)
+    for schedule in ("Schedule1F1B", "ScheduleInterleavedZeroBubble"):
+        found[f"{schedule.removeprefix('Schedule')}, mixed precision"] = (mixed_precision, schedule)
+    found["1F1B, traced"] = (traced,)
     del found["ZBVZeroBubble, evaluation"]  # torch's `eval` fails there, with plain stages too.
     found["1F1B, terms, compiled"] = (terms, "Schedule1F1B", True, 64.0, "aot_eager")
     return found | {f"replicas, {kind}": (replicas, kind) for kind in ("ddp", "fsdp")}

@@ -4,6 +4,7 @@ import copy
 import gc
 import json
 import pickle
+import warnings
 
 import pipeline_worker
 import pytest
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from helpers import run_on_two_ranks
 from pipeline_worker import Model, mean_square, token_loss
 from torch import nn
+from torch.distributed import pipelining
 from torch.distributed.pipelining import stage as torch_stage
 from torch.testing import assert_close
 
@@ -112,6 +114,19 @@ def test_schedules_advance_with_the_optimiser_and_are_saved():
         assert_close(carried[0, 0], factor * output.square().mean())
 
 
+@pytest.mark.parametrize("advance", [None, "after_optimizer_step", "set_step"])
+def test_a_schedule_that_never_advances_gives_a_warning(advance):
+    terms = {"small": am.Term("0", L2, schedule={"warmup": 4})}
+    stage = CarryAuxLosses(nn.Sequential(nn.Linear(3, 3)), terms, first=True)
+    if advance:
+        getattr(stage, advance)(*[1] * (advance == "set_step"))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(260):
+            stage(torch.ones(2, 3))
+    assert sum("after_optimizer_step" in str(each.message) for each in caught) == (advance is None)
+
+
 def test_a_loss_that_drops_the_total_is_refused():
     _, first, last = _stages({"small": am.Term("layers.0", L2)})
     x, y = _batch()
@@ -166,6 +181,146 @@ def test_a_cut_module_other_paths_and_a_teacher_of_activations_are_refused():
         CarryAuxLosses(part, None, first=False, whole=model)
     with pytest.raises(am.AccessError, match="student's activations"):
         CarryAuxLosses(back, None, first=False, whole=model, teacher=Model())
+
+
+class _Skip(nn.Module):
+    """A stand-in that takes a layer's further arguments, as Hugging Face's models need."""
+
+    def forward(self, x, *args, **kwargs):
+        return x
+
+
+def _gap(a, b):
+    return (a.mean() - b.mean()).square()
+
+
+def _chain(terms, *parts, whole):
+    """The loss of the stages, with a main loss of 0."""
+    output = (torch.ones(2, 3),)
+    for index, part in enumerate(parts):
+        output = CarryAuxLosses(part, terms, first=index == 0, whole=whole)(*output)
+    return with_aux_loss(lambda output, _: 0 * output.sum())(output, None)
+
+
+def _linears(count=6):
+    torch.manual_seed(0)
+    return nn.Sequential(*[nn.Linear(3, 3) for _ in range(count)])
+
+
+@pytest.mark.parametrize("placeholder", [None, nn.Identity(), _Skip()])
+@pytest.mark.parametrize(
+    ("term", "by_hand"),
+    [
+        (am.Term(["layers.*", "layers.0"], L2), mean_square),
+        (am.Term("layers.-4", L2), lambda h: mean_square(h[:1])),
+        (
+            am.Term("layers.0", _gap, inputs=[{"site": "layers.-4"}]),
+            lambda h: _gap(h[0], h[0]),
+        ),
+    ],
+)
+def test_selectors_mean_what_they_do_in_the_whole_model(term, by_hand, placeholder):
+    model, first, last = _stages({"term": term}, placeholder)
+    x, y = _batch()
+    logits, _, outputs = model.by_hand(x)
+    expected = token_loss(logits, y) + by_hand(outputs)
+    assert_close(with_aux_loss(token_loss)(last(*first(x)), y), expected)
+
+
+def test_negative_indices_count_the_whole_list():
+    model, x = _linears(), torch.ones(2, 3)
+    terms = {"term": am.Term("-3", _gap, head="-4", inputs=[{"site": "-5"}])}
+    expected = _gap(model[2](model[:4](x)), model[:2](x))
+    assert_close(_chain(terms, model[:5], model[5:], whole=model), expected)
+
+
+def test_a_module_of_the_whole_model_is_the_stages_copy_of_it():
+    model, _, back = _halves()
+    terms = {"exit": am.Term("layers.2", L2, head=model.out)}
+    last = CarryAuxLosses(back, terms, first=False, whole=model)
+    assert not [*last.terms.parameters()]
+    front = CarryAuxLosses(nn.Identity(), None, first=True)
+    last(*front(torch.ones(2, 8)))[-1][0, 0].backward()
+    assert back.out.weight.grad is not None and model.out.weight.grad is None
+
+
+@pytest.mark.parametrize("placeholder", [None, nn.Identity(), _Skip()])
+@pytest.mark.parametrize(
+    ("term", "message"),
+    [
+        (am.Term("layers.0", L2, head="out"), "'out' lies in another stage"),
+        (am.Term("layers.*", L2, head=["out"]), "'out' lies in another stage"),
+        (am.Term("layers.0", _gap, inputs=[{"site": "layers.3"}]), "another stage"),
+        (
+            am.Term("layers.0", _gap, inputs=[{"site": "layers.*.up", "reduction": "mean"}]),
+            "another stage",
+        ),
+        (am.Term("layers.0", _gap, inputs=[{"site": ":output"}]), "the module that makes it"),
+        (am.Term("layers.3", _gap, inputs=[{"site": ":input"}]), "Pass it in aux_inputs"),
+    ],
+)
+def test_heads_and_inputs_of_other_stages_are_refused(term, message, placeholder):
+    with pytest.raises(am.AccessError, match=message):
+        _stages({"term": term}, placeholder)
+
+
+def test_a_moving_average_of_a_stage_has_no_sites_of_other_stages():
+    model, front, back = _halves(nn.Identity())
+    terms = {"term": am.Term("layers.0", _gap, inputs=[{"teacher": "layers.3"}])}
+    with pytest.raises(am.AccessError, match="modules of one stage alone"):
+        CarryAuxLosses(front, terms, first=True, whole=model, teacher=am.Teacher(ema=0.9))
+    teacher = am.Teacher(ema=0.9, inputs=["ids"])
+    with pytest.raises(am.AccessError, match="first stage alone"):
+        CarryAuxLosses(back, None, first=False, whole=model, teacher=teacher)
+
+
+@pytest.mark.parametrize("site", ["0", "3", "5", "*"])
+def test_layers_that_were_numbered_again_are_refused(site):
+    """The second stage alone has a layer "3", which is the whole model's layer 5."""
+    model = _linears()
+    with pytest.raises(am.AccessError, match="exactly once"):
+        _chain({"term": am.Term(site, L2)}, model[:2], nn.Sequential(*model[2:]), whole=model)
+
+
+def test_a_stage_that_was_not_given_the_terms_is_refused():
+    model, front, back = _halves()
+    first = CarryAuxLosses(front, {"term": am.Term("layers.*", L2)}, first=True, whole=model)
+    x, y = _batch()
+    with pytest.raises(am.AccessError, match="the same terms"):
+        with_aux_loss(token_loss)(CarryAuxLosses(back, None, first=False)(*first(x)), y)
+
+
+def test_a_module_that_the_model_uses_in_two_stages():
+    model = _linears(4)
+    model[1] = model[3] = nn.Tanh()
+    loss = _chain({"term": am.Term("{0,2}", L2)}, model[:2], model[2:], whole=model)
+    assert_close(loss, mean_square([model[:end](torch.ones(2, 3)) for end in (1, 3)]))
+    with pytest.raises(am.AccessError, match="exactly once"):
+        _chain({"term": am.Term("1", L2)}, model[:2], model[2:], whole=model)
+
+
+def test_a_loss_that_drops_the_total_is_refused_behind_a_frozen_stage():
+    _, first, last = _stages({"small": am.Term("layers.3", L2)})
+    x, y = _batch()
+    with pytest.raises(am.AccessError, match="with_aux_loss"):
+        token_loss(last(*first.requires_grad_(False)(x))[0], y).backward()
+
+
+@pytest.mark.filterwarnings("ignore:.*LeafSpec")
+def test_sites_that_tracing_has_changed_are_refused():
+    class Two(nn.Linear):
+        def forward(self, x):
+            return (inner := super().forward(x)).tanh(), inner  # Traced, `inner` comes first.
+
+    class Net(nn.Sequential):
+        def forward(self, x):
+            return self[1](torch.add(*self[0](x)))
+
+    model, cuts = Net(Two(3, 3), nn.Linear(3, 3)), {"1": pipelining.SplitPoint.BEGINNING}
+    pipe = pipelining.pipeline(model, (torch.ones(2, 3),), split_spec=cuts)
+    for index, site in [(0, "0"), (1, "1:input"), (1, "1@linear")]:
+        with pytest.raises(am.AccessError, match="traced stage"):
+            CarryAuxLosses(pipe.get_stage_module(index), {"term": am.Term(site, L2)}, first=True)
 
 
 def test_torch_is_put_back_when_the_last_stage_is_gone():

@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from torch import nn
 
-from accessmix.core.sites.kinds import FUNCTION, REGISTERED
-from accessmix.core.sites.selectors import Selector, split_path
-from accessmix.core.sites.tree import Tree
+from accessmix.core.sites.kinds import FUNCTION, INPUT, REGISTERED
+from accessmix.core.sites.selectors import Selector, parse_required
 from accessmix.core.sites.wildcards import has_wildcard
 from accessmix.errors import AccessError, errors_start_with, warn
-from accessmix.training.term import SiteInput, Term, head_parts, read_weight
+from accessmix.integrations.pipelining.carried import Claim
+from accessmix.integrations.pipelining.cut import Cut
+from accessmix.training.term import TEACHER, SiteInput, Term, head_parts, read_weight
 
 Weight = float | tuple[float, ...]
 
 _ONE_FOR_EACH_STAGE = "Write one term for each stage"
+_OWN_STAGE = "A term reads only sites of its own stage."
+_OWN_COPY = (
+    "Give the term a new module, or keep a copy of that one in this stage, and add up the copies' "
+    "gradients as you do for tied weights."
+)
 
 
 class Portion(NamedTuple):
@@ -38,77 +44,129 @@ class Portion(NamedTuple):
         return tuple(weight[position] / self.divisor for position in self.positions)
 
 
-def split(
-    terms: Mapping[str, Term], part: nn.Module, whole: nn.Module
-) -> tuple[dict[str, Term], dict[str, Portion]]:
-    """The terms that `part` has sites of, and a portion for each that other stages have too."""
-    whole_tree = Tree(whole)
-    known = {path for path, _ in whole_tree.modules().values()}
-    own = dict.fromkeys(_paths_in_stage(part, whole_tree))
-    if strangers := [path for path in own if path not in known]:
-        raise AccessError(
-            f"The stage has a module at {strangers[0]!r}, where the whole model has none. With "
-            "whole=, a stage's modules have to keep the paths that they have in the whole model."
-        )
-    local, portions = {}, {}
+class Split(NamedTuple):
+    terms: dict[str, Term]
+    """Those that the stage has sites of."""
+    portions: dict[str, Portion]
+    """Of the terms that other stages have sites of."""
+    claim: Claim | None
+
+
+class _Site(NamedTuple):
+    name: str
+    path: str
+    module: nn.Module
+    selector: Selector
+
+
+def split(terms: Mapping[str, Term], cut: Cut, first: bool) -> Split:
+    local, portions, held = {}, {}, {}
     for name, term in terms.items():
         with errors_start_with(f"In the term {name!r}"):
-            sites = _sites(whole_tree, term)
-            _refuse_cut_modules(whole_tree, sites, own)
-            positions = [index for index, (path, _) in enumerate(sites) if path in own]
+            sites = _sites(cut, term)
+            held |= {(name, site.name): cut.has(site.module) for site in sites}
+            positions = [index for index, site in enumerate(sites) if cut.has(site.module)]
+            own = copy.copy(term)
             if len(positions) == len(sites):
-                local[name] = term
-                continue
+                own._selectors = _in_stage(cut, term._selectors, _OWN_STAGE)
+            else:
+                if positions:
+                    _refuse_what_cannot_be_split(term)
+                divisor = len(sites) if term.reduction == "mean" else 1
+                portions[name] = Portion(positions, len(sites), divisor)
+                own.weight, own.reduction = portions[name].weight(term.weight), "sum"
+                own._selectors = []
+                for site in [sites[position] for position in positions]:
+                    cut.require(site.module, _OWN_STAGE)
+                    own._selectors.append(cut.at(site.selector, site.module))
             if positions:
-                _refuse_what_cannot_be_split(term)
-            divisor = len(sites) if term.reduction == "mean" else 1
-            portions[name] = Portion(positions, len(sites), divisor)
-            weight = portions[name].weight(term.weight)
-            if positions:
-                local[name] = copy.copy(term)
-                local[name].weight, local[name].reduction = weight, "sum"
-                local[name]._selectors = [sites[position][1] for position in positions]
-    return local, portions
+                _point_into_stage(own, cut, first)
+                local[name] = own
+            items = cut.items_of_lists(site.path for site in sites)
+            held |= {("", path): is_held for path, is_held in items}
+    return Split(local, portions, Claim.of(held) if held else None)
 
 
-def _paths_in_stage(part: nn.Module, whole: Tree) -> list[str]:
-    """A stage often has an `nn.Identity` in the place of a module that another stage holds."""
-    real = {path for path, module in whole.modules().values() if type(module) is not nn.Identity}
-    return [
-        path
-        for path, module in Tree(part).modules().values()
-        if path and not (type(module) is nn.Identity and path in real)
-    ]
-
-
-def _sites(tree: Tree, term: Term) -> list[tuple[str, Selector]]:
-    """Each module that the term selects, and a selector for it alone, in the order of `weight`."""
-    sites = []
-    for selector in term._selectors:
-        for path, module in tree.select(selector).values():
+def _sites(cut: Cut, term: Term) -> list[_Site]:
+    """In the order of `weight`. A site that is selected twice counts once."""
+    sites: dict[str, _Site] = {}
+    for selector in map(cut.whole.resolve, term._selectors):
+        for path, module in cut.sites(selector):
             if not path:
                 raise AccessError(
                     f"{selector.text!r} is a site of the model itself, which every stage would "
                     "take for its own. Select a module inside the model."
                 )
-            if not (selector.kind.fires_in_call and tree.why_never_called(path, module)):
-                text = selector.kind.site(path, ".".join(selector.pattern))
-                sites.append((path, selector._replace(text=text, path=split_path(path))))
+            name = selector.kind.site(path, ".".join(selector.pattern))
+            sites.setdefault(name, _Site(name, path, module, selector))
     if not sites:
         raise AccessError(f"{term.sites!r} selects no module that is ever called.")
-    return sites
+    return list(sites.values())
 
 
-def _refuse_cut_modules(whole: Tree, sites: list[tuple[str, Selector]], own: Iterable[str]) -> None:
-    """A module that the cut runs through is in two stages, and in neither is it what it was."""
-    present = set(own)
-    missing = [path for path, _ in whole.modules().values() if path and path not in present]
-    for path, selector in sites:
-        if path in present and (lost := [m for m in missing if m.startswith(f"{path}.")]):
-            raise AccessError(
-                f"the stage has only a part of the module of {selector.text!r}, without "
-                f"{lost[0]!r}. Select a module that lies in one stage."
-            )
+def _in_stage(cut: Cut, selectors: list[Selector], advice: str) -> list[Selector]:
+    return [each for selector in selectors for each in cut.in_stage(selector, advice)]
+
+
+def _point_into_stage(term: Term, cut: Cut, first: bool) -> None:
+    """Have the term's head, loss and inputs mean in the stage what they mean in the whole model."""
+    parts = head_parts(term.head)
+    if parts and not (term.per_site and len(parts) == 1):  # That one is only copied.
+        with errors_start_with("head"):
+            term.head = [each for part in parts for each in _head_in_stage(cut, part)]
+            term.head = term.head[0] if len(term.head) == 1 else term.head
+    loss: Any = cut.counterpart(term.loss, _OWN_COPY)
+    term.loss, term._inputs = loss, list(term._inputs)
+    for index, entry in enumerate(term._inputs):
+        with errors_start_with(f"inputs[{index}]"):
+            fn: Any = cut.counterpart(entry.fn, _OWN_COPY)
+            if isinstance(entry, SiteInput) and not entry.from_teacher:
+                found = [_input_in_stage(cut, selector, first) for selector in entry.selectors]
+                entry = entry._replace(selectors=[each for some in found for each in some])
+            term._inputs[index] = entry._replace(fn=fn)
+
+
+def _head_in_stage(cut: Cut, part: object) -> list[Any]:
+    if not isinstance(part, str):
+        return [cut.counterpart(part, _OWN_COPY)]
+    selectors = parse_required(part)
+    if not all(each.path and len(cut.sites(each)) == 1 for each in selectors):
+        raise AccessError(f"it must be one module's path, not {part!r}.")
+    return [each.text for each in _in_stage(cut, selectors, _OWN_COPY)]
+
+
+def _input_in_stage(cut: Cut, selector: Selector, first: bool) -> list[Selector]:
+    if cut.whole.resolve(selector).path:
+        return cut.in_stage(selector, _OWN_STAGE)
+    if first and selector.kind is INPUT:
+        return [selector]
+    fix = "Pass it in aux_inputs" if selector.kind is INPUT else "Select the module that makes it"
+    raise AccessError(
+        f"{selector.text!r} is a site of the model itself, and the stage would take its own for "
+        f"it. {fix}."
+    )
+
+
+def check_teachers_of_stage(terms: Mapping[str, Term], cut: Cut, names: Collection[str]) -> None:
+    """The teachers `names` are made from the stage, and so lack the other stages' modules."""
+    for name, term in terms.items():
+        inputs = [each for each in term._inputs if isinstance(each, SiteInput)]
+        selectors = [s for each in inputs if each.from_teacher for s in each.selectors]
+        for part in head_parts(term.head):
+            selectors += parse_required(part[TEACHER]) if isinstance(part, Mapping) else []
+        if "" not in names:
+            selectors = [s._replace(path=s.path[1:]) for s in selectors if s.path[0] in names]
+        advice = "This teacher has the modules of one stage alone. List sites of that stage."
+        with errors_start_with(f"In the term {name!r}"):
+            for selector in selectors:
+                if not selector.path or cut.in_stage(selector, advice) != [selector]:
+                    raise AccessError(f"{selector.text!r} means another site there. {advice}")
+
+
+def selectors_in_model(term: Term) -> list[Selector]:
+    """The term's sites, and those of its inputs that don't come from a teacher."""
+    inputs = [e for e in term._inputs if isinstance(e, SiteInput) and not e.from_teacher]
+    return [*term._selectors, *(selector for each in inputs for selector in each.selectors)]
 
 
 def _refuse_what_cannot_be_split(term: Term) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,13 +13,15 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from accessmix.collector import Args, Kwargs, opens_a_scope
-from accessmix.core.compat import patches, pipelines, torch_private
+from accessmix.core.compat import data_parallel, patches, pipelines, torch_private
 from accessmix.core.compat.module_classes import is_fully_sharded
 from accessmix.core.compat.operators import raise_when_run
 from accessmix.core.sites import nested
+from accessmix.core.sites.tree import Tree
 from accessmix.core.state import here
-from accessmix.errors import AccessError, check_flag
+from accessmix.errors import AccessError, check_flag, errors_start_with
 from accessmix.integrations.pipelining import carried, portions
+from accessmix.integrations.pipelining.cut import Cut, refuse_what_tracing_changed
 from accessmix.integrations.pipelining.sums import Sums
 from accessmix.training import balance, ranks, synchronised
 from accessmix.training.evaluator import Evaluated
@@ -63,21 +65,32 @@ class CarryAuxLosses(WithAuxLosses):
         main_count: Count | None = None,
         measure_gradients: bool = False,
     ) -> None:
-        own, own_portions = read_terms(terms), dict[str, portions.Portion]()
-        if whole is None:
-            portions.warn_of_means_by_stage(own)
-        else:
-            own, own_portions = portions.split(own, part, whole)
         self._first, self._has_whole = check_flag(first, "first"), whole is not None
-        self._portions = own_portions
+        split = portions.Split(read_terms(terms), {}, None)
+        cut = None if whole is None else Cut(part, whole)
+        if cut is None:
+            portions.warn_of_means_by_stage(split.terms)
+        else:
+            split = portions.split(split.terms, cut, first)
+        own, self._portions, self._claim = split
+        for name, term in own.items():
+            with errors_start_with(f"In the term {name!r}"):
+                refuse_what_tracing_changed(part, portions.selectors_in_model(term))
         self._group: ranks.Group = ranks.ALONE if group is None else group
         self._sums = Sums()
         super().__init__(
             part, own, teacher=teacher, main_count=main_count, measure_gradients=measure_gradients
         )
         self._evaluator.group = self._group
+        if cut is not None:
+            portions.check_teachers_of_stage(own, cut, self._teachers_of_stage())
         self._refuse_balance_over_stages()
         self._follow_schedules()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if hasattr(cls, "unshard"):
+            cls.__call__ = _keeping_carried(cls.__call__)  # type: ignore[method-assign]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -96,12 +109,25 @@ class CarryAuxLosses(WithAuxLosses):
         teachers = self._evaluator.teachers
         for average in teachers.averages().values():
             average.group = self._group
+        if self._has_whole and not self._first and self._teachers_of_stage():
+            raise AccessError(
+                "This teacher is made from one stage, so it can't compute what it would in the "
+                "whole model. Give it to the first stage alone. Or leave out whole=, to have it "
+                "called with the student's activations."
+            )
         if self._has_whole and not self._first and teachers.any_takes_arguments():
             raise AccessError(
                 "This stage's teacher would be called with the student's activations, and not with "
                 "the whole model's input. Write am.Teacher(model, inputs=['input_ids']), and pass "
                 "that key to the schedule's step in aux_inputs."
             )
+
+    def _teachers_of_stage(self) -> list[str]:
+        """The names of the moving averages, and of a teacher that is the student itself."""
+        teacher, averages = self.teacher, self._evaluator.teachers.averages()
+        models = {"": teacher} if isinstance(teacher, nn.Module) else teacher or {}
+        student = Tree(self.net).root
+        return [name for name in models if name in averages or Tree(models[name]).root is student]
 
     def _refuse_balance_over_stages(self) -> None:
         for name in self._evaluator.all_names():
@@ -115,6 +141,12 @@ class CarryAuxLosses(WithAuxLosses):
     def begin_step(self, batches: Iterable[Given], group: dist.ProcessGroup | None = None) -> None:
         """Count the coming step's micro-batches, on this stage and its replicas."""
         self._begin_step(batches, self._group if group is None else group)
+
+    def set_step(self, step: int) -> None:
+        """Set the step that schedules see next. `after_optimizer_step` adds one to it."""
+        super().set_step(step)
+        if not self._evaluator.waits_for_steps():
+            self._evaluator.reminder.has_stepped = True
 
     def gradient_stats(self) -> dict[str, GradientStats]:
         """Over the whole step, as the schedule decides which micro-batch's backward comes last."""
@@ -144,18 +176,27 @@ class CarryAuxLosses(WithAuxLosses):
     @torch_private.no_graph_of_its_own
     def _carry(self, args: Args, kwargs: Kwargs, given: Given | None) -> tuple[Any, ...]:
         args, so_far = self._take_carried(args)
+        if _UNCAST in kwargs:
+            so_far = kwargs[_UNCAST].tensor
+            kwargs = {key: value for key, value in kwargs.items() if key != _UNCAST}
         evaluated = None
         if here.state.infers_shapes:  # The inputs are made up, so no term may see them.
             output = self.net(*args, **kwargs)
         else:
             self._refuse_unknown_replicas()
+            self._remind_of_schedules()
             output, evaluated = self._evaluate(args, kwargs, given, needs_sizes=not self.training)
             self._note(evaluated)
         outputs = tuple(output) if isinstance(output, (tuple, list)) else (output,)
         tensors = nested.tensors(outputs)
         device = tensors[0].device if tensors else self._evaluator.device()
         so_far = carried.start(device) if so_far is None else so_far.to(device)
-        total = carried.add(so_far, evaluated, _zero_with_gradient(device))
+        if evaluated is not None and not is_dynamo_compiling() and _follows_frozen(args, so_far):
+            losses = evaluated.losses
+            outputs, own, so_far = data_parallel.join((outputs, losses.total, so_far))
+            evaluated = evaluated._replace(losses=losses._replace(total=own))
+            tensors = nested.tensors(outputs)
+        total = carried.add(so_far, evaluated, self._claim, _zero_with_gradient(device))
         if evaluated is not None and not is_dynamo_compiling():
             _refuse_backward_without(total, tensors)
         return (*outputs, total)
@@ -175,6 +216,13 @@ class CarryAuxLosses(WithAuxLosses):
                 "Otherwise wrap every earlier stage's module in CarryAuxLosses too."
             )
         return args[:-1], last
+
+    def _remind_of_schedules(self) -> None:
+        """The base class reminds of everything else that waits for `after_optimizer_step`."""
+        evaluator = self._evaluator
+        is_training = self.training and torch.is_grad_enabled()
+        if is_training and evaluator.is_scheduled() and not evaluator.waits_for_steps():
+            evaluator.reminder.note_pass("a term's schedule in a pipeline")
 
     def _refuse_unknown_replicas(self) -> None:
         evaluator = self._evaluator
@@ -196,6 +244,35 @@ class CarryAuxLosses(WithAuxLosses):
             key = f"aux/{name}" if self.training else f"eval_aux/{name}"
             values[key] = (part / divisor, evaluated.sizes[name] if is_sized else 1.0)
         self._sums.note(values)
+
+
+_UNCAST = "_accessmix_carried"
+
+
+class _Unseen:
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+
+def _keeping_carried(call: Callable[..., object]) -> Callable[..., object]:
+    """FSDP's mixed precision would round the total, the main loss's weight and their gradient."""
+
+    @torch_private.no_graph_of_its_own
+    def __call__(self: CarryAuxLosses, /, *args: object, **kwargs: Any) -> object:
+        if not self._first and args and carried.is_carried(args[-1]):
+            kwargs[_UNCAST] = _Unseen(args[-1])
+        return call(self, *args, **kwargs)
+
+    return __call__
+
+
+def _follows_frozen(args: Args, so_far: Tensor) -> bool:
+    """Whether the carried tensor is the only input that needs a gradient.
+
+    A zero-bubble schedule finds the weights' gradients from the places where they meet such inputs.
+    Unless the outputs are joined to it, the weights would get the terms' gradient and no other.
+    """
+    return so_far.requires_grad and not any(each.requires_grad for each in nested.tensors(args))
 
 
 _ZERO = torch.zeros((), requires_grad=True, device="cpu")
