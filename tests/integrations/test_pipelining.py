@@ -241,7 +241,8 @@ def test_a_module_of_the_whole_model_is_the_stages_copy_of_it():
     assert not [*last.terms.parameters()]
     front = CarryAuxLosses(nn.Identity(), None, first=True)
     last(*front(torch.ones(2, 8)))[-1][0, 0].backward()
-    assert back.out.weight.grad is not None and model.out.weight.grad is None
+    assert back.out.weight.grad is not None
+    assert model.out.weight.grad is None
 
 
 @pytest.mark.parametrize("placeholder", [None, nn.Identity(), _Skip()])

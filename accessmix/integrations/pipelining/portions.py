@@ -60,7 +60,7 @@ class _Site(NamedTuple):
 
 
 def split(terms: Mapping[str, Term], cut: Cut, first: bool) -> Split:
-    local, portions, held = {}, {}, {}
+    local, portions, held = {}, {}, dict[tuple[str, str], bool]()
     for name, term in terms.items():
         with errors_start_with(f"In the term {name!r}"):
             sites = _sites(cut, term)

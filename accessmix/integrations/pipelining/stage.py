@@ -176,8 +176,8 @@ class CarryAuxLosses(WithAuxLosses):
     @torch_private.no_graph_of_its_own
     def _carry(self, args: Args, kwargs: Kwargs, given: Given | None) -> tuple[Any, ...]:
         args, so_far = self._take_carried(args)
-        if _UNCAST in kwargs:
-            so_far = kwargs[_UNCAST].tensor
+        if isinstance(uncast := kwargs.get(_UNCAST), _Unseen):
+            so_far = uncast.tensor
             kwargs = {key: value for key, value in kwargs.items() if key != _UNCAST}
         evaluated = None
         if here.state.infers_shapes:  # The inputs are made up, so no term may see them.
