@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import sys
 from pathlib import Path
 
@@ -27,22 +28,56 @@ def first_fsdp(model, blocks_too=False):
     return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"))
 
 
-def a_kept_graph_is_refused():
+def kept_tensor(sharded, how):
+    """The output and the tensor at the site, from the flag or from a scope on the bare model."""
+    if how == "scope":
+        block = sharded.module.blocks[1]
+        with am.capture(getattr(block, "module", block), "/hidden") as run:
+            return sharded(batch()), run["/hidden"]
+    am.AccessMixin.set_access_enabled(True)
+    out = sharded(batch())
+    (hidden,) = am.AccessMixin.get_module_registry(sharded)["blocks.1"]["hidden"]
+    am.AccessMixin.reset_registry(sharded)
+    return out, hidden
+
+
+def a_loss_without_the_output_is_refused(how, blocks_too):
+    _, hidden = kept_tensor(first_fsdp(Net(), blocks_too), how)
+    with REFUSED():
+        penalty(hidden).backward()
+
+
+def a_loss_with_the_output_is_right(how, blocks_too):
+    """The kept tensor is only read in evaluation and in the first step, and then trained on."""
+    torch.manual_seed(0)
     net = Net()
-    sharded = first_fsdp(net)
-    with REFUSED(), am.capture(net, SITE):
-        sharded(batch())
-    net = Net()
-    sharded = first_fsdp(net, blocks_too=True)
-    with REFUSED(), am.capture(net.blocks[1].module, "up"):
-        sharded(batch())
+    reference, sharded = copy.deepcopy(net), first_fsdp(net, blocks_too)
+    optimizer = torch.optim.SGD([*sharded.parameters(), *reference.parameters()], lr=0.1)
+    for step in range(3):
+        out, hidden = kept_tensor(sharded, how)
+        expected, sites = by_hand(reference, batch())
+        assert_close(hidden, sites[SITE])
+        for main, kept in ((out, hidden), (expected, sites[SITE])):
+            (penalty(main) + penalty(kept) if step else penalty(main)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_close(sharded.state_dict(), reference.state_dict())
+    assert_close(kept_tensor(sharded.eval(), how)[1], by_hand(reference, batch())[1][SITE])
+
+
+def terms_are_right_only_inside_the_wrapper():
     with REFUSED():
         Front("attach", Net(), {"l2": am.Term(SITE, penalty)}, first_fsdp)(batch())
-    for blocks_too in (False, True):
-        am.AccessMixin.set_access_enabled(True)
-        with REFUSED():
-            first_fsdp(Net(), blocks_too)(batch())
-        am.AccessMixin.set_access_enabled(False)
+    torch.manual_seed(0)
+    net, head = Net(), nn.Linear(WIDTH, 2)
+    reference = copy.deepcopy(nn.ModuleList([net, head]))
+    sharded = first_fsdp(am.WithAuxLosses(net, {"l2": am.Term(SITE, penalty, head=head)}))
+    out, losses = sharded(batch())
+    losses.combine(penalty(out)).backward()
+    out, sites = by_hand(reference[0], batch())
+    (penalty(out) + penalty(reference[1](sites[SITE]))).backward()
+    torch.optim.SGD([*sharded.parameters(), *reference.parameters()], lr=1.0).step()
+    assert_close(list(sharded.state_dict().values()), list(reference.state_dict().values()))
 
 
 def edits_and_detached_tensors_are_right():
@@ -78,7 +113,10 @@ def a_sharded_head_learns_nothing_before_its_share_is_measured(kind):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
-    a_kept_graph_is_refused()
+    for how, blocks_too in itertools.product(("flag", "scope"), (False, True)):
+        a_loss_with_the_output_is_right(how, blocks_too)
+        a_loss_without_the_output_is_refused(how, blocks_too)
+    terms_are_right_only_inside_the_wrapper()
     edits_and_detached_tensors_are_right()
     for kind in EAGER:
         a_sharded_head_learns_nothing_before_its_share_is_measured(kind)

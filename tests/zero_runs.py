@@ -156,9 +156,9 @@ def cross_entropy(logits, y):
     return F.cross_entropy(logits.float(), y)
 
 
-def serve(cases):
-    """Run `cases`, or those with a NAME in their names, and write down how each has ended."""
-    os.environ["DS_ACCELERATOR"] = "cpu"
+def start(port, rank, world_size):
+    os.environ |= {"DS_ACCELERATOR": "cpu", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(world_size)}
     import deepspeed
 
     torch.set_num_threads(1)
@@ -168,11 +168,16 @@ def serve(cases):
     deepspeed.init_distributed(
         "gloo",
         auto_mpi_discovery=False,
-        init_method=f"tcp://127.0.0.1:{os.environ['MASTER_PORT']}",
-        rank=int(os.environ["RANK"]),
-        world_size=2,
+        init_method=f"tcp://127.0.0.1:{port}",
+        rank=rank,
+        world_size=world_size,
         timeout=datetime.timedelta(seconds=40),
     )
+
+
+def serve(cases):
+    """Run `cases`, or those with a NAME in their names, and write down how each has ended."""
+    start(os.environ["MASTER_PORT"], int(os.environ["RANK"]), world_size=2)
     folder = Path(sys.argv[1])
     os.chdir(folder)
     for name, (function, arguments) in cases.items():

@@ -14,7 +14,9 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import zero_runs as runs
-from accelerate.state import DistributedType, PartialState
+from accelerate import Accelerator, DeepSpeedPlugin
+from accelerate.state import AcceleratorState, DistributedType, PartialState
+from datasets import Dataset
 from helpers import ROOT
 from safetensors.torch import load_file
 from tiny_llm import ONE_PLAIN_STEP, Reference, collate, dataset, llama
@@ -22,7 +24,7 @@ from torch import nn
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, LlamaForCausalLM, Trainer, TrainingArguments
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
-from trl import SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 import accessmix as am
 from accessmix.integrations.transformers import add_aux_losses
@@ -213,6 +215,69 @@ def resuming(stage, precision):
         assert_close(state, load_file(f"{folder}/checkpoint-3/aux_losses.safetensors"))
 
 
+def preferences(stage):
+    """DPO's reference model has an engine of its own, whose pass adds nothing to the term."""
+    rows = ["".join(f"w{token} " for token in row) for row in tiny_llm.sequences()]
+    data = Dataset.from_dict({"prompt": ["w5 w6 "] * 4, "chosen": rows[:4], "rejected": rows[4:]})
+    plain, frozen, probe = saved("policy"), saved("frozen", seed=5), tiny_llm.head()
+    reference = Reference(plain, probe)
+    settings = arguments(stage, cls=DPOConfig, per_device_train_batch_size=1, beta=0.1)
+    model, loaded = map(LlamaForCausalLM.from_pretrained, ("policy", "frozen"))
+    trainer = DPOTrainer(
+        model, loaded, settings, train_dataset=data, processing_class=tiny_llm.tokenizer()
+    )
+    term = am.Term("model.layers.1", am.losses.L2(), 0.1, head=probe, inputs=["completion_mask"])
+    add_aux_losses(trainer, {"l2": term})
+    trainer.train()
+    assert trainer.model_wrapped.zero_optimization_stage() == stage
+
+    batch = tiny_llm.padded([[5, 6, *row, 2] for row in tiny_llm.sequences()])
+    ids, mask = batch["input_ids"], batch["attention_mask"]
+    completion = mask.bool() & (torch.arange(ids.shape[1]) >= 2)
+    output = reference.model(ids, mask, output_hidden_states=True)
+    ratios = output.logits.log_softmax(-1) - frozen(ids, mask).logits.log_softmax(-1).detach()
+    ratios = (ratios[:, :-1].gather(-1, ids[:, 1:, None])[..., 0] * completion[:, 1:]).sum(1)
+    l2 = reference.probe(output.hidden_states[2])[completion].square().mean()
+    (-F.logsigmoid(0.1 * (ratios[:4] - ratios[4:])).mean() + 0.1 * l2).backward()
+    assert_stepped(reference, model, probe)
+
+
+def accelerates_own_loop(stage):
+    """Each step runs in a new engine, which has loaded the state of the last one."""
+    unset_hf_deepspeed_config()
+    reference, folder = runs.Reference(runs.Net(), runs.linear()), f"accelerate-{stage}"
+    for step in range(3):
+        AcceleratorState._reset_state(reset_partial_state=True)
+        plugin = DeepSpeedPlugin(hf_ds_config=runs.config(stage), zero3_init_flag=False)
+        accelerator = Accelerator(deepspeed_plugin=plugin, gradient_accumulation_steps=2)
+        net, head = runs.Net(step), runs.linear()
+        options = {"head": head, "inputs": ["y"], "schedule": am.Schedule(warmup=2)}
+        terms = {"probe": am.Term("blocks.1", F.cross_entropy, **options)}
+        aux = am.attach(net, terms, main_count="examples")
+        engine, optimizer = accelerator.prepare(net, torch.optim.SGD(net.parameters(), runs.RATE))
+        assert engine.zero_optimization_stage() == stage
+        accelerator.register_for_checkpointing(aux)
+        if step:
+            accelerator.load_state(folder)
+        parts = runs.micro_batches(step, dist.get_rank())
+        aux.begin_step(parts)
+        for part in parts:
+            with accelerator.accumulate(engine):
+                with aux.collect(**part) as losses:
+                    main = F.cross_entropy(engine(part["x"]), part["y"])
+                accelerator.backward(losses.combine(main))
+                optimizer.step()
+        aux.after_optimizer_step()
+        accelerator.save_state(folder)
+        dist.barrier()
+        x, y = runs.whole_batch(step)
+        out, sites = runs.by_hand(reference.modules[0], x)
+        probe = F.cross_entropy(reference.modules[1](sites["blocks.1"]), y)
+        reference.step(F.cross_entropy(out, y) + step / 2 * probe)
+    reference.assert_same(net, head)
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
 def the_manual():
     """Its blocks need two ranks, so they are marked `py`, which the ordinary test leaves out."""
     import deepspeed
@@ -256,6 +321,8 @@ def cases():
         *[(distilling, stage) for stage in STAGES],
         *[(learning_from_the_model_under_its_adapters, stage) for stage in STAGES],
         *[(resuming, *each) for each in itertools.product(STAGES, ["float32", "bf16"])],
+        *[(preferences, stage) for stage in STAGES],
+        *[(accelerates_own_loop, stage) for stage in STAGES],
         (the_manual,),
         (tensor_parallel,),
     )

@@ -63,7 +63,7 @@ def captured_loss(stage, how):
             if how == "flag":
                 am.AccessMixin.set_access_enabled(True)
                 out = engine(part["x"])
-                found = {SITE: am.AccessMixin.get_module_registry(engine)["blocks.1"]["hidden"][0]}
+                found = {SITE: am.AccessMixin.get_module_registry(net)["blocks.1"]["hidden"][0]}
                 am.AccessMixin.reset_registry(engine)
             else:
                 model = net if how == "bare" else engine
@@ -111,7 +111,7 @@ def looking(stage):
         with torch.no_grad(), am.capture(engine, SITE, stop=True) as run:
             engine(x)
         assert_close(run[SITE], by_hand(reference.modules[0], x)[1][SITE])
-        assert "blocks.1.up" in [row.path for row in am.trace(engine, x)]
+        assert "module.blocks.1.up" in [row.path for row in am.trace(engine, x)]
         for part in micro_batches(step, dist.get_rank()):
             with am.monitor(engine, "blocks.*"):
                 engine.backward(cross_entropy(engine(part["x"]), part["y"]))
@@ -119,6 +119,51 @@ def looking(stage):
         model = reference.modules[0]
         reference.step(mean_over_micro_batches(step, lambda x, y: cross_entropy(model(x), y)))  # noqa: B023
     reference.assert_same(net)
+
+
+def released_paths(stage):
+    """The engine's model is at `module`, in selectors and in results."""
+    net, x = Net(), torch.ones(2, runs.WIDTH)
+    plain, engine = copy.deepcopy(net), engine_of(net, stage)
+    out, sites = by_hand(plain, x, bend)
+    site, folder = f"module.{SITE}", f"dump-{stage}"
+    blocks = [f"module.blocks.{index}" for index in range(3)]
+    with torch.no_grad(), am.edit(engine, {site: bend}), contextlib.ExitStack() as stack:
+        run = stack.enter_context(am.capture(engine, site, "module.blocks.2", "module", ""))
+        by_class = stack.enter_context(am.capture(engine, "**.<Block>"))
+        monitor = stack.enter_context(am.monitor(engine, "module.blocks.*"))
+        stack.enter_context(am.dump(engine, folder, "module.blocks.2"))
+        am.AccessMixin.set_access_enabled(True)
+        engine(x)
+    assert list(am.AccessMixin.get_module_registry(engine)) == blocks
+    am.AccessMixin.reset_registry(engine)
+    expected = {site: sites[SITE], blocks[2]: sites["blocks.2"], "module": out, "": out}
+    assert_close(dict(run), expected)
+    assert list(by_class) == blocks
+    assert_close(by_class["blocks.2"], sites["blocks.2"])
+    rms = sites["blocks.2"].square().mean().sqrt().item()
+    assert float(monitor.series(blocks[2], "rms")[0]) == pytest.approx(rms, rel=1e-5)
+    assert_close(am.load(folder, rank=dist.get_rank())[blocks[2]], sites["blocks.2"])
+    assert [row.path for row in am.trace(engine, x)][:3] == ["", "module", "module.embed"]
+
+
+def released_terms(place):
+    """A teacher's engine has no optimiser, so no head has to be inside it."""
+    import deepspeed
+
+    student, own_teacher, x = Net(), Net(1), torch.ones(2, runs.WIDTH)
+    teacher, head = deepspeed.initialize(model=Net(1), config=runs.config(3))[0], runs.linear(6)
+    if place == "teacher":
+        site, source, options = "blocks.0", {"teacher": "module.blocks.1"}, {"teacher": teacher}
+        model = student
+    else:
+        site, source, options = "0.blocks.0", {"site": "1.module.blocks.1", "detach": True}, {}
+        model = nn.ModuleList([student, teacher])
+        model.forward = lambda x: (student(x), torch.no_grad()(teacher)(x))
+    term = am.Term(site, am.losses.Hint(), head=head, inputs=[source])
+    _, losses = am.WithAuxLosses(model, {"hint": term}, **options)(x)
+    difference = head(by_hand(student, x)[1]["blocks.0"]) - by_hand(own_teacher, x)[1]["blocks.1"]
+    assert_close(losses.total, difference.square().mean())
 
 
 def train(front, steps, direct=False, dtype=torch.float32):
@@ -350,8 +395,10 @@ def what_cannot_be_copied():
 
 def deepcompile():
     engine = engine_of(Net(), 2, compile={"deepcompile": True})
-    with pytest.raises(am.AccessError, match="DeepCompile"), am.capture(engine, SITE):
+    with am.capture(engine, SITE) as run:
         engine(torch.ones(1, runs.WIDTH))
+    with pytest.raises(am.AccessError, match="DeepCompile"):
+        run[SITE].sum().backward()
 
 
 def fairscale_checkpoint(is_compiled):
@@ -379,8 +426,10 @@ def fairscale_fsdp():
         patch.setattr(torch.Tensor, "record_stream", lambda *_: None)
         sharded._streams = collections.defaultdict(torch.cpu.current_stream)
         sharded._setup_streams = lambda: None
-        with pytest.raises(am.AccessError, match="under the first"), am.capture(net, SITE):
+        with am.capture(net, SITE) as run:
             sharded(torch.ones(1, runs.WIDTH))
+        with pytest.raises(am.AccessError, match="under the first"):
+            run[SITE].sum().backward()
 
 
 def cases():
@@ -395,6 +444,8 @@ def cases():
         *each(captured_loss, STAGES, ["compiled"]),
         *each(edits_and_gradients, STAGES, checkpoints),
         *each(looking, STAGES),
+        *each(released_paths, STAGES),
+        *each(released_terms, ["teacher", "child"]),
         *each(heads, (0, 1), EAGER, ["plain"]),
         *each(heads, STAGES, EAGER, variants),
         *each(heads, STAGES, ["attach"], ["autocast to bf16", "defaults", "offload"]),

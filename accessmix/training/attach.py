@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from typing_extensions import Self
 
 from accessmix.core.compat import torch_private, zero
-from accessmix.core.compat.module_classes import is_fully_sharded
+from accessmix.core.compat.module_classes import inside_engine, is_fully_sharded
 from accessmix.core.compat.tensors import is_dtensor
 from accessmix.core.sites.tree import ATTACHED_CHILD, Tree
 from accessmix.errors import AccessError, check_count, check_number, listed, warn
@@ -66,11 +66,12 @@ class Attachment(Controls):
         main_count: Count | None,
         measure_gradients: bool,
     ) -> None:
-        tree = Tree(model)
+        with_wrappers = Tree(model)
+        tree = Tree(inside_engine(with_wrappers.root))
         root, self.terms = tree.root, AttachedTerms()
         self._way = way_to_host(root)
         bind(read_terms(terms), root, self.terms, adapters.base_path(tree))
-        synchronised.check_wrappers_inside(tree, self.terms, synchronised.ATTACH_FIRST)
+        synchronised.check_wrappers_inside(with_wrappers, self.terms, synchronised.ATTACH_FIRST)
         self._was_sharded = any(map(is_fully_sharded, self._way))
         main_weight = check_number(main_weight, "main_weight")
         self._evaluator = Evaluator(

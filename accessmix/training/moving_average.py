@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from accessmix.core.compat import torch_private, zero
-from accessmix.core.compat.module_classes import is_fully_sharded
+from accessmix.core.compat.module_classes import inside_engine, is_fully_sharded
 from accessmix.core.compat.tensors import elements
 from accessmix.core.sites.tree import ATTACHED_CHILD, Tree
 from accessmix.errors import AccessError, listed
@@ -30,7 +30,7 @@ def copy_of(student: nn.Module) -> nn.Module:
 
 def _tensors(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Parameters and buffers, by names that no wrapper changes."""
-    modules = Tree(model).modules().values()
+    modules = Tree(inside_engine(model)).modules().values()
     parameters = [pair for path, m in modules for pair in m.named_parameters(path, recurse=False)]
     buffers = [pair for path, m in modules for pair in m.named_buffers(path, recurse=False)]
     return dict(parameters), dict(buffers)

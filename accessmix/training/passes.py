@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from accessmix.core.compat import deepspeed_calls, no_grad_depth, patches
+from accessmix.core.compat.unserved import RefusedAtOnce
 from accessmix.core.keep import KeepOptions, KeepValue, keep
 from accessmix.core.matching import Match
 from accessmix.core.module_call import ModuleCall
@@ -37,7 +38,7 @@ def _has_gradients() -> bool:
     return torch.is_grad_enabled() or here.state.in_reentrant_checkpoint
 
 
-class _Kept(TensorRecord):
+class _Kept(TensorRecord, RefusedAtOnce):
     had_gradients = False
 
 

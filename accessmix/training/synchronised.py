@@ -6,6 +6,7 @@ import itertools
 import weakref
 from typing import Any
 
+import torch
 from torch import nn
 
 from accessmix.core.compat import data_parallel, torch_private, zero
@@ -45,10 +46,18 @@ def is_under_zero(net: nn.Module) -> bool:
     return zero.is_in_use() and any(map(zero.is_trained_by_zero, itertools.islice(trained, 1)))
 
 
+def _trains_on_several_ranks(module: Any) -> bool:
+    """Whether `module` is such an engine. One without an optimiser holds a frozen model."""
+    is_engine = special_class(type(module)) is ENGINE
+    return is_engine and module.basic_optimizer is not None and module.world_size > 1
+
+
 def check_wrappers_inside(net: Tree, terms: nn.Module, fix: str = WRAP_THE_MODULE) -> None:
-    net.modules()
+    modules = [module for _, module in net.modules().values()]
     for special, wrapper in _WRAPPERS.items():
-        if special in net.special_classes:
+        if special not in net.special_classes:
+            continue
+        if special is not ENGINE or any(map(_trains_on_several_ranks, modules)):
             refuse_loose_heads(terms, wrapper, fix)
     for name, term in terms.named_children():
         if any(map(zero.has_partitioned_parameters, getattr(term, "templates", ()))):
@@ -71,12 +80,17 @@ def check_under_zero(net: nn.Module, terms: nn.Module, fix: str) -> None:
     """If ZeRO trains the model, it has to train the heads too, and all ranks have to run them."""
     if not is_under_zero(net):
         return
+    is_alone = torch.distributed.get_world_size() == 1
     for name, parameter in terms.named_parameters("terms"):
         if parameter.requires_grad and not zero.is_trained_by_zero(parameter):
-            raise AccessError(
-                f"ZeRO trains the model but not {name!r}, which would never learn. "
-                f"{fix.format(_WRAPPERS[ENGINE])} Give its optimiser all of the parameters."
-            )
+            left_out = f"ZeRO trains the model but not {name!r}"
+            advice = f"{fix.format(_WRAPPERS[ENGINE])} Give its optimiser all of the parameters."
+            if not is_alone:
+                raise AccessError(f"{left_out}, which would never learn. {advice}")
+            warn(f"{left_out}, which learns only if it has an optimiser of its own. {advice}")
+            break
+    if is_alone:
+        return
     for name, bound in terms.named_children():
         term: Term = vars(bound)["term"]
         if term.optional and (term.head is not None or list(bound.parameters())):

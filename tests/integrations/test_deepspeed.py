@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 
 import pytest
-from helpers import ROOT, Net, run_on_two_ranks
+from helpers import ROOT, Net, run_on_two_ranks, run_python
 
 import accessmix as am
 
@@ -34,6 +34,12 @@ def test_on_two_ranks(folder_of, worker, case):
     for rank in (0, 1):
         outcome = (folder_of(worker) / f"{case}.{rank}").read_text()
         assert outcome == "passed", f"On rank {rank}: {outcome}"
+
+
+@pytest.mark.parametrize("case", ["heads_outside_the_engine", "another_version"])
+def test_on_one_rank(case, tmp_path):
+    done = run_python(ROOT / "tests" / "zero_one_rank_worker.py", case, cwd=tmp_path)
+    assert "passed" in done.stdout
 
 
 def test_lightnings_strategy_is_refused():

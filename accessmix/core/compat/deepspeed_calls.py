@@ -12,20 +12,23 @@ import weakref
 from typing import Any
 
 from torch import nn
+from torch.torch_version import TorchVersion
 
-from accessmix.core.compat import data_parallel, torch_private
+from accessmix.core.compat import data_parallel, torch_private, unserved
 from accessmix.core.compat.data_parallel import Method, WrapperPatch, kept_during_call
 from accessmix.core.compat.patch import Override, wrap
 from accessmix.core.sites import nested
 from accessmix.core.state import here
-from accessmix.errors import AccessError
 
 ENGINE_MODULE = "deepspeed.runtime.engine"
+_TESTED_VERSION = "0.20"
 _ZERO_3_MODULE = "deepspeed.runtime.zero.parameter_offload"
 
 _engines_by_id: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 _joined_outputs: dict[int, object] = {}
 """What an engine's call is to return. The function that hooks the outputs can't replace them."""
+_lacks: list[str] = []
+"""The functions that the library would patch, and this version of DeepSpeed doesn't have."""
 
 
 def running_engine() -> Any:
@@ -42,11 +45,25 @@ def _call_engine(original: Method, engine: nn.Module, /, *args: object, **kwargs
     try:
         output = original(engine, *args, **kwargs)
         output = _joined_outputs.get(id(engine), output)
+        if _lacks:
+            _refuse_loss_without(output, engine)
     finally:
         log.wrapper_calls.pop(id(engine), None)
         _joined_outputs.pop(id(engine), None)
     log.stop_if_due()
     return output
+
+
+@torch_private.eager_only
+def _refuse_loss_without(output: object, engine: nn.Module) -> None:
+    # Older versions scale the loss itself. A newer one may scale only what reaches its outputs.
+    is_older = TorchVersion(sys.modules["deepspeed"].__version__) < _TESTED_VERSION
+    unserved.refuse_loss_without(
+        output if is_older else None,
+        kept_during_call(engine),
+        f"needs DeepSpeed's {_lacks[0]}, which this version doesn't have. Install a version that "
+        "accessmix is tested with.",
+    )
 
 
 @torch_private.eager_only
@@ -56,10 +73,13 @@ def _hook_outputs(original: Method, outputs: object, *args: object, **kwargs: ob
     if not records:
         return original(outputs, *args, **kwargs)
     if engine.is_deepcompile_enabled():
-        raise AccessError(
-            f"A loss on {records[0].site!r} isn't served under DeepCompile, which gathers and "
-            "reduces inside its own graphs. Turn deepcompile off, or capture with detach=True."
+        unserved.refuse_loss_without(
+            None,
+            records,
+            "isn't served under DeepCompile, which gathers and reduces inside its own graphs. "
+            "Turn deepcompile off, or capture with detach=True.",
         )
+        return original(outputs, *args, **kwargs)
     # After `loss.backward()`, the hooks divide by the number of micro-batches. A kept tensor may be
     # computed from an output, so the hooks go on new tensors, and nothing is divided twice.
     outputs, tensors = data_parallel.join((outputs, [record.tensor for record in records]))
@@ -87,20 +107,17 @@ def _end_module(original: Method, zero: object, module: Any) -> object:
 
 
 def _engine_overrides() -> list[Override]:
-    engine, zero = sys.modules[ENGINE_MODULE], sys.modules[_ZERO_3_MODULE].DeepSpeedZeRoOffload
+    engine = sys.modules[ENGINE_MODULE]
+    zero = getattr(sys.modules.get(_ZERO_3_MODULE), "DeepSpeedZeRoOffload", None)
     wanted: list[tuple[object, str, Method]] = [
-        (engine.DeepSpeedEngine, "forward", _call_engine),
         (engine, "register_output_backward_hooks", _hook_outputs),
         (zero, "pre_sub_module_forward_function", _begin_module),
         (zero, "post_sub_module_forward_function", _end_module),
     ]
-    missing = [name for owner, name, _ in wanted if not hasattr(owner, name)]
-    if missing and data_parallel.is_distributed():
-        raise AccessError(
-            f"Keeping a tensor's graph under DeepSpeed needs its {missing[0]}, which this version "
-            "doesn't have. Install a version that accessmix is tested with."
-        )
-    return [] if missing else [wrap(*each) for each in wanted]
+    # Accelerate imports DeepSpeed wherever it is installed, so another version is no error yet.
+    _lacks[:] = [name for owner, name, _ in wanted if not hasattr(owner, name)]
+    calls = wrap(engine.DeepSpeedEngine, "forward", _call_engine)
+    return [calls] if _lacks else [calls, *(wrap(*each) for each in wanted)]
 
 
 engine_patch = WrapperPatch(_engine_overrides)

@@ -19,13 +19,14 @@ class SpecialClass(NamedTuple):
     @property
     def wrapped_child(self) -> str | None:
         """If it is a wrapper that paths see through, the attribute that holds the module."""
-        return "module" if self is ENGINE else torch_private.WRAPPED_CHILD.get(self.name)
+        return torch_private.WRAPPED_CHILD.get(self.name)
 
 
 DDP = SpecialClass("DistributedDataParallel")
 REPLICATED = SpecialClass("DDP")  # `replicate(module)` gives the module this base class.
 FIRST_FSDP = SpecialClass("FullyShardedDataParallel")
 ENGINE = SpecialClass("DeepSpeedEngine")
+"""Its model is at the path `module`, as in `named_modules()`. A selector may leave that out."""
 
 # They are known by name, because importing them all would take seconds.
 _BY_NAME = {
@@ -69,6 +70,11 @@ def _library_bases(cls: type) -> list[str]:
 
 def special_class(cls: type) -> SpecialClass | None:
     return next((_BY_NAME[name] for name in _library_bases(cls) if name in _BY_NAME), None)
+
+
+def inside_engine(module: nn.Module) -> nn.Module:
+    """The model that `module` runs if it is a DeepSpeed engine, and otherwise `module` itself."""
+    return module.get_submodule("module") if special_class(type(module)) is ENGINE else module
 
 
 def is_fully_sharded(module: nn.Module) -> bool:

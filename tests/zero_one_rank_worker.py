@@ -1,0 +1,68 @@
+"""`python zero_one_rank_worker.py NAME`: a case that needs a process to itself."""
+
+import socket
+import sys
+
+import pytest
+import torch
+import zero_runs as runs
+
+import accessmix as am
+
+SITE = "blocks.1/hidden"
+
+
+def heads_with_an_optimiser_of_their_own(stage):
+    net, head, x = runs.Net(), runs.linear(), torch.ones(2, runs.WIDTH)
+    reference, engine = runs.Reference(net, head), runs.engine_of(net, stage, accumulation=1)
+    term = am.Term(f"module.{SITE}", am.losses.L2(), head=head, optional=True)
+    with pytest.warns(UserWarning, match="an optimiser of its own"):
+        out, losses = am.WithAuxLosses(engine, {"l2": term})(x)
+    engine.backward(losses.combine(out.mean()))
+    engine.step()
+    torch.optim.SGD(head.parameters(), lr=runs.RATE).step()
+    out, sites = runs.by_hand(reference.modules[0], x)
+    reference.step(out.mean() + reference.modules[1](sites[SITE]).square().mean())
+    reference.assert_same(net, head)
+
+
+def heads_outside_the_engine():
+    for stage in (2, 3):
+        heads_with_an_optimiser_of_their_own(stage)
+
+
+def another_version():
+    """It lacks a function that the library patches, which is looked up once in a process."""
+    import deepspeed
+    from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
+
+    del DeepSpeedZeRoOffload.pre_sub_module_forward_function
+    net, x = runs.Net(), torch.ones(2, runs.WIDTH)
+    reference, engine = runs.Reference(net), runs.engine_of(net, 2, accumulation=1)
+
+    def losses(model):
+        with am.capture(model, SITE) as run:
+            return model(x).mean(), run[SITE].mean()
+
+    deepspeed.__version__ = "0.16.9"
+    reference.step(sum(losses(reference.modules[0])))
+    engine.backward(sum(losses(engine)))
+    engine.step()
+    reference.assert_same(net)
+    alone = losses(engine)[1]
+    deepspeed.__version__ = "1.0.0"
+    for loss in (alone, sum(losses(engine))):
+        with pytest.raises(am.AccessError, match="pre_sub_module_forward_function"):
+            loss.backward()
+
+
+def start():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    runs.start(port, rank=0, world_size=1)
+
+
+if __name__ == "__main__":
+    start()
+    globals()[sys.argv[1]]()
+    print("passed")
