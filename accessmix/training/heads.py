@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from accessmix.core.compat import torch_private
+from accessmix.core.compat.module_classes import inside_engine
 from accessmix.core.matching import make_routes
 from accessmix.core.sites import nested
 from accessmix.core.sites.kinds import FUNCTION, OUTPUT
@@ -45,6 +46,8 @@ def module_at(model: nn.Module, path: tuple[str, ...]) -> nn.Module:
     """The module as its parent calls it, with any wrapper around it."""
     # The wrappers of compile and checkpointing pass attributes on, but DDP doesn't.
     module = model.module if isinstance(model, DistributedDataParallel) else model
+    if path[:1] != ("module",):
+        module = inside_engine(module)
     for name in path:
         module = getattr(module, name)
     return module

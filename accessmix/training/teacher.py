@@ -14,7 +14,7 @@ from accessmix.core.compat import by_number, torch_private, zero
 from accessmix.core.compat.module_classes import is_fully_sharded
 from accessmix.core.compat.tensors import is_dtensor
 from accessmix.core.sites.selectors import Selector, parse_required
-from accessmix.core.sites.tree import Tree
+from accessmix.core.sites.tree import Tree, bare_model
 from accessmix.errors import AccessError, add_note, errors_start_with, nearest
 from accessmix.training import adapters, devices, dtensors, heads, teacher_placement
 from accessmix.training.arguments import Arguments, copy_arguments
@@ -31,9 +31,9 @@ Positions = tuple[int, ...]
 class _BoundTeacher:
     def __init__(self, options: Teacher, student: nn.Module) -> None:
         self.options = options
-        root = Tree(student).root
+        root = bare_model(student)
         model = root if options.model is None else options.model
-        self.is_student = Tree(model).root is root
+        self.is_student = bare_model(model) is root
         self.average: MovingAverage | None = None
         if options.ema is not None:
             model = copy_of(root) if self.is_student else model
@@ -45,7 +45,7 @@ class _BoundTeacher:
             self.average = MovingAverage(model, root, options.ema, is_copy=self.is_student)
             self.is_student = False
         elif not options.adapters:
-            model = Tree(model).root  # A call of DDP would take this pass for the student's.
+            model = bare_model(model)  # A call of DDP would take this pass for the student's.
             if not adapters.is_peft_model(model):
                 raise AccessError(
                     f"adapters=False needs a PEFT model, not a {type(model).__name__}."
@@ -123,7 +123,7 @@ class Teachers:
         self._by_name = {name: _BoundTeacher(each, student) for name, each in declared.items()}
         self._places: list[_Place] = []
         self._heads: dict[str, list[tuple[str, tuple[str, ...]]]] = {}
-        self._student = {"model": Tree(student).root}
+        self._student = {"model": bare_model(student)}
         self.__setstate__({})
 
     def __setstate__(self, state: dict[str, object]) -> None:
@@ -131,7 +131,7 @@ class Teachers:
         self.number = by_number.number_of(self)
 
     def set_student(self, student: nn.Module) -> None:
-        self._student["model"] = Tree(student).root
+        self._student["model"] = bare_model(student)
 
     def set_eval_mode(self) -> None:
         with keeping_modes(self._student["model"]):  # The modules that both have keep their mode.

@@ -3,7 +3,7 @@
 Both prepare backward from a module's outputs alone, so a loss on anything else would skip the
 reduction of gradients. While anything keeps a graph, their classes report when each call begins and
 ends, and the tensors that were kept in between join the outputs. The first FSDP reports its calls
-too, so that such tensors are refused there.
+too, so that a loss on such tensors alone is refused there.
 """
 
 from __future__ import annotations
@@ -19,13 +19,12 @@ from torch.autograd.function import FunctionCtx
 from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 
-from accessmix.core.compat import torch_private, views
+from accessmix.core.compat import torch_private, unserved, views
 from accessmix.core.compat.patch import AttributePatch, Override, wrap
 from accessmix.core.compat.torch_private import DDP_METHODS, FSDP_METHODS
 from accessmix.core.records import KeptTensor
 from accessmix.core.sites import nested
 from accessmix.core.state import all_logs, here
-from accessmix.errors import AccessError
 
 T = TypeVar("T")
 Method = Callable[..., Any]
@@ -137,7 +136,7 @@ def _call_first_fsdp(original: Method, fsdp: object, /, *args: object, **kwargs:
     """A scope may have been given the model inside, and the flag is given none."""
     _begin_first_fsdp(fsdp)
     output = original(fsdp, *args, **kwargs)
-    _end_first_fsdp(fsdp)
+    _end_first_fsdp(fsdp, output)
     return output
 
 
@@ -147,11 +146,13 @@ def _begin_first_fsdp(fsdp: object) -> None:
 
 
 @torch_private.eager_only
-def _end_first_fsdp(fsdp: object) -> None:
+def _end_first_fsdp(fsdp: object, output: object) -> None:
     if records := kept_during_call(fsdp):
-        raise AccessError(
-            f"A loss on {records[0].site!r} would get wrong gradients under the first "
-            "FullyShardedDataParallel. Use fully_shard, or keep the tensor with detach=True."
+        unserved.refuse_loss_without(
+            output,
+            records,
+            "would get wrong gradients under the first FullyShardedDataParallel. Use fully_shard, "
+            "or keep the tensor with detach=True.",
         )
 
 

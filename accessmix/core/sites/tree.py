@@ -11,7 +11,7 @@ from types import NoneType
 from torch import jit, nn
 
 from accessmix.core.compat import torch_private
-from accessmix.core.compat.module_classes import SpecialClass, special_class
+from accessmix.core.compat.module_classes import ENGINE, SpecialClass, inside_engine, special_class
 from accessmix.core.sites.kinds import REGISTERED
 from accessmix.core.sites.selectors import (
     Segment,
@@ -145,6 +145,8 @@ class Tree:
             entries += self._children(path, module, segment)
         if not entries and isinstance(segment, str) and counts_from_end(segment):
             entries = [e for path, m in parents.values() for e in self._from_end(path, m, segment)]
+        if not entries and ENGINE in self.special_classes:
+            return self._below_engines(parents, segment)
         found = {id(entry[1]): entry for entry in entries}
         if len(found) < len(entries):  # A module sits at several paths.
             found = {}
@@ -152,6 +154,12 @@ class Tree:
                 if id(child) not in found or path == self._usual_paths[id(child)]:
                     found[id(child)] = (path, child)
         return found
+
+    def _below_engines(self, parents: Modules, segment: Segment) -> Modules:
+        """A DeepSpeed engine lends itself its model's children, as it does their attributes."""
+        engines = [(p, m) for p, m in parents.values() if self._special(type(m)) is ENGINE]
+        models = [(path, self._unwrap(inside_engine(engine))) for path, engine in engines]
+        return self._below({id(m): (path, m) for path, m in models}, segment) if models else {}
 
     def _from_end(self, path: str, module: nn.Module, index: str) -> list[tuple[str, nn.Module]]:
         """The child that `module[index]` is, if the module is a list that is long enough."""
@@ -277,6 +285,11 @@ class Tree:
                     f"Select {parent_path!r}, whose output is the same tensor"
                 )
         return None
+
+
+def bare_model(model: nn.Module) -> nn.Module:
+    """The model inside all wrappers, and inside a DeepSpeed engine, at which a tree would start."""
+    return Tree(inside_engine(Tree(model).root)).root
 
 
 def only_holds_modules(module: nn.Module) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from accessmix.core.sites.tree import Tree
+from accessmix.core.sites.tree import Tree, bare_model
 from accessmix.errors import AccessError, listed
 from accessmix.observe.dump.tokens import BatchKeys, Key
 
@@ -37,7 +37,7 @@ def _parameters(module: nn.Module) -> tuple[list[str], bool]:
 
 def default_forward(model: nn.Module, keys: BatchKeys) -> Callable[[nn.Module, Any], object]:
     """Of the mask and the kept keys, it leaves out only those that can't bear on the values."""
-    root = Tree(model).root
+    root = bare_model(model)
     names, takes_any = _parameters(root)
     unknown = [] if takes_any else [key for key in keys.keys if key not in names]
     if takes_any and (inner := _hugging_face_model(root)) is not None:
