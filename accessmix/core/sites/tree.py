@@ -58,6 +58,7 @@ class Tree:
         self._children_seen: dict[int, _Children] = {}
         self._classes: dict[type, SpecialClass | None] = {}
         self._steps: dict[tuple[int, Segment], Modules] = {}
+        self._prefixes: dict[tuple[Segment, ...], Modules] = {}
         self._results: dict[tuple[int, ...], Modules] = {}
         self._model, self._model_class = model, type(model)
         self.root = self._unwrap(model)
@@ -98,12 +99,13 @@ class Tree:
 
     def match(self, segments: tuple[Segment, ...]) -> Modules:
         """The modules that a selector's path leads to. Don't change the result."""
-        found = self._start
-        for segment in segments:
-            if not found:
-                break
-            found = self._step(found, segment)
-        return found
+        if not segments:
+            return self._start
+        # A monitor has a selector for each leaf, and those share all but their last steps.
+        above = segments[:-1]
+        if (parents := self._prefixes.get(above)) is None:
+            parents = self._prefixes[above] = self.match(above)
+        return self._step(parents, segments[-1]) if parents else parents
 
     def inside(self, parents: Modules) -> list[tuple[str, nn.Module]]:
         """The modules below any of `parents` that can be called."""
