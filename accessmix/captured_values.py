@@ -7,11 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence, ValuesView
 
 from torch import Tensor
 
+from accessmix.core.compat.execution_mode import ORDINARY
 from accessmix.core.compat.torch_private import eager_only
 from accessmix.core.keep import KeepOptions, KeepValue
 from accessmix.core.log import END_OF_CHAIN, Log
-from accessmix.core.state import here
-from accessmix.core.taps import Route, TensorRecord
+from accessmix.core.state import ThreadState, here
+from accessmix.core.taps import WHOLE, Route, TensorRecord
 from accessmix.errors import AccessError
 from accessmix.recording import Recording
 
@@ -20,6 +21,8 @@ class RecordsBySite(dict[str, list[TensorRecord]]):
     """A record for each call of each site."""
 
     _cleared_at: int | None = None
+    are_copies = False
+    """If set, reading a record has nothing to check and nothing to wait for."""
 
     def forget(self) -> None:
         self._cleared_at = here.state.log.mark()
@@ -63,20 +66,29 @@ class KeepCopy(KeepValue):
     def __init__(self, options: KeepOptions, records: RecordsBySite) -> None:
         super().__init__(options)
         self._records = weakref.ref(records)  # The reason is that given at `Tap.deliver_to`.
+        records.are_copies = True
 
-    def observe_output(self, log: Log, route: Route, tensor: Tensor) -> None:
-        """In an ordinary pass, all from `observe` to `Capture._on_value` comes down to this."""
-        records = self._records()
-        is_unusual = log.wrapper_calls or log.is_recomputation or log.pending is not END_OF_CHAIN
-        if is_unusual or records is None:
-            self.observe(route, "", tensor)
-            return
+    def take_output(self, state: ThreadState, route: Route, tensor: Tensor) -> bool:
+        """In an ordinary pass, all from `fire` to `Capture._on_value` comes down to this."""
+        log, records = state.log, self._records()
+        if (
+            records is None
+            or state.paused
+            or self.mode is not ORDINARY
+            or route.patterns is not WHOLE
+            or log.pending is not END_OF_CHAIN
+            or log.wrapper_calls
+            or log.is_recomputation
+            or log.stops
+        ):
+            return False
         record, keeps_graph = TensorRecord(route, ""), self.keeps_graph
         record.tensor = (tensor if keeps_graph else tensor.detach()).clone()
         record.keeps_graph, record.position = keeps_graph, log.position
         log.position += 1
         route.fired = ("",)
         records.setdefault(route.path, []).append(record)
+        return True
 
 
 class Values(ValuesView[Tensor]):
@@ -90,6 +102,8 @@ class Values(ValuesView[Tensor]):
         sites = capture._sites()
         if not isinstance(sites, RecordsBySite):
             return super().__iter__()
+        if sites.are_copies and sum(map(len, sites.values())) == len(sites):
+            return iter([calls[0].tensor for calls in sites.values()])
         return (
             calls[0].read(site) if len(calls) == 1 else capture[site]
             for site, calls in sites.copy().items()

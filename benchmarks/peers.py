@@ -140,12 +140,12 @@ def capture_cost(name):
     expected = runs["hooks"]()
     torch.testing.assert_close(runs[name](), expected, rtol=0, atol=0)
     slow = name == "torchlens"
-    rounds = 9 if slow else 600 if name.startswith("accessmix") else 240  # Ours have a target.
+    rounds = 9 if slow else 200 if name.startswith("accessmix") else 60  # Ours have a target.
     # A collection of all that torch has imported takes far longer than a round, and empties the
     # processor's caches. Objects that the contenders make are collected as usual.
     gc.freeze()
     # No contender waits for anything, so CPU time is its whole cost, less what other programs take.
-    seconds = interleave(runs, rounds, repeats=3 if slow else 5, clock=time.process_time)
+    seconds = interleave(runs, rounds, repeats=3 if slow else 20, clock=time.process_time)
     return {
         "microseconds": [1e6 * s / LAYERS for s in added(seconds, name)],
         "ratio": ratios(added(seconds, name), added(seconds, "hooks")),

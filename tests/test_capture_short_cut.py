@@ -60,7 +60,7 @@ def all_that_is_left(reentrant, mode, options):
 @pytest.mark.parametrize("options", [{}, {"detach": True}])
 def test_both_ways_leave_the_same(reentrant, mode, options, monkeypatch):
     short = all_that_is_left(reentrant, mode, options)
-    monkeypatch.setattr(KeepCopy, "observe_output", Observer.observe_output)
+    monkeypatch.setattr(KeepCopy, "take_output", Observer.take_output)
     assert short == all_that_is_left(reentrant, mode, options)
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, cast
 
-from torch import nn
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from accessmix.core import dispatch
@@ -88,6 +88,8 @@ class CallHook:
                     output = type(module).forward(module, args[0])
                 else:
                     output = type(module).forward(module, *args, **kwargs)
+                if type(output) is Tensor and route.tap.take_output(state, route, output):
+                    return output
                 return dispatch.observe(state, ORDINARY, route, output)
         table = self.tables.table
         if run is None:

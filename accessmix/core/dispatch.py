@@ -83,7 +83,7 @@ def observe(state: ThreadState, mode: ExecutionMode, route: Route, value: object
     tap = route.tap
     is_due = mode is tap.mode and not (state.paused or tap.skips_calls)
     if is_due and type(value) is Tensor and route.patterns is WHOLE and isinstance(tap, Observer):
-        tap.observe_output(state.log, route, value)
+        tap.observe(route, "", value)
     else:
         _fire(state, mode, (route,), value, "", None)
     log = state.log

@@ -24,7 +24,8 @@ class OutputFiring(Firing):
     def __init__(self, call: ModuleCall) -> None:
         super().__init__(None)
         self._arguments = (call.args, call.kwargs)
-        self._inputs = nested.tensors(self._arguments)
+        is_one = len(call.args) == 1 and not call.kwargs
+        self._inputs = nested.tensors(call.args[0] if is_one else self._arguments)
         self._versions = [torch_private.version(tensor) for tensor in self._inputs]
 
     def neighbours(self) -> tuple[list[Tensor], list[Tensor]]:

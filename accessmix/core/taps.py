@@ -22,7 +22,7 @@ from accessmix.core.module_call import ModuleCall
 from accessmix.core.records import KeptTensor, Record
 from accessmix.core.sites.kinds import SiteKind
 from accessmix.core.sites.wildcards import Pattern
-from accessmix.core.state import Cursor
+from accessmix.core.state import Cursor, ThreadState
 
 # The taps at one site run in this order. Backward meets them in reverse, so that gradients, like
 # values, are observed after they are edited.
@@ -83,6 +83,13 @@ class Tap(Generic[R]):
         self.cursors.append(cursor)
         return cursor
 
+    def take_output(self, state: ThreadState, route: Route, tensor: Tensor) -> bool:
+        """A short cut past `fire`, for a module's whole output in ordinary eager code.
+
+        Returns whether the tap has done all that `fire` would.
+        """
+        return False
+
     def is_due(self, route: Route, name: str) -> bool:
         """`name` is as for `SiteKind.find`, and empty for a module's input or output."""
         raise NotImplementedError
@@ -98,10 +105,6 @@ class Observer(Tap[R]):
 
     def observe(self, route: Route, key: str, tensor: Tensor) -> None:
         raise NotImplementedError
-
-    def observe_output(self, log: Log, route: Route, tensor: Tensor) -> None:
-        """`observe` for a module's whole output in eager code, where a tap may know a short cut."""
-        self.observe(route, "", tensor)
 
 
 class Editor(Tap["SiteRecord"]):

@@ -92,7 +92,7 @@ def leaves(
 
 
 def tensors(value: object) -> list[Tensor]:
-    return [leaf.tensor for leaf in leaves(value)]
+    return [value] if isinstance(value, Tensor) else [leaf.tensor for leaf in leaves(value)]
 
 
 def _first(

@@ -24,7 +24,7 @@ from accessmix.observe.monitor.point import FEWEST_DEAD_UNITS, MEASURED, Numbers
 
 Custom = Mapping[str, Callable[[Tensor], Tensor]]
 
-_PIECE = 2**18
+_PIECE = 2**19
 _FEWEST_ROWS = 16  # With fewer, a healthy unit is often silent by chance.
 _MASK_DEPTH = 9_900  # Models mask with -inf, their dtype's lowest number, or a rounded -10,000.
 _WORTH_REMEMBERING = 2**15
@@ -103,6 +103,8 @@ def _measure_custom(tensor: Tensor, custom: Custom, route: Route, key: str) -> T
 
 
 def as_floats(tensor: Tensor) -> Tensor:
+    if type(tensor) is Tensor and tensor.dtype == torch.float32 and is_dense(tensor):
+        return tensor.detach()
     tensor = elements(tensor.detach())
     tensor = tensor.abs() if tensor.is_complex() else tensor
     return tensor if tensor.dtype == torch.float64 else tensor.float()
@@ -180,19 +182,19 @@ def _measure_on_cpu(tensor: Tensor, of_values: bool) -> tuple[float, ...] | None
     largest_bits = 0
     pieces = _pieces(tensor)
     # What comes out of a ReLU is its own absolute value, which saves two trips through the cache.
-    may_be_positive = of_values and count >= _WORTH_REMEMBERING and _starts_positive(pieces[0])
+    may_be_positive = of_values and count >= _PIECE // 2 and _starts_positive(pieces[0])
     for piece in pieces:
         room, bits = _scratch.get(dtype, piece.numel())
-        total += (piece_total := piece.sum().item())
         # Sizes sort as their bits do, and integers are compared faster, as none is NaN.
         if may_be_positive:
-            sizes, (smallest, largest) = piece, map(int, torch.aminmax(piece.view(integers)))
+            sizes, (smallest, largest) = piece, _least_and_most(piece.view(integers))
             may_be_positive = smallest >= 0
         if not may_be_positive:
             sizes = torch.abs(piece, out=room)
-            smallest, largest = map(int, torch.aminmax(bits))
+            smallest, largest = _least_and_most(bits)
         squares += sizes.dot(sizes).item()
         largest_bits = max(largest_bits, largest)
+        total += (piece_total := piece.sum().item())
         if of_values:
             total_size += piece_total if may_be_positive else sizes.sum().item()
         if not smallest:
@@ -206,6 +208,11 @@ def _measure_on_cpu(tensor: Tensor, of_values: bool) -> tuple[float, ...] | None
     spread = math.sqrt(mean_square - mean * mean)
     silent = _silent_share_on_cpu(tensor, zeros / count) if of_values else math.nan
     return (mean, spread, absmax, zeros / count, total_size / count, silent, 0.0)
+
+
+def _least_and_most(integers: Tensor) -> tuple[int, int]:
+    least, most = torch.aminmax(integers)
+    return int(least.item()), int(most.item())
 
 
 def _starts_positive(piece: Tensor) -> bool:
