@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from helpers import OLD_TORCH
 from torch import nn
 from torch.distributed import pipelining
 from torch.testing import assert_close
@@ -30,6 +31,9 @@ SCHEDULES = {
     "ScheduleInterleavedZeroBubble": [[0, 2], [1, 3]],
     "ScheduleZBVZeroBubble": [[0, 3], [1, 2]],
 }
+
+if OLD_TORCH:  # There a rank sends to itself, which gloo can't do.
+    del SCHEDULES["ScheduleZBVZeroBubble"]
 
 
 class Block(nn.Module):
@@ -395,12 +399,15 @@ def cases():
     for schedule in ("Schedule1F1B", "ScheduleInterleavedZeroBubble"):
         found[f"{schedule.removeprefix('Schedule')}, mixed precision"] = (mixed_precision, schedule)
     found["1F1B, traced"] = (traced,)
-    del found["ZBVZeroBubble, evaluation"]  # torch's `eval` fails there, with plain stages too.
+    # torch's `eval` fails there, whatever the stages are.
+    found.pop("ZBVZeroBubble, evaluation", None)
     found["1F1B, terms, compiled"] = (terms, "Schedule1F1B", True, 64.0, "aot_eager")
     return found | {f"replicas, {kind}": (replicas, kind) for kind in ("ddp", "fsdp")}
 
 
 def main():
+    if OLD_TORCH:  # Its greeting between stages sends more bytes than are awaited, as NCCL allows.
+        pipelining.PipelineStage._get_init_p2p_neighbors_ops = lambda stage: []
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
     results = {}
     path = Path(sys.argv[1], f"rank{dist.get_rank()}.json")
