@@ -401,7 +401,8 @@ def cases():
     found["1F1B, traced"] = (traced,)
     # torch's `eval` fails there, whatever the stages are.
     found.pop("ZBVZeroBubble, evaluation", None)
-    found["1F1B, terms, compiled"] = (terms, "Schedule1F1B", True, 64.0, "aot_eager")
+    if not OLD_TORCH:
+        found["1F1B, terms, compiled"] = (terms, "Schedule1F1B", True, 64.0, "aot_eager")
     return found | {f"replicas, {kind}": (replicas, kind) for kind in ("ddp", "fsdp")}
 
 
