@@ -49,7 +49,11 @@ def _against_plain(steps, rounds, **options):
 
 
 def monitor():
-    return {"every=1": _against_plain(1, 60), "every=10": _against_plain(10, 8, every=10)}
+    return {
+        "every=1": _against_plain(1, 60),
+        "kept open": _against_plain(4, 20),
+        "every=10": _against_plain(10, 8, every=10),
+    }
 
 
 def monitor_options():

@@ -44,8 +44,9 @@ TARGETS = {
     "recomputed_exits": {"memory": ("Twelve recomputed exits against one: peak memory", 1.2)},
     "measured_gradients": {"time": ("A step with `measure_gradients`: time", 1.03)},
     "monitor": {
-        "every=1": ("`monitor` on every leaf of ResNet-18: time", 1.15),
-        "every=10": ("The same with `every=10`: time", 1.02),
+        "every=1": ("`monitor` on every leaf of ResNet-18, opened for one step: time", 1.15),
+        "kept open": ("The same, open for four steps: time", 1.15),
+        "every=10": ("The same with `every=10`, open for ten steps: time", 1.02),
     },
     "dump": {
         "rate": ("`dump` of 5 GB: rate, against a plain file", -0.8),
