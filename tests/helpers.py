@@ -22,6 +22,7 @@ import accessmix as am
 
 ROOT = Path(__file__).parent.parent
 WIDTH = 6
+OLD_PYTHON = sys.version_info < (3, 11)
 OLD_TORCH = tuple(map(int, torch.__version__.split(".")[:2])) < (2, 13)
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
@@ -107,7 +108,7 @@ def skip_on_old_torch(condition=True):
 
 
 def skip_on_old_python(condition=True):
-    if sys.version_info < (3, 11) and condition:
+    if OLD_PYTHON and condition:
         pytest.skip("the trainers need Python 3.11")
 
 

@@ -12,7 +12,7 @@ import rank_cases
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from helpers import OLD_TORCH, assert_same_gradients
+from helpers import OLD_PYTHON, OLD_TORCH, assert_same_gradients
 from parallel_models import (
     CLASSES,
     HIDDEN,
@@ -643,6 +643,8 @@ def cases():
     for reentrant in (False, True):
         case = functools.partial(heads_and_losses, sequence(False), reentrant=reentrant)
         found[f"checkpoint, reentrant={reentrant}"] = case
+    # torch 2.9 has no `mse_loss` for DTensors, and the plan needs a transformers for Python 3.11.
+    left_out = [torchs_losses_inside_your_own] * OLD_TORCH + [transformers_own_plan] * OLD_PYTHON
     return found | {
         case.__name__: case
         for case in (
@@ -674,6 +676,7 @@ def cases():
             ranks_with_their_own_data_are_left_alone,
             transformers_own_plan,
         )
+        if case not in left_out
     }
 
 

@@ -147,15 +147,21 @@ def test_grad_cam_points_at_the_palace(run_example):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.xdist_group("gpt2")
 def test_distillation_with_the_trainer_resumes_exactly(tmp_path):
-    from distil_gpt2 import main
+    from distil_gpt2 import main, make_data, make_models
 
     whole = main(["trainer", str(tmp_path / "whole"), "--steps=4"])
     main(["trainer", str(tmp_path), "--steps=2"])
     resumed = main(["trainer", str(tmp_path), "--steps=4", f"--resume={tmp_path / 'checkpoint-2'}"])
     assert_close(resumed, whole)
     logs = json.loads((tmp_path / "checkpoint-4/trainer_state.json").read_text())["log_history"]
-    assert logs[1]["aux/soft"] < logs[0]["aux/soft"]
-    assert {"main_loss", "aux/hidden"} < set(logs[0])
+    # The text differs between versions of Python, so two batches' logs can't be compared.
+    untrained, teacher = make_models()
+    trained, ids = type(untrained).from_pretrained(tmp_path / "student"), make_data()[:8]["labels"]
+    with torch.no_grad():
+        after, before, target = (m.eval()(ids).logits / 2 for m in (trained, untrained, teacher))
+    distances = [-(target.softmax(-1) * each.log_softmax(-1)).sum() for each in (after, before)]
+    assert distances[0] < distances[1]
+    assert {"main_loss", "aux/hidden", "aux/soft"} < set(logs[0])
     bare = load_file(tmp_path / "student/model.safetensors")
     assert all(key.startswith(("transformer.", "lm_head.")) for key in bare)
 

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import rank_cases
-from helpers import assert_same_gradients
+from helpers import OLD_TORCH, assert_same_gradients
 from parallel_models import CLASSES, WIDTH, batch, both, features, sequence, train, two_dimensions
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -51,11 +51,14 @@ def local_shards_are_refused_and_whole_sites_are_not():
 
 
 def cases():
-    return {
+    found = {
         "features": functools.partial(trains_as_one_process, features(False)),
         "sequence": functools.partial(trains_as_one_process, sequence(False)),
         "local shards": local_shards_are_refused_and_whole_sites_are_not,
     }
+    if OLD_TORCH:  # There, a linear layer can't take a DTensor whose sequence is sharded.
+        del found["sequence"]
+    return found
 
 
 if __name__ == "__main__":
