@@ -34,6 +34,7 @@ from accessmix.training.with_aux_losses import WithAuxLosses
 class CarryAuxLosses(WithAuxLosses):
     """Calls `part`, and returns its outputs and one more, to which it has added its terms.
 
+    >>> from accessmix.integrations.pipelining import with_aux_loss
     >>> terms = {"small": am.Term("0", am.losses.L2(), weight=0.1)}
     >>> first = CarryAuxLosses(nn.Sequential(nn.Linear(4, 8)), terms, first=True)
     >>> last = CarryAuxLosses(nn.Sequential(nn.Linear(8, 2)), None, first=False)
