@@ -324,3 +324,14 @@ def test_a_large_tensor_that_starts_like_a_relus_output(dtype, late, position):
     expected = {"mean": x.mean(), "std": x.std(), "absmax": x.abs().max()}
     for stat, value in {**expected, "zeros": (x == 0).double().mean()}.items():
         assert_close(mon.series("0", stat)[0], value.float(), rtol=2e-5, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("late", [-50.0, 50.0, float("nan")])
+def test_a_large_gradient_that_starts_with_zeros(dtype, late):
+    gradient = torch.randn(600_001, dtype=dtype, generator=torch.Generator().manual_seed(0))
+    gradient[1:400_000:3], gradient[2:300_000:3], gradient[-1] = 0.0, -0.0, late
+    model = nn.Sequential(nn.Tanh())
+    with am.monitor(model) as mon:
+        model(torch.ones_like(gradient, requires_grad=True)).backward(gradient)
+    assert_statistics(mon, "0", [gradient], grad=True, rtol=5e-5, atol=0, equal_nan=True)

@@ -28,8 +28,9 @@ _PIECE = 2**19
 _FEWEST_ROWS = 16  # With fewer, a healthy unit is often silent by chance.
 _MASK_DEPTH = 9_900  # Models mask with -inf, their dtype's lowest number, or a rounded -10,000.
 _WORTH_REMEMBERING = 2**15
-_BITS = {torch.float32: (torch.int32, "if"), torch.float64: (torch.int64, "qd")}
-"""For each kind of float, the integers of its size, and the letters of both for `struct`."""
+_BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
+_FORMATS = {torch.int32: ("ii", "ff"), torch.int64: ("qq", "dd")}
+"""For `struct`: two such integers, and two floats of their size."""
 
 
 class _Measured(NamedTuple):
@@ -168,7 +169,7 @@ class _Scratch(threading.local):
             if dtype not in self._rooms:
                 self._rooms[dtype] = torch.empty(_PIECE, dtype=dtype, device="cpu")
             floats = self._rooms[dtype][:length]
-            return floats, floats.view(_BITS[dtype][0])
+            return floats, floats.view(_BITS[dtype])
 
 
 _scratch = _Scratch()
@@ -176,30 +177,34 @@ _scratch = _Scratch()
 
 def _measure_on_cpu(tensor: Tensor, of_values: bool) -> tuple[float, ...] | None:
     """One trip through memory, a cache-sized piece at a time. None if that would lose precision."""
-    count, dtype = tensor.numel(), tensor.dtype
-    integers, formats = _BITS[dtype]
-    total = squares = zeros = total_size = 0.0
-    largest_bits = 0
+    count = tensor.numel()
+    total = squares = zeros = total_size = absmax = 0.0
     pieces = _pieces(tensor)
-    # What comes out of a ReLU is its own absolute value, which saves two trips through the cache.
-    may_be_positive = of_values and count >= _PIECE // 2 and _starts_positive(pieces[0])
+    # Writing out the sizes is the dearest part, and two common kinds of tensor can do without it.
+    # What comes out of a ReLU is its own size. In a gradient, sizes only tell whether there are
+    # zeros to count, which the first elements may show already.
+    first = _first_elements(pieces[0]) if count >= _PIECE // 2 else []
+    may_be_positive = of_values and min(first, default=-1.0) >= 0
+    has_zeros = not of_values and 0.0 in first
     for piece in pieces:
-        room, bits = _scratch.get(dtype, piece.numel())
-        # Sizes sort as their bits do, and integers are compared faster, as none is NaN.
+        room, bits = _scratch.get(tensor.dtype, piece.numel())
+        sizes = piece
+        if has_zeros:
+            least, most = torch.aminmax(piece)
+            smallest, largest = 0.0, max(-least.item(), most.item())
         if may_be_positive:
-            sizes, (smallest, largest) = piece, _least_and_most(piece.view(integers))
-            may_be_positive = smallest >= 0
-        if not may_be_positive:
+            smallest, largest = _least_and_most(piece.view(bits.dtype))
+            may_be_positive = math.copysign(1.0, smallest) > 0
+        if not (may_be_positive or has_zeros):
             sizes = torch.abs(piece, out=room)
             smallest, largest = _least_and_most(bits)
+        absmax = max(absmax, largest)
         squares += sizes.dot(sizes).item()
-        largest_bits = max(largest_bits, largest)
         total += (piece_total := piece.sum().item())
         if of_values:
             total_size += piece_total if may_be_positive else sizes.sum().item()
         if not smallest:
             zeros += torch.eq(sizes, 0, out=room).sum().item()  # It beats `count_nonzero`.
-    (absmax,) = struct.unpack(formats[1], struct.pack(formats[0], largest_bits))
     mean, mean_square = total / count, squares / count
     if not (1e-25 < mean_square < math.inf and mean * mean < 0.9 * mean_square):
         return None
@@ -210,15 +215,20 @@ def _measure_on_cpu(tensor: Tensor, of_values: bool) -> tuple[float, ...] | None
     return (mean, spread, absmax, zeros / count, total_size / count, silent, 0.0)
 
 
-def _least_and_most(integers: Tensor) -> tuple[int, int]:
-    least, most = torch.aminmax(integers)
-    return int(least.item()), int(most.item())
+def _least_and_most(bits: Tensor) -> tuple[float, float]:
+    """Of floats with no sign, which sort as their bits do. If one has a sign, so has the first.
+
+    Integers are compared faster, as none is NaN.
+    """
+    least, most = torch.aminmax(bits)
+    integers, floats = _FORMATS[bits.dtype]
+    return struct.unpack(floats, struct.pack(integers, least.item(), most.item()))
 
 
-def _starts_positive(piece: Tensor) -> bool:
+def _first_elements(piece: Tensor) -> list[float]:
+    """Empty if the piece can't be read as it is."""
     # `dot` is less precise with gaps, and the bits of a view that negates have the wrong sign.
-    is_plain = piece.is_contiguous() and not piece.is_neg()
-    return is_plain and bool(min(piece[:16].tolist()) >= 0)
+    return piece[:16].tolist() if piece.is_contiguous() and not piece.is_neg() else []
 
 
 def _pieces(tensor: Tensor) -> Sequence[Tensor]:
