@@ -127,11 +127,14 @@ def hooks_without_a_copy(model, x):
 
 
 def capture_cost(name):
-    def chain():
-        torch.manual_seed(0)
-        return Chain()
+    plain, x = Chain(), torch.randn(8, 64)
 
-    plain, x = chain(), torch.randn(8, 64)
+    def chain():
+        # The weights nearly fill a cache, so copies of them would run at speeds of their own.
+        twin = Chain()
+        twin.load_state_dict(plain.state_dict(), assign=True)
+        return twin
+
     runs = {
         "plain": lambda: plain(x),
         "hooks": hooks(chain(), x),
