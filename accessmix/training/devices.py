@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from accessmix.core.compat import torch_private
 from accessmix.core.compat.tensors import is_dtensor
 from accessmix.core.sites import nested
 
@@ -36,6 +37,7 @@ def device_of(value: object) -> torch.device | None:
     return tensors[0].device if tensors else None
 
 
+@torch_private.no_graph_from_here  # Dynamo 2.9 raises if a graph would start in a generator.
 def modules_of(model: nn.Module) -> Iterator[nn.Module]:
     """`model.modules()` hashes the model, and a teacher that defines `==` may have no hash."""
     yield model
@@ -43,6 +45,7 @@ def modules_of(model: nn.Module) -> Iterator[nn.Module]:
         yield from child.modules()
 
 
+@torch_private.no_graph_from_here
 def parameters_of(model: nn.Module) -> Iterator[Tensor]:
     for module in modules_of(model):
         yield from module.parameters(recurse=False)

@@ -85,24 +85,27 @@ class _BoundTeacher:
 
     @torch_private.no_graph_of_its_own
     def run(self, arguments: Arguments, chosen: Positions, stop: bool) -> dict[int, SiteTensors]:
-        def call() -> dict[int, SiteTensors]:
-            with torch.no_grad(), zero.runnable(self.model):
-                return self.collector(arguments.args, arguments.kwargs, chosen, stop).by_selector
-
         if self.options.adapters:
-            return _in_eval_mode(self.model, call)
+            return _in_eval_mode(self.model, self._collect, arguments, chosen, stop)
         with self.model.disable_adapter():  # type: ignore[operator]
-            return _in_eval_mode(self.model, call)
+            return _in_eval_mode(self.model, self._collect, arguments, chosen, stop)
+
+    @torch_private.no_graph_of_its_own
+    def _collect(
+        self, arguments: Arguments, chosen: Positions, stop: bool
+    ) -> dict[int, SiteTensors]:
+        with torch.no_grad(), zero.runnable(self.model):
+            return self.collector(arguments.args, arguments.kwargs, chosen, stop).by_selector
 
 
 @torch_private.no_graph_of_its_own
-def _in_eval_mode(model: nn.Module, function: Callable[[], T]) -> T:
+def _in_eval_mode(model: nn.Module, function: Callable[..., T], *args: object) -> T:
     """The modules that a teacher shares with the student must not keep that mode."""
     training = [module for module in devices.modules_of(model) if module.training]
     try:
         for module in training:
             module.training = False
-        return function()
+        return function(*args)
     finally:
         for module in training:
             module.training = True

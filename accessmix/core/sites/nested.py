@@ -255,8 +255,9 @@ def _copy_of_object(value: object) -> object:
     if not is_dynamo_compiling():
         return copy.copy(value)
     twin = object.__new__(type(value))
-    fields = {name: child for name, _, child in _children(value)}
-    for name, child in {**getattr(value, "__dict__", {}), **fields}.items():
+    for name, child in getattr(value, "__dict__", {}).items():
+        object.__setattr__(twin, name, child)
+    for name, _, child in _children(value):
         object.__setattr__(twin, name, child)
     return twin
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import Calls, skip_on_old_torch
+from helpers import Calls, skip_on_old_python, skip_on_old_torch
 from small_models import IDS, gpt2
 from torch import nn
 from torch.testing import assert_close
@@ -75,6 +75,7 @@ def test_a_property_can_not_be_replaced():
 
 
 def test_a_key_value_cache():
+    skip_on_old_python()
     model, keys = gpt2(), "cache.layers.1.keys"
     with am.capture(model, f":output.{keys}", "transformer.h.1.attn@attention:input.key") as run:
         cache = model(IDS).cache
@@ -94,6 +95,7 @@ def test_a_key_value_cache():
 
 @pytest.mark.parametrize("key", ["past.layers.0.keys", "cache.layers.0.key", "cache.layers.9.keys"])
 def test_a_miss_offers_the_tensors_inside_objects(key):
+    skip_on_old_python()
     model = gpt2()
     nearest = r"Nearest: ':output.cache.layers.\d.keys'"
     with pytest.raises(am.AccessError, match=nearest), am.capture(model, f":output.{key}"):
