@@ -39,7 +39,9 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     PrepareModuleInputOutput,
+    SequenceParallel,
     loss_parallel,
+    parallelize_module,
 )
 from torch.testing import assert_close
 
@@ -586,6 +588,36 @@ def ranks_with_their_own_data_are_left_alone():
     assert both_ranks[0] != both_ranks[1]
 
 
+def own_batches_and_a_shared_classifier():
+    """Each rank's term is on its own rows, as in a model that returns that layer's output."""
+    torch.manual_seed(0)
+    plain = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, 4))
+    style = ColwiseParallel(input_layouts=Shard(0), output_layouts=Shard(0))
+    net, reference = (
+        parallelize_module(copy.deepcopy(plain), mesh(), {"2": style}) for _ in range(2)
+    )
+    x = torch.randn(2, 3, WIDTH)[dist.get_rank()]
+    with pytest.warns(UserWarning, match="a batch of its own"):
+        out, aux = am.WithAuxLosses(net, {"l2": am.Term("1", losses.L2(), weight=0.5)})(x)
+    aux.combine(out.mean()).backward()
+    hidden = reference[:2](x)
+    (reference[2](hidden).mean() + 0.5 * hidden.square().mean()).backward()
+    assert_close(aux.parts["l2"], hidden.square().mean())
+    for ours, theirs in zip(net.parameters(), reference.parameters(), strict=True):
+        assert_close(whole(ours.grad), whole(theirs.grad))
+
+
+def a_sharded_sequence_that_comes_first_is_refused():
+    net = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4))
+    norm = SequenceParallel(sequence_dim=0, use_local_output=True)
+    parallelize_module(net, mesh(), {"0": norm, "1": ColwiseParallel(input_layouts=Shard(0))})
+    torch.manual_seed(0)
+    with refused():
+        am.WithAuxLosses(net, {"l1": am.Term("0", losses.L1())})(
+            torch.randn(2, 3, WIDTH)[dist.get_rank()]
+        )
+
+
 def transformers_own_plan():
     from transformers import LlamaConfig, LlamaForCausalLM
     from transformers.distributed import DistributedConfig
@@ -674,6 +706,8 @@ def cases():
             monitor_dump_and_edit,
             inputs_and_outputs_that_are_prepared,
             ranks_with_their_own_data_are_left_alone,
+            own_batches_and_a_shared_classifier,
+            a_sharded_sequence_that_comes_first_is_refused,
             transformers_own_plan,
         )
         if case not in left_out

@@ -21,8 +21,8 @@ from accessmix.core.compat import by_number, operators, tensor_parallel, torch_p
 from accessmix.core.compat.module_classes import is_fully_sharded
 from accessmix.core.compat.tensors import is_dense, is_dtensor
 from accessmix.core.sites import nested
-from accessmix.errors import AccessError
-from accessmix.training import devices
+from accessmix.errors import AccessError, warn
+from accessmix.training import devices, ranks
 from accessmix.training.teacher import Teachers
 
 _FIRST_PASSES, _THEN_EVERY = 10, 100
@@ -53,6 +53,11 @@ _SUMMED = (
     "{} is whole on each rank of a tensor-parallel group, but the model sums its gradient over "
     "them, so the term would count once for each rank. Select a site before that parallel layer "
     "or after it, or have the layer return a DTensor."
+)
+_OWN_BATCHES = (
+    "Under tensor parallelism, the model's first parallel layer takes Shard(0), so each rank is "
+    "taken to have a batch of its own. A term then covers what its rank holds, as the main loss "
+    f"does, and is not checked for local shards. If the ranks share one batch: {_FIXES}"
 )
 
 _passes: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
@@ -92,7 +97,10 @@ def _groups(term: int, teachers: int) -> list[dist.ProcessGroup]:
     models = [student, bound, *(others if bound.reads_teachers() else [])]
     modules = [each for model in models for each in devices.modules_of(model)]
     has_fsdp = found.in_sharded_wrapper or any(map(is_fully_sharded, modules))
-    return tensor_parallel.groups_in(modules, has_fsdp)
+    groups = tensor_parallel.groups_in(modules, has_fsdp)
+    if any(each.has_own_batches for each in groups):
+        warn(_OWN_BATCHES)
+    return [each.group for each in groups if not each.has_own_batches]
 
 
 def _is_due(term: int) -> bool:
@@ -157,8 +165,7 @@ def _compare(
     tolerance = 1e-5 if all(each.is_cpu for each in samples) else 2e-2
     own = (subjects, [each.tolist() for each in samples], tolerance)
     for group in groups:
-        found = [own] * dist.get_world_size(group)
-        dist.all_gather_object(found, own, group=group)
+        found = ranks.gather_objects(own, group)
         tolerance = max(each for _, _, each in found)
         listed = [[subject.description for subject in each] for each, _, _ in found]
         if any(each != listed[0] for each in listed):

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Sequence
-from typing import Union
+from typing import TypeVar, Union
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from accessmix.core.compat import data_parallel
+
+T = TypeVar("T")
 
 
 class Alone(enum.Enum):
@@ -46,3 +48,10 @@ def take_from_first(tensor: Tensor, group: Group) -> None:
     """Give `tensor` the values that it has on the group's first rank."""
     if group is not ALONE and data_parallel.is_distributed():
         dist.broadcast(tensor, group=group, group_src=0)
+
+
+def gather_objects(own: T, group: dist.ProcessGroup | None = None) -> list[T]:
+    """What each rank has, in the order of the ranks."""
+    found = [own] * dist.get_world_size(group)
+    dist.all_gather_object(found, own, group=group)
+    return found

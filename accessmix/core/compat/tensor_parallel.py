@@ -110,26 +110,40 @@ def _style_of_transformers(module: nn.Module) -> Style | None:
     return Style(mesh, inputs, outputs, getattr(own, "use_local_output", True))
 
 
-def groups_in(modules: Iterable[nn.Module], has_fsdp: bool) -> list[dist.ProcessGroup]:
-    """The groups of ranks that share the work on one batch, and so must compute one loss.
+class ParallelGroup(NamedTuple):
+    group: dist.ProcessGroup
+    has_own_batches: bool
+    """Whether the rows are split over the ranks before they reach the first parallel layer, as for
+    a large classifier after a data-parallel backbone. If not, the ranks must compute one loss."""
+
+
+def groups_in(modules: Iterable[nn.Module], has_fsdp: bool) -> list[ParallelGroup]:
+    """The groups of ranks that share parallel layers.
 
     Under FSDP, a parameter's only dimension is FSDP's own, whatever its name.
     """
-    meshes = {}
+    meshes: dict[int, tuple[Any, bool]] = {}
     for module in modules:
         if (style := style_of(module)) is not None:
-            meshes[id(style.mesh)] = style.mesh
+            meshes.setdefault(id(style.mesh), (style.mesh, _takes_split_rows(module, style)))
         for parameter in filter(is_dtensor, module.parameters(recurse=False)):
             mesh = parameter.device_mesh  # type: ignore[attr-defined]
             if _MESH_DIMENSION in (mesh.mesh_dim_names or ()) and (mesh.ndim > 1 or not has_fsdp):
-                meshes[id(mesh)] = mesh
-    by_ranks: dict[tuple[int, ...], dist.ProcessGroup] = {}
-    for mesh in meshes.values():
+                meshes.setdefault(id(mesh), (mesh, False))
+    by_ranks: dict[tuple[int, ...], ParallelGroup] = {}
+    for mesh, has_own_batches in meshes.values():
         is_named = _MESH_DIMENSION in (mesh.mesh_dim_names or ())
         if mesh.get_coordinate() is not None and (is_named or mesh.ndim == 1):
             group = mesh.get_group(_MESH_DIMENSION if is_named else 0)
-            by_ranks.setdefault(tuple(dist.get_process_group_ranks(group)), group)
-    return [group for ranks, group in by_ranks.items() if len(ranks) > 1]
+            ranks = tuple(dist.get_process_group_ranks(group))
+            by_ranks.setdefault(ranks, ParallelGroup(group, has_own_batches))
+    return [each for ranks, each in by_ranks.items() if len(ranks) > 1]
+
+
+def _takes_split_rows(module: nn.Module, style: Style) -> bool:
+    """A norm or a block that takes `Shard(0)` is sequence parallel, with the sequence first."""
+    is_layer = isinstance(module, (nn.Linear, nn.Embedding))
+    return is_layer and any(getattr(each, "dim", None) == 0 for each in split(style.inputs))
 
 
 def functions_behind(tensor: Tensor) -> list[tuple[type, Node]]:
