@@ -360,8 +360,32 @@ def heads_outside_the_engine(stage, kind):
         optimizer = torch.optim.SGD(net.parameters(), lr=1.0)
         with pytest.raises(am.AccessError, match=r"ZeRO trains the model but not 'terms.l2.head"):
             Front(kind, net, terms(), lambda model: engine_of(model, stage, optimizer))(x)
-        with pytest.raises(am.AccessError, match="'l2' is optional"):
-            Front(kind, Net(), terms(optional=True), lambda model: engine_of(model, stage))(x)
+
+
+class Sometimes(nn.Module, am.AccessMixin):
+    offers = True
+
+    def forward(self, x):
+        return self.register_accessible_tensor("logits", x) if self.offers else x
+
+
+def an_optional_head(stage, kind):
+    """It trains while the ranks fire alike, and all of them raise once they don't."""
+    net, probe = nn.Sequential(Net(), Sometimes()), nn.Linear(3, 3)
+    reference = Reference(net[0], probe)
+    term = am.Term("1/logits", am.losses.L2(), head=probe, optional=True, count="examples")
+    front = Front(kind, net, {"l2": term}, lambda m: engine_of(m, stage), main_count="examples")
+    model, own_probe = reference.modules
+    for step, offers in enumerate([True, True, False, True, True]):
+        net[1].offers = offers
+        train(front, [step])
+        x, y = runs.whole_batch(step)
+        out = model(x)
+        reference.step(cross_entropy(out, y) + offers * own_probe(out).square().mean())
+    reference.assert_same(net, probe)
+    net[1].offers = dist.get_rank() == 0
+    with pytest.raises(am.AccessError, match="'l2' is optional, and its sites have fired on some"):
+        train(front, [5])
 
 
 def a_partitioned_teacher_whose_layer_uses_its_childs_weights():
@@ -455,6 +479,7 @@ def cases():
         *each(resuming, STAGES, EAGER, ["float32", "bfloat16"]),
         *each(loading_heads_into_a_running_engine, STAGES, ["plain", "defaults", "offload"]),
         *each(heads_outside_the_engine, (0, 2, 3), EAGER),
+        *each(an_optional_head, STAGES, EAGER),
         *each(heads, [3], EAGER, ["zero.Init"]),
         *each(teachers, [3], EAGER, ["zero.Init", "ema,zero.Init"]),
         (what_cannot_be_copied,),

@@ -17,7 +17,7 @@ from accessmix.core.compat.module_classes import inside_engine, is_fully_sharded
 from accessmix.core.compat.tensors import is_dtensor
 from accessmix.core.sites.tree import ATTACHED_CHILD, Tree
 from accessmix.errors import AccessError, check_count, check_number, listed, warn
-from accessmix.training import adapters, state_file, synchronised
+from accessmix.training import adapters, sizing, state_file, synchronised
 from accessmix.training.attached_terms import AttachedTerms, way_to_host
 from accessmix.training.collection import Collection, Context, Setting
 from accessmix.training.controls import Controls
@@ -134,8 +134,7 @@ class Attachment(Controls):
         if torch.is_grad_enabled():
             self._check_training(names)
             self._blocks_in_step += 1
-            if waiting := evaluator.waits_for_steps() or "a schedule" * evaluator.is_scheduled():
-                evaluator.reminder.note_pass(waiting)
+            evaluator.remind(schedules_wait=True)
         setting = Setting(evaluator, self._way, self._step, self._rules, self._precision)
         return Collection(setting, names, given)
 
@@ -169,7 +168,7 @@ class Attachment(Controls):
         """
         # The model is put back as it was afterwards, and the new heads must not be.
         with self._without_heads(), zero.runnable(self._evaluator.net):
-            self._evaluator.materialize(args, kwargs, aux_inputs or {})
+            sizing.materialize(self._evaluator, args, kwargs, aux_inputs or {})
         return self
 
     @contextlib.contextmanager

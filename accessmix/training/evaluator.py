@@ -6,7 +6,6 @@ doesn't call the model or count steps. That is left to a front, such as `WithAux
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,20 +17,19 @@ from accessmix import registry
 from accessmix.collector import Args, Kwargs, WatchedGradients
 from accessmix.core.compat import torch_private
 from accessmix.core.compat.tensors import is_dtensor, replicated, whole
-from accessmix.core.scope import paused
 from accessmix.core.sites.tree import Tree
-from accessmix.errors import AccessError, check_flag, check_number, errors_start_with, listed, warn
+from accessmix.errors import AccessError, check_flag, check_number, errors_start_with
 from accessmix.training import (
     adapters,
     balance,
     conversion,
     counting,
     devices,
-    heads,
     ranks,
+    synchronised,
     weighing,
 )
-from accessmix.training.bound_term import BoundTerm, BoundTerms, Surroundings
+from accessmix.training.bound_term import BoundTerm, BoundTerms
 from accessmix.training.counting import MAIN, Counter, Number
 from accessmix.training.pairing import Paired
 from accessmix.training.pass_losses import PassLosses
@@ -42,7 +40,6 @@ from accessmix.training.shares import Gradients
 from accessmix.training.teacher import Teachers
 from accessmix.training.teacher_config import read_teachers
 from accessmix.training.term import Count, Given, Term, read_count
-from accessmix.untouched import keeping_modes, untouched
 
 _TermSelectors = TermSelectors  # Pickles of format 2 look for it here.
 
@@ -239,6 +236,8 @@ class Evaluator:
     ) -> Evaluated:
         """`step` is what the schedules see. If no site fired, the total is a zero on `device`."""
         paired = self.selection.pair(tensors, given)
+        if not is_dynamo_compiling():
+            synchronised.check_optional_heads(self.net, self.terms, paired)
         counted = self.counting.step if torch.is_grad_enabled() else None
         names = [*tensors.names, MAIN] if counted else tensors.names if needs_sizes else []
         counters = {name: self._counter(name) for name in names}
@@ -293,6 +292,14 @@ class Evaluator:
             return "LoadBalance(sync=True)"
         return "a teacher with ema" if self.teachers.averages() else ""
 
+    def remind(self, schedules_wait: bool) -> None:
+        """Note a training pass. Unless `schedules_wait`, the front advances them at each call."""
+        waiting = self.waits_for_steps()
+        if not waiting and schedules_wait and self.is_scheduled():
+            waiting = "a schedule"
+        if waiting:
+            self.reminder.note_pass(waiting)
+
     def counts_passes(self) -> bool:
         """Whether evaluating one pass twice would change a result."""
         return self._syncs_balance() or self.gradients is not None or self.counting.step is not None
@@ -330,44 +337,6 @@ class Evaluator:
                 for name, schedule in schedules.items()
             }
             self.gradients.end_step(factors, self.group, self.device())
-
-    def materialize(self, args: Args, kwargs: Kwargs, given: Given) -> None:
-        """Make and size every head from one batch, and leave the model as it was."""
-        given = self.selection.with_arguments(self.all_names(), given, kwargs)
-        self._size_heads(self.all_names(), args, kwargs, given, in_eval_mode=False)
-        if self._unsized() and self.net.training:
-            # LayerDrop skips no layer in eval mode. A site that needs training mode is missed.
-            with contextlib.suppress(AccessError):
-                self._size_heads(self._unsized(), args, kwargs, given, in_eval_mode=True)
-        if self._unsized():
-            warn(
-                f"Some heads of the terms {listed(self._unsized())} have no size yet, as their "
-                "sites didn't fire. Call materialize with another batch, or give them sizes."
-            )
-
-    def _unsized(self) -> list[str]:
-        names = self.all_names()
-        return [n for n in names if any(map(nn.parameter.is_lazy, self.term(n).parameters()))]
-
-    def _size_heads(
-        self, names: list[str], args: Args, kwargs: Kwargs, given: Given, in_eval_mode: bool
-    ) -> None:
-        with torch.no_grad(), paused(), untouched(self.net, keep_new_layers=True):
-            with keeping_modes(self.net):
-                if in_eval_mode:
-                    self.net.eval()
-                _, tensors = self.run_pass(names, args, kwargs, given)
-        # The heads are made outside that block, whose random numbers would be drawn again later.
-        with torch.no_grad(), paused(), keeping_modes(self.terms):
-            for name, (evaluations, _) in self.selection.pair(tensors, given).items():
-                bound = self.term(name)
-                for evaluation in evaluations if bound.term.per_site else []:
-                    bound.add_head(evaluation.calls.site).to(evaluation.tensor.device)
-                # In eval mode, no head learns statistics from the batch. One may be the model's.
-                with untouched(self.net, random_state=False):
-                    with heads.following_their_inputs(bound.own_heads()):
-                        for evaluation in evaluations:
-                            bound.eval().value(evaluation, Surroundings(self.net, self.teachers))
 
 
 def _as_tensor(number: Number, device: torch.device | None) -> Tensor:

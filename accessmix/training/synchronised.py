@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -20,8 +21,9 @@ from accessmix.core.compat.module_classes import (
 from accessmix.core.compat.tensors import is_dtensor
 from accessmix.core.sites.tree import Tree
 from accessmix.errors import AccessError, warn
+from accessmix.training import ranks
 from accessmix.training.attached_terms import AttachedTerms
-from accessmix.training.term import Term
+from accessmix.training.pairing import Paired
 
 _WRAPPERS = {
     DDP: "DistributedDataParallel",
@@ -77,7 +79,7 @@ def check_after_pass(net: nn.Module, terms: nn.Module) -> None:
 
 
 def check_under_zero(net: nn.Module, terms: nn.Module, fix: str) -> None:
-    """If ZeRO trains the model, it has to train the heads too, and all ranks have to run them."""
+    """If ZeRO trains the model, it has to train the heads too."""
     if not is_under_zero(net):
         return
     is_alone = torch.distributed.get_world_size() == 1
@@ -89,15 +91,30 @@ def check_under_zero(net: nn.Module, terms: nn.Module, fix: str) -> None:
                 raise AccessError(f"{left_out}, which would never learn. {advice}")
             warn(f"{left_out}, which learns only if it has an optimiser of its own. {advice}")
             break
-    if is_alone:
+
+
+def check_optional_heads(net: nn.Module, terms: nn.Module, paired: Mapping[str, Paired]) -> None:
+    """ZeRO reduces gradients, and gathers parameters, in the order in which it meets them.
+
+    So all ranks have to run the same heads. They compare their sites before any head runs.
+    """
+    if not (zero.is_in_use() and data_parallel.is_distributed()):
         return
-    for name, bound in terms.named_children():
-        term: Term = vars(bound)["term"]
-        if term.optional and (term.head is not None or list(bound.parameters())):
-            raise AccessError(
-                f"The term {name!r} is optional, so its head may run on some ranks alone, and ZeRO "
-                "would mix up their gradients. Select sites that always fire, or use DDP."
-            )
+    own = {}
+    for name, each in paired.items():
+        bound: Any = torch_private.children(terms)[name]
+        if bound.term.optional and (bound.term.head is not None or list(bound.parameters())):
+            own[name] = [evaluation.calls.site for evaluation in each.evaluations]
+    # Before stage 3, one rank may evaluate alone.
+    if not (own and (torch.is_grad_enabled() or zero.has_partitioned_parameters(net))):
+        return
+    by_rank = ranks.gather_objects(own) if is_under_zero(net) else []
+    for name in [name for name in own if any(each.get(name) != own[name] for each in by_rank)]:
+        raise AccessError(
+            f"The term {name!r} is optional, and its sites have fired on some ranks and not on "
+            "others. ZeRO would mix up the gradients of its head. Select sites that fire on all "
+            "ranks alike, or use DDP."
+        )
 
 
 def check_heads_are_in(ddp: nn.Module, net: nn.Module, terms: nn.Module) -> None:

@@ -13,12 +13,12 @@ from typing_extensions import Self
 
 from accessmix.collector import Args, Kwargs, opens_a_scope
 from accessmix.core.compat import data_parallel, torch_private
-from accessmix.core.compat.module_classes import is_fully_sharded
+from accessmix.core.compat.module_classes import is_class_of_fully_shard, is_fully_sharded
 from accessmix.core.compat.operators import lasting_copy, raise_when_run
 from accessmix.core.sites import nested
 from accessmix.core.sites.tree import Tree
 from accessmix.errors import AccessError, check_count, check_number, warn
-from accessmix.training import conversion, mixed_precision, synchronised
+from accessmix.training import conversion, mixed_precision, sizing, synchronised
 from accessmix.training.bound_term import BoundTerms
 from accessmix.training.controls import Controls
 from accessmix.training.evaluator import AuxLosses, Evaluated, Evaluator, bind
@@ -83,8 +83,13 @@ class WithAuxLosses(torch_private.FollowsConversions, Controls):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """`fully_shard` gives a module a class of its own, and so makes itself known here."""
         super().__init_subclass__(**kwargs)
-        if hasattr(cls, "unshard"):
-            cls.__call__ = mixed_precision.keeping_inputs(cls.__call__)  # type: ignore[method-assign]
+        if is_class_of_fully_shard(cls):
+            cls.__call__ = mixed_precision.before_fsdp(cls.__call__)  # type: ignore[method-assign]
+
+    @torch_private.no_graph_from_here
+    def _with_uncast(self, args: Args, kwargs: Kwargs) -> Kwargs:
+        """`kwargs`, and once more what FSDP must not cast, where it doesn't look."""
+        return mixed_precision.with_uncast_inputs(kwargs)
 
     def _after_change(self) -> None:
         self._evaluator.share_registry()
@@ -169,7 +174,7 @@ class WithAuxLosses(torch_private.FollowsConversions, Controls):
 
         Call it before you build the optimiser, wrap the model or load a checkpoint.
         """
-        self._evaluator.materialize(args, kwargs, aux_inputs or {})
+        sizing.materialize(self._evaluator, args, kwargs, aux_inputs or {})
         return self
 
     @opens_a_scope
@@ -182,10 +187,14 @@ class WithAuxLosses(torch_private.FollowsConversions, Controls):
             return self._forward(args, kwargs, aux_inputs)
         except AccessError as error:
             raise_when_run(error.args[0])
-            return None, AuxLosses(torch.zeros(()), {}, 1.0)
+            return None, self._stand_in()
+
+    def _stand_in(self) -> Any:
+        """What a graph that is going to raise has in the place of the losses."""
+        return AuxLosses(torch.zeros(()), {}, 1.0)
 
     @torch_private.no_graph_of_its_own
-    def _forward(self, args: Args, kwargs: Kwargs, given: Given | None) -> tuple[object, AuxLosses]:
+    def _forward(self, args: Args, kwargs: Kwargs, given: Given | None) -> tuple[Any, ...]:
         output, evaluated = self._evaluate(args, kwargs, given)
         return output, evaluated.on_their_meshes()
 
@@ -207,9 +216,8 @@ class WithAuxLosses(torch_private.FollowsConversions, Controls):
         names = evaluator.names(self.training)
         given = evaluator.selection.with_arguments(names, given, kwargs)
         output, tensors = evaluator.run_pass(names, args, kwargs, given)
-        waiting = evaluator.waits_for_steps() if torch.is_grad_enabled() else ""
-        if waiting:
-            evaluator.reminder.note_pass(waiting)
+        if torch.is_grad_enabled():
+            evaluator.remind(schedules_wait=self.training and not self._counts_calls)
         if (step is not None and self.training) or evaluator.counts_passes():
             raise_when_run(
                 "A WithAuxLosses with a schedule, or another count of its passes, is being "

@@ -79,7 +79,11 @@ def inside_engine(module: nn.Module) -> nn.Module:
 
 def is_fully_sharded(module: nn.Module) -> bool:
     """Whether `fully_shard` was applied to `module` itself."""
-    return hasattr(type(module), "unshard")
+    return is_class_of_fully_shard(type(module))
+
+
+def is_class_of_fully_shard(cls: type) -> bool:
+    return hasattr(cls, "unshard")
 
 
 def is_helper(module: nn.Module) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,10 +12,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from accessmix.collector import Args, Kwargs, opens_a_scope
+from accessmix.collector import Args, Kwargs
 from accessmix.core.compat import data_parallel, patches, pipelines, torch_private
 from accessmix.core.compat.module_classes import is_fully_sharded
-from accessmix.core.compat.operators import raise_when_run
 from accessmix.core.sites import nested
 from accessmix.core.sites.tree import Tree
 from accessmix.core.state import here
@@ -25,10 +24,13 @@ from accessmix.integrations.pipelining.cut import Cut, refuse_what_tracing_chang
 from accessmix.integrations.pipelining.sums import Sums
 from accessmix.training import balance, ranks, synchronised
 from accessmix.training.evaluator import Evaluated
+from accessmix.training.mixed_precision import Unseen
 from accessmix.training.shares import GradientStats
 from accessmix.training.term import Count, Given
 from accessmix.training.term_config import read_terms
 from accessmix.training.with_aux_losses import WithAuxLosses
+
+_UNCAST = "_accessmix_carried"
 
 
 class CarryAuxLosses(WithAuxLosses):
@@ -88,10 +90,12 @@ class CarryAuxLosses(WithAuxLosses):
         self._refuse_balance_over_stages()
         self._follow_schedules()
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        if hasattr(cls, "unshard"):
-            cls.__call__ = _keeping_carried(cls.__call__)  # type: ignore[method-assign]
+    @torch_private.no_graph_from_here
+    def _with_uncast(self, args: Args, kwargs: Kwargs) -> Kwargs:
+        """FSDP would round the total, the main loss's weight and their gradient too."""
+        if not self._first and args and carried.is_carried(args[-1]):
+            kwargs = {**kwargs, _UNCAST: Unseen(args[-1])}
+        return super()._with_uncast(args, kwargs)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -162,30 +166,20 @@ class CarryAuxLosses(WithAuxLosses):
             listed = weight.tolist() if isinstance(weight, Tensor) else weight
             super().set_weight(name, portion.weight(listed))
 
-    @opens_a_scope
-    def forward(
-        self, *args: Any, aux_inputs: Given | None = None, **kwargs: Any
-    ) -> tuple[Any, ...]:
-        if not is_dynamo_compiling():
-            return self._carry(args, kwargs, aux_inputs)
-        try:
-            return self._carry(args, kwargs, aux_inputs)
-        except AccessError as error:
-            raise_when_run(error.args[0])
-            return None, carried.start(torch.device("cpu"))
+    def _stand_in(self) -> Tensor:
+        return carried.start(torch.device("cpu"))
 
     @torch_private.no_graph_of_its_own
-    def _carry(self, args: Args, kwargs: Kwargs, given: Given | None) -> tuple[Any, ...]:
+    def _forward(self, args: Args, kwargs: Kwargs, given: Given | None) -> tuple[Any, ...]:
         args, so_far = self._take_carried(args)
-        if isinstance(uncast := kwargs.get(_UNCAST), _Unseen):
-            so_far = uncast.tensor
+        if isinstance(uncast := kwargs.get(_UNCAST), Unseen):
+            so_far = uncast.value
             kwargs = {key: value for key, value in kwargs.items() if key != _UNCAST}
         evaluated = None
         if here.state.infers_shapes:  # The inputs are made up, so no term may see them.
             output = self.net(*args, **kwargs)
         else:
             self._refuse_unknown_replicas()
-            self._remind_of_schedules()
             output, evaluated = self._evaluate(args, kwargs, given, needs_sizes=not self.training)
             self._note(evaluated)
         outputs = tuple(output) if isinstance(output, (tuple, list)) else (output,)
@@ -218,13 +212,6 @@ class CarryAuxLosses(WithAuxLosses):
             )
         return args[:-1], last
 
-    def _remind_of_schedules(self) -> None:
-        """The base class reminds of everything else that waits for `after_optimizer_step`."""
-        evaluator = self._evaluator
-        is_training = self.training and torch.is_grad_enabled()
-        if is_training and evaluator.is_scheduled() and not evaluator.waits_for_steps():
-            evaluator.reminder.note_pass("a term's schedule in a pipeline")
-
     def _refuse_unknown_replicas(self) -> None:
         evaluator = self._evaluator
         has_shares = evaluator.gradients is not None and bool(evaluator.gradients.shares)
@@ -245,26 +232,6 @@ class CarryAuxLosses(WithAuxLosses):
             key = f"aux/{name}" if self.training else f"eval_aux/{name}"
             values[key] = (part / divisor, evaluated.sizes[name] if is_sized else 1.0)
         self._sums.note(values)
-
-
-_UNCAST = "_accessmix_carried"
-
-
-class _Unseen:
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
-
-
-def _keeping_carried(call: Callable[..., object]) -> Callable[..., object]:
-    """FSDP's mixed precision would round the total, the main loss's weight and their gradient."""
-
-    @torch_private.no_graph_of_its_own
-    def __call__(self: CarryAuxLosses, /, *args: object, **kwargs: Any) -> object:
-        if not self._first and args and carried.is_carried(args[-1]):
-            kwargs[_UNCAST] = _Unseen(args[-1])
-        return call(self, *args, **kwargs)
-
-    return __call__
 
 
 def _follows_frozen(args: Args, so_far: Tensor) -> bool:

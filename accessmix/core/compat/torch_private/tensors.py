@@ -60,12 +60,17 @@ def storage_id(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def _callers_fake_tensor() -> Tensor:
+    """What Dynamo has for the variable `tensor` of the function that it is tracing."""
+    variable = traced_frame().symbolic_locals["tensor"]
+    fake: Tensor = variable.as_proxy().node.meta["example_value"]
+    return fake
+
+
 @run_while_tracing
 def _traced_version() -> int | None:
-    """The version of the fake tensor that Dynamo has for the caller's variable `tensor`."""
     try:
-        variable = traced_frame().symbolic_locals["tensor"]
-        return version(variable.as_proxy().node.meta["example_value"])
+        return version(_callers_fake_tensor())
     except (KeyError, AttributeError):
         warnings.warn(
             str(missing("Dynamo's InstructionTranslator", "Detecting an in-place change")),
@@ -78,7 +83,6 @@ def _traced_version() -> int | None:
 def _traced_memory_id() -> int | None:
     """As `_traced_version`, which warns if Dynamo has changed."""
     try:
-        variable = traced_frame().symbolic_locals["tensor"]
-        return _memory_id(variable.as_proxy().node.meta["example_value"])
+        return _memory_id(_callers_fake_tensor())
     except (KeyError, AttributeError):
         return None
