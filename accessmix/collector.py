@@ -277,13 +277,13 @@ def _call(model: nn.Module, args: Args, kwargs: Kwargs) -> object:
 
 
 @torch_private.run_while_tracing
-def _plan(number: int, chosen: tuple[int, ...]) -> traced_routes.Plan:
+def _plan(number: str, chosen: tuple[int, ...]) -> traced_routes.Plan:
     collector = by_number.find(Collector, number)
     return traced_routes.make_plan(collector.model, collector.selectors_at(chosen))
 
 
 @torch_private.run_while_tracing
-def _nothing_in_trace(number: int, position: int) -> str:
+def _nothing_in_trace(number: str, position: int) -> str:
     collector = by_number.find(Collector, number)
     tree = Tree(collector.model)
     _, (match,) = make_routes(tree, Tap(), [collector.selectors[position]])

@@ -366,9 +366,59 @@ def torchs_losses_inside_your_own():
 
         return am.Term(UP, loss, inputs=[{"site": "blocks.0.mlp.act"}])
 
-    functions = (F.mse_loss, F.smooth_l1_loss, F.huber_loss, F.l1_loss)
+    def bce(h, other, **options):
+        return F.binary_cross_entropy(h.sigmoid(), other.detach().sigmoid(), **options)
+
+    functions = (F.mse_loss, F.smooth_l1_loss, F.huber_loss, F.l1_loss, bce)
     terms = {f"{f.__name__}_{r}": term(f, r) for f in functions for r in ("mean", "sum", "none")}
     assert_alike(*both(features(False), lambda _: terms))
+
+
+def torchs_losses_on_uneven_shards():
+    def term(function):
+        def loss(h, other):
+            return function(h.sigmoid(), other.detach().sigmoid(), reduction="mean")
+
+        return am.Term(UP, loss, inputs=[{"site": "blocks.0.mlp.up"}])
+
+    functions = (F.binary_cross_entropy, F.binary_cross_entropy_with_logits, F.kl_div)
+    terms = {function.__name__: term(function) for function in functions}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "reduction: 'mean' divides")
+        assert_alike(*both(features(False), lambda _: terms, functools.partial(Model, hidden=7)))
+
+
+def a_local_shard_beside_a_dtensor_is_refused():
+    """The result is a sum over the ranks, and so is the same on all of them."""
+
+    def beside(h, other):
+        return h.square().mean() + other.square().mean()
+
+    def pooled(h, other):
+        return (h * other.mean(1, keepdim=True)).mean()
+
+    def marked_as_shards(h, other):
+        return beside(h, DTensor.from_local(other, mesh(), [Shard(1)]))
+
+    def terms(loss, **options):
+        return {"own": am.Term("blocks.1.norm", loss, inputs=[{"site": "blocks.0"}], **options)}
+
+    for loss, recompute in ((beside, False), (pooled, False), (pooled, True)):
+        model = am.WithAuxLosses(
+            parallel(Model(), sequence(True)), terms(loss, recompute=recompute)
+        )
+        for run in [model] + [torch.compile(model, backend="aot_eager")] * recompute:
+            with refused():
+                train(run)
+    assert_alike(*both(sequence(True), lambda on: terms(marked_as_shards if on else beside)))
+
+
+def a_module_as_an_inputs_fn():
+    def terms(_):
+        partner = {"site": "blocks.0.mlp.up", "fn": nn.Linear(HIDDEN, HIDDEN).requires_grad_(False)}
+        return {"hint": am.Term(UP, losses.Hint(), inputs=[partner])}
+
+    assert_alike(*both(features(False), terms))
 
 
 def a_new_head_under_loss_parallel():
@@ -607,6 +657,18 @@ def own_batches_and_a_shared_classifier():
         assert_close(whole(ours.grad), whole(theirs.grad))
 
 
+def own_batches_and_local_classes_are_refused():
+    net = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 4))
+    parallelize_module(net, mesh(), {"1": ColwiseParallel(input_layouts=Shard(0))})
+    x = torch.randn(3, WIDTH)
+    with pytest.warns(UserWarning, match="a batch of its own"):
+        _, aux = am.WithAuxLosses(net, {"own": am.Term("0", square)})(x)
+    assert_close(aux.total, square(net[0](x)))
+    for term in (am.Term("1", square), am.Term("0", square, head="1")):
+        with refused():
+            am.WithAuxLosses(net, {"own": term})(x)
+
+
 def a_sharded_sequence_that_comes_first_is_refused():
     net = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4))
     norm = SequenceParallel(sequence_dim=0, use_local_output=True)
@@ -694,6 +756,9 @@ def cases():
             a_loss_that_returns_a_dtensor_gives_dtensors,
             a_pipeline_carries_plain_tensors,
             torchs_losses_inside_your_own,
+            torchs_losses_on_uneven_shards,
+            a_local_shard_beside_a_dtensor_is_refused,
+            a_module_as_an_inputs_fn,
             a_new_head_under_loss_parallel,
             dropout_with_a_seed_for_each_rank,
             one_rank_evaluates_without_its_parallel_teacher,
@@ -707,6 +772,7 @@ def cases():
             inputs_and_outputs_that_are_prepared,
             ranks_with_their_own_data_are_left_alone,
             own_batches_and_a_shared_classifier,
+            own_batches_and_local_classes_are_refused,
             a_sharded_sequence_that_comes_first_is_refused,
             transformers_own_plan,
         )

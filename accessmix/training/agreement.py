@@ -19,6 +19,7 @@ from torch.compiler import is_dynamo_compiling
 
 from accessmix.core.compat import by_number, operators, tensor_parallel, torch_private
 from accessmix.core.compat.module_classes import is_fully_sharded
+from accessmix.core.compat.tensor_parallel import ParallelGroup
 from accessmix.core.compat.tensors import is_dense, is_dtensor
 from accessmix.core.sites import nested
 from accessmix.errors import AccessError, warn
@@ -56,9 +57,10 @@ _SUMMED = (
 )
 _OWN_BATCHES = (
     "Under tensor parallelism, the model's first parallel layer takes Shard(0), so each rank is "
-    "taken to have a batch of its own. A term then covers what its rank holds, as the main loss "
-    f"does, and is not checked for local shards. If the ranks share one batch: {_FIXES}"
+    "taken to have a batch of its own. A term on a plain tensor then covers its rank's rows, and "
+    f"one on a DTensor those of all ranks. If the ranks share one batch: {_FIXES}"
 )
+_FEATURES = f"{{}} is made from a local shard, which holds only a part of each row. {_FIXES}"
 
 _passes: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 """How many passes each term has had."""
@@ -71,6 +73,8 @@ class Subject(NamedTuple):
     has_summed_gradient: bool = False
     gathered_ranks: Sequence[list[int]] = ()
     """Those of each `am.gather` between it and the term's value."""
+    has_local_features: bool = False
+    """Whether it is made from a local shard that holds a part of each row."""
 
 
 def sample(value: object) -> Tensor:
@@ -89,7 +93,7 @@ def sample(value: object) -> Tensor:
     return (chosen.abs() if chosen.is_complex() else chosen).float()
 
 
-def _groups(term: int, teachers: int) -> list[dist.ProcessGroup]:
+def _groups(term: str, teachers: str) -> list[ParallelGroup]:
     """A term that reads no teacher may run on one rank alone, however the teachers are spread."""
     bound: Any = by_number.find(nn.Module, term)
     found = by_number.find(Teachers, teachers)
@@ -97,13 +101,10 @@ def _groups(term: int, teachers: int) -> list[dist.ProcessGroup]:
     models = [student, bound, *(others if bound.reads_teachers() else [])]
     modules = [each for model in models for each in devices.modules_of(model)]
     has_fsdp = found.in_sharded_wrapper or any(map(is_fully_sharded, modules))
-    groups = tensor_parallel.groups_in(modules, has_fsdp)
-    if any(each.has_own_batches for each in groups):
-        warn(_OWN_BATCHES)
-    return [each.group for each in groups if not each.has_own_batches]
+    return tensor_parallel.groups_in(modules, has_fsdp)
 
 
-def _is_due(term: int) -> bool:
+def _is_due(term: str) -> bool:
     """Each call counts as a pass."""
     bound = by_number.find(nn.Module, term)
     passes = _passes[bound] = _passes.get(bound, 0) + 1
@@ -111,12 +112,12 @@ def _is_due(term: int) -> bool:
 
 
 @torch_private.run_while_tracing
-def _is_parallel(term: int, teachers: int) -> bool:
+def _is_parallel(term: str, teachers: str) -> bool:
     return tensor_parallel.may_be_in_use() and bool(_groups(term, teachers))
 
 
 @torch_private.no_graph_from_here
-def needs_samples(term: int, teachers: int) -> bool:
+def needs_samples(term: str, teachers: str) -> bool:
     """Call it once in each pass, with the numbers of a `BoundTerm` and of its `Teachers`."""
     if is_dynamo_compiling():  # A graph takes samples in every pass, and its operator counts.
         return _is_parallel(term, teachers)
@@ -124,7 +125,7 @@ def needs_samples(term: int, teachers: int) -> bool:
 
 
 @torch_private.no_graph_from_here
-def check(term: int, teachers: int, subjects: list[Subject], samples: list[Tensor]) -> None:
+def check(term: str, teachers: str, subjects: list[Subject], samples: list[Tensor]) -> None:
     """Each subject has two samples: its own, and one of what is made from it.
 
     If the ranks agree on the second, the user's code has brought the shards together by itself.
@@ -142,7 +143,7 @@ def _as_text(descriptions: tuple[str, ...]) -> str:
 
 
 def _compare_when_run(
-    effect: Tensor, samples: list[Tensor], descriptions: str, term: int, teachers: int
+    effect: Tensor, samples: list[Tensor], descriptions: str, term: str, teachers: str
 ) -> None:
     if _is_due(term):
         subjects = [Subject(description) for description in json.loads(descriptions)]
@@ -150,21 +151,24 @@ def _compare_when_run(
 
 
 operators.define(
-    "compare_ranks(Tensor(a!) effect, Tensor[] samples, str descriptions, int term, int teachers) "
+    "compare_ranks(Tensor(a!) effect, Tensor[] samples, str descriptions, str term, str teachers) "
     "-> ()",
     _compare_when_run,
     lambda *_: None,
 )
 
 
-def _compare(
-    groups: list[dist.ProcessGroup], subjects: list[Subject], samples: list[Tensor]
-) -> None:
+def _compare(groups: list[ParallelGroup], subjects: list[Subject], samples: list[Tensor]) -> None:
     """All ranks of a group judge the same data, so that all of them raise, or none."""
     # An accelerator's kernels may add in another order on each rank.
     tolerance = 1e-5 if all(each.is_cpu for each in samples) else 2e-2
     own = (subjects, [each.tolist() for each in samples], tolerance)
-    for group in groups:
+    for group, has_own_batches in groups:
+        if has_own_batches:  # All tensors differ between such ranks, so samples tell nothing.
+            for subject in [each for each in subjects if each.has_local_features]:
+                raise AccessError(_FEATURES.format(subject.description))
+            warn(_OWN_BATCHES)
+            continue
         found = ranks.gather_objects(own, group)
         tolerance = max(each for _, _, each in found)
         listed = [[subject.description for subject in each] for each, _, _ in found]

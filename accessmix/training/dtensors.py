@@ -20,6 +20,8 @@ from accessmix.core.compat.torch_private import parallel_styles
 from accessmix.core.sites import function_names, nested
 
 READY_LOSSES = tuple(getattr(losses, name) for name in losses.__all__)
+OnReplica = Callable[[Tensor], None]
+"""It is shown each plain tensor that counts as replicated, and so has to be alike on all ranks."""
 
 # These only read the dtype of their second argument.
 _CONVERSIONS = ("to", "type_as")
@@ -27,7 +29,12 @@ _OVER_CLASSES = ("cross_entropy", "nll_loss")
 _ELEMENTWISE = (nn.Identity, nn.Dropout, nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid)
 
 
-def call(function: object, args: tuple[object, ...], run: Callable[..., object]) -> object:
+def call(
+    function: object,
+    args: tuple[object, ...],
+    run: Callable[..., object],
+    on_replica: OnReplica | None = None,
+) -> object:
     """`run(*args)` calls the head or the loss `function`. Given a DTensor, it returns one."""
     is_flat = all([isinstance(each, Tensor) for each in args])  # That spares a slower search.
     sharded: list[Any] = [t for t in (args if is_flat else nested.tensors(args)) if is_dtensor(t)]
@@ -37,7 +44,7 @@ def call(function: object, args: tuple[object, ...], run: Callable[..., object])
         result = run(*_mapped(whole, args))
         # The next head may be a parallel one, which would take a plain tensor for a shard.
         return _mapped(lambda tensor: replicated(tensor, like=sharded[0]), result)
-    changing_state(torch_private.push_function_mode, _PlainIsReplicated())
+    changing_state(torch_private.push_function_mode, _PlainIsReplicated(on_replica))
     try:
         return run(*args)
     finally:
@@ -79,6 +86,10 @@ def _mapped(function: Callable[[Tensor], Tensor], value: Any) -> Any:
 class _PlainIsReplicated(TorchFunctionMode):
     """torch's `implicit_replication` does this for the forward pass alone."""
 
+    def __init__(self, on_replica: OnReplica | None) -> None:
+        super().__init__()
+        self._on_replica = on_replica
+
     @torch_private.no_graph_from_here
     def __torch_function__(
         self, func: Any, types: object, args: tuple[object, ...] = (), kwargs: Any = None
@@ -90,12 +101,19 @@ class _PlainIsReplicated(TorchFunctionMode):
         if not (sharded and name):
             return func(*args, **kwargs)
         if _is_wrong_on_shards(name, sharded, kwargs):
+            self._show(tensors)
             args, kwargs = _mapped(whole, (args, kwargs))
             return _mapped(lambda t: replicated(t, sharded[0]), func(*args, **kwargs))
         # A change of a plain tensor's replica would not reach that tensor's graph.
         if name not in _CONVERSIONS and (not is_in_place or is_dtensor(tensors[0])):
+            self._show(tensors)
             args, kwargs = _mapped(lambda t: replicated(t, sharded[0]), (args, kwargs))
         return func(*args, **kwargs)
+
+    def _show(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            if self._on_replica is not None and not is_dtensor(tensor):
+                self._on_replica(tensor)
 
 
 def _is_wrong_on_shards(name: str, sharded: list[Any], kwargs: dict[str, Any]) -> bool:
@@ -108,7 +126,8 @@ def _is_wrong_on_shards(name: str, sharded: list[Any], kwargs: dict[str, Any]) -
         in_rows = [dim != min(1, first.dim() - 1) for dim, _ in _shards(first)]
         return not in_rows or (is_mean and any(in_rows))
     # The backward of `mse_loss` and its like divides by the size of the shard, even or not.
-    return name.endswith("_loss") and is_mean and any([bool(_shards(each)) for each in sharded])
+    is_loss = name.endswith("_loss") or "cross_entropy" in name or name == "kl_div"
+    return is_loss and is_mean and any([bool(_shards(each)) for each in sharded])
 
 
 def _shards(tensor: Any) -> list[tuple[int, int]]:

@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from accessmix.collector import SiteTensors
 from accessmix.core.compat.tensors import is_dtensor
 from accessmix.errors import AccessError, misspelt, nearest, warn
-from accessmix.training import devices
+from accessmix.training import devices, dtensors
 from accessmix.training.term import Given, GivenInput, SiteInput
 
 
@@ -119,7 +119,7 @@ def apply(fn: Callable[[Any], object] | None, value: object) -> object:
     """An input's `fn` may work in place, so it gets a copy."""
     if fn is None or value is None:
         return value
-    return fn(value.clone() if isinstance(value, Tensor) else value)
+    return dtensors.call(fn, (value.clone() if isinstance(value, Tensor) else value,), fn)
 
 
 def _given(name: str, site: str, entry: GivenInput, given: Given) -> Argument:

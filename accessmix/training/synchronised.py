@@ -112,8 +112,8 @@ def check_optional_heads(net: nn.Module, terms: nn.Module, paired: Mapping[str, 
     for name in [name for name in own if any(each.get(name) != own[name] for each in by_rank)]:
         raise AccessError(
             f"The term {name!r} is optional, and its sites have fired on some ranks and not on "
-            "others. ZeRO would mix up the gradients of its head. Select sites that fire on all "
-            "ranks alike, or use DDP."
+            "others, but under ZeRO all ranks have to run its head alike. Select sites that fire "
+            "on all ranks or on none, or use DDP."
         )
 
 

@@ -268,7 +268,7 @@ def _call_frozen(module: nn.Module, value: object) -> object:
 
 
 @torch_private.no_graph_from_here
-def _start(number: int, training: bool) -> None:
+def _start(number: str, training: bool) -> None:
     teachers = by_number.find(Teachers, number)
     for model in teachers.separate_models() if teachers._is_sharded() else []:
         teacher_placement.follow_to_accelerator(model, teachers._student["model"])
@@ -277,5 +277,5 @@ def _start(number: int, training: bool) -> None:
 
 
 @torch_private.run_while_tracing
-def _start_while_tracing(number: int, training: bool) -> None:
+def _start_while_tracing(number: str, training: bool) -> None:
     _start(number, training)

@@ -17,6 +17,7 @@ from accessmix.errors import AccessError, add_note
 from accessmix.gather import gathered_ranks
 from accessmix.training import devices, dtensors, gates, heads
 from accessmix.training.agreement import MAY_BE_A_SHARD, Subject, sample
+from accessmix.training.dtensors import OnReplica
 from accessmix.training.gates import Gate, Gates
 from accessmix.training.pairing import Argument, Evaluation
 from accessmix.training.teacher import Teachers
@@ -75,7 +76,13 @@ def value_of(
     inside, outside = around.gates
 
     def compute(value: object) -> Computed:
-        value, samples = _through_head(_copy_if(value, may_change), links, around)
+        replicas: list[Tensor] = []
+
+        def compare(replica: Tensor) -> None:
+            replicas.append(sample(replica))
+
+        on_replica = compare if around.takes_samples else None
+        value, samples = _through_head(_copy_if(value, may_change), links, around, on_replica)
         value = _gated(value, inside) if links else value
         shape = value.shape if isinstance(value, Tensor) else None
         arguments = [value]
@@ -85,14 +92,14 @@ def value_of(
             arguments.append(_beside(value, argument, each, loss))
         before = [sample(each) for each in arguments] if around.takes_samples else []
         if loss is not None:
-            value = _call(loss, tuple(arguments), outside, instead=around.loss)
+            value = _call(loss, tuple(arguments), outside, on_replica, instead=around.loss)
         if isinstance(value, Tensor) and is_dtensor(value) and value.numel() == 1:
             value = replicated(whole(value), like=value)
         if around.takes_samples:
             result = sample(value)
             # A ready loss gathers no shards, so it is wrong even where the ranks' values are equal.
             samples += [each for own in before for each in (own, own if is_ready else result)]
-            samples += [result, result]
+            samples += [each for own in (result, *replicas) for each in (own, own)]
         return value, shape, samples
 
     first = _gated(tensor.detach() if term.detach else tensor, outside)
@@ -117,11 +124,13 @@ def value_of(
         subjects = _subjects(evaluation, number, len(links), term.detach, where)
         # The site itself may be a shard, if a head gathers it.
         samples = [sample(tensor), sample(None), *samples]
+        replica = Subject(f"{where}: a plain tensor that is combined with a DTensor")
+        subjects += [replica] * (len(samples) // 2 - len(subjects))
     return Value(_with_plain_gradient(number), shape, subjects, samples, dtensor)
 
 
 def _through_head(
-    value: object, links: list[nn.Module | str], around: Surroundings
+    value: object, links: list[nn.Module | str], around: Surroundings, on_replica: OnReplica | None
 ) -> tuple[object, list[Tensor]]:
     samples = []
     for link in links:
@@ -131,7 +140,7 @@ def _through_head(
         if isinstance(link, str):
             value = around.teachers.run_as_head(link, value)
         else:
-            value = _call(link, (heads.fitted_to(link, value),), around.gates.outside)
+            value = _call(link, (heads.fitted_to(link, value),), around.gates.outside, on_replica)
         samples += [*before, sample(value)] if before else []
     return value, samples
 
@@ -151,12 +160,13 @@ def _subjects(
         return can_tell and tensor_parallel.has_summed_gradient(value)  # type: ignore[arg-type]
 
     gathers = [] if is_dynamo_compiling() else gathered_ranks(result)
+    has_local_features = not is_dynamo_compiling() and tensor_parallel.has_local_features(result)
     return [
         Subject(f"{where}: the tensor", not detach and is_summed(evaluation.tensor), gathers),
         *[Subject(f"{where}: the input of its head")] * links,
         Subject(f"{where}: the output of its head" if links else f"{where}: the tensor"),
         *[Subject(f"{where}: {each.source}", is_summed(each.value)) for each in evaluation.inputs],
-        Subject(f"{where}: its value"),
+        Subject(f"{where}: its value", has_local_features=has_local_features),
     ]
 
 
@@ -170,11 +180,12 @@ def _call(
     function: Callable[..., object],
     args: tuple[object, ...],
     gate: Gate,
+    on_replica: OnReplica | None,
     instead: Callable[..., Tensor] | None = None,
 ) -> object:
     gate = None if gate is None else devices.moved(gate, devices.device_of(args))
     called = function if instead is None else instead
-    return dtensors.call(function, args, lambda *plain: gates.call(called, plain, gate))
+    return dtensors.call(function, args, lambda *plain: gates.call(called, plain, gate), on_replica)
 
 
 def _beside(first: object, value: object, argument: Argument, loss: object) -> object:

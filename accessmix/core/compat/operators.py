@@ -71,6 +71,7 @@ def lasting_copy(tensor: Tensor) -> Tensor:
     return copy
 
 
+@torch_private.no_graph_from_here
 def raise_when_run(message: str, only_in_backward: bool = False) -> None:
     """Raise. Traced code raises when its graph runs, as Dynamo would wrap our error in its own."""
     run = torch.ops.accessmix.refuse if torch.compiler.is_dynamo_compiling() else _refuse

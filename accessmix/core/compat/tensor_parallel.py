@@ -179,3 +179,11 @@ def has_summed_gradient(tensor: Tensor) -> bool:
             if any(own.is_replicate() and gradient.is_partial() for own, gradient in pairs):
                 return True
     return False
+
+
+def has_local_features(tensor: Tensor) -> bool:
+    """Whether it is made from a local shard of some other dimension than the first."""
+    behind = functions_behind(tensor)
+    nodes = [node for function, node in behind if function.__name__ == parallel_styles.TO_LOCAL]
+    placements = [own for node in nodes for own, _ in parallel_styles.placements_at_to_local(node)]
+    return any(getattr(each, "dim", None) != 0 for each in split(placements))

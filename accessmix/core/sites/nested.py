@@ -15,6 +15,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from accessmix.core.compat.torch_private import OLD_DYNAMO
 from accessmix.core.sites.wildcards import Pattern, counts_from_end, glob, has_wildcard
 from accessmix.errors import AccessError
 
@@ -255,8 +256,11 @@ def _copy_of_object(value: object) -> object:
     if not is_dynamo_compiling():
         return copy.copy(value)
     twin = object.__new__(type(value))
-    for name, child in getattr(value, "__dict__", {}).items():
-        object.__setattr__(twin, name, child)
+    # Old versions of Dynamo can't list attributes, and a plain dataclass has only its fields.
+    is_plain = hasattr(value, "__dataclass_fields__") and not hasattr(value, "__post_init__")
+    if not (OLD_DYNAMO and is_plain):
+        for name, child in getattr(value, "__dict__", {}).items():
+            object.__setattr__(twin, name, child)
     for name, _, child in _children(value):
         object.__setattr__(twin, name, child)
     return twin

@@ -17,6 +17,7 @@ from helpers import (
     OLD_TORCH,
     WIDTH,
     Block,
+    Calls,
     Net,
     assert_same_gradients,
     batch,
@@ -295,3 +296,19 @@ def test_one_of_torchs_layers_can_be_compiled_inside_a_scope_on_its_functions(co
     assert counter.frame_count == 1
     assert_close(run["@linear"], layer(x))
     assert "forward" not in vars(layer)
+
+
+def test_two_wrappers_whose_models_break_the_graph():
+    """The library's own functions are then compiled alone, and Dynamo sees both in one place."""
+
+    def breaks(x):
+        torch._dynamo.graph_break()
+        return x
+
+    x = torch.ones(2, 4)
+    for _ in range(3):
+        net, teacher = (nn.Sequential(nn.Linear(4, 4), Calls(breaks)) for _ in range(2))
+        term = am.Term("0", am.losses.Hint(), inputs=[{"teacher": "0"}])
+        model = am.WithAuxLosses(net, {"hint": term}, teacher=teacher)
+        total = torch.compile(model, backend="eager")(x)[1].total
+        assert_close(total, (net(x) - teacher(x)).square().mean())

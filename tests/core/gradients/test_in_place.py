@@ -7,7 +7,7 @@ import dataclasses
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Calls, assert_same_gradients
+from helpers import Calls, assert_same_gradients, skip_on_old_torch
 from small_models import IDS, gpt2
 from torch import nn
 from torch.testing import assert_close
@@ -118,12 +118,27 @@ class Doubles:
 
 @watchers
 @both_ways
-def test_a_dataclass_is_not_initialised_again(watcher, compiled):
+def test_a_dataclass_is_not_initialised_again(watcher, compiled, request):
+    skip_on_old_torch("compiled-edit" in request.node.name)
+
     def body(make, h):
         made = make(h)
         return made.first + made.second
 
     assert_unchanged(Model(Calls(lambda h: Doubles(h, h.sin())), body), watcher, "inner", compiled)
+
+
+@dataclasses.dataclass
+class Pair:
+    first: torch.Tensor
+    second: torch.Tensor
+
+
+def test_an_edit_of_a_field_in_one_graph():
+    model = Model(Calls(lambda h: Pair(h, h.sin())), lambda make, h: make(h).second)
+    expected = -model(X)
+    with am.edit(model, {"inner:output.second": torch.neg}):
+        assert_close(maybe_compiled(model, True)(X), expected)
 
 
 @both_ways
