@@ -71,7 +71,7 @@ class Evaluated(NamedTuple):
     sizes: dict[str, Number]
     """How much each part counts in a mean over batches."""
     dtensors: dict[str, Tensor]
-    """For each term whose loss returned a DTensor, that one. All of `losses` is plain."""
+    """For each term whose loss returned a DTensor, one on that mesh. All of `losses` is plain."""
     from_main: Number | None = None
     """What the terms have taken from the main loss's weight, if any does."""
     main_factor: Number | None = None

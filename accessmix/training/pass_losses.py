@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from accessmix.core.compat import torch_private
+from accessmix.core.compat.operators import lasting_copy
 from accessmix.errors import AccessError, warn
 from accessmix.losses import LoadBalance
 from accessmix.training import agreement, counting, devices, weighing
@@ -73,6 +75,9 @@ class PassLosses(NamedTuple):
             return weights.of_site(evaluations[index].position)
 
         part = reduced(lambda i: numbers[i].detach())
+        if is_dynamo_compiling() and isinstance(part, Tensor):
+            # It may equal the total, and inductor 2.14 would then detach that one too.
+            part = lasting_copy(part)
         by_site = reduced(lambda i: weighing.counted(numbers[i], gates[i], of_site(i)))
         actual = None
         if counter is not None and values:

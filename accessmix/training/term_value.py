@@ -49,7 +49,7 @@ class Value(NamedTuple):
     samples: list[Tensor]
     """Two for each subject, as `agreement.check` takes them."""
     dtensor: Tensor | None
-    """The value as the loss returned it, if that is a DTensor. It tells the mesh."""
+    """If the loss returned a DTensor, a zero on the same mesh."""
 
 
 def value_of(
@@ -118,7 +118,7 @@ def value_of(
         if not is_dynamo_compiling():
             add_note(error, f"{where} raised this, on a tensor of shape {list(tensor.shape)}.")
         raise
-    dtensor = value.detach() if isinstance(value, Tensor) and is_dtensor(value) else None
+    dtensor = torch.zeros_like(value) if isinstance(value, Tensor) and is_dtensor(value) else None
     number, subjects = _as_one_number(value, where, must_train), []
     if around.takes_samples:
         subjects = _subjects(evaluation, number, len(links), term.detach, where)
