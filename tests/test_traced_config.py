@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import pytest
 import torch
-from helpers import run_python
+from helpers import run_python, skip_on_old_torch
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue
 from torch import nn
@@ -94,10 +94,15 @@ READS = {
     "equal tuples": lambda c: (c.names == ("b", "a"), c.names != ("b", "a")),
     "types": lambda c: (isinstance(c.node, DictConfig), isinstance(c, Mapping)),
 }
+NEED_NEW_DYNAMO = (
+    *("bool", "nested lists", "nested list as tensor", "joined lists", "reordered lists"),
+    *("equal from the right", "unequal nodes"),
+)
 
 
 @pytest.mark.parametrize("name", READS)
 def test_a_read_agrees_with_omegaconf(name):
+    skip_on_old_torch(name in NEED_NEW_DYNAMO)
     am.set_access_cfg(OmegaConf.create(VALUES))
     assert compiled(Reader(READS[name]))() == READS[name](OmegaConf.create(VALUES))
 
