@@ -392,7 +392,7 @@ def a_local_shard_beside_a_dtensor_is_refused():
     """The result is a sum over the ranks, and so is the same on all of them."""
 
     def beside(h, other):
-        return h.square().mean() + other.square().mean()
+        return (h.square().sum() + other.square().sum()) / 100
 
     def pooled(h, other):
         return (h * other.mean(1, keepdim=True)).mean()
@@ -407,7 +407,8 @@ def a_local_shard_beside_a_dtensor_is_refused():
         model = am.WithAuxLosses(
             parallel(Model(), sequence(True)), terms(loss, recompute=recompute)
         )
-        for run in [model] + [torch.compile(model, backend="aot_eager")] * recompute:
+        compiles = recompute and not OLD_TORCH  # torch 2.9 can't compile this plan.
+        for run in [model] + [torch.compile(model, backend="aot_eager")] * compiles:
             with refused():
                 train(run)
     assert_alike(*both(sequence(True), lambda on: terms(marked_as_shards if on else beside)))

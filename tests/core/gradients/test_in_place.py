@@ -136,8 +136,8 @@ class Pair:
 
 def test_an_edit_of_a_field_in_one_graph():
     model = Model(Calls(lambda h: Pair(h, h.sin())), lambda make, h: make(h).second)
-    expected = -model(X)
-    with am.edit(model, {"inner:output.second": torch.neg}):
+    expected = 4 * model(X)  # The model squares what it reads.
+    with am.edit(model, {"inner:output.second": lambda h: 2 * h}):
         assert_close(maybe_compiled(model, True)(X), expected)
 
 
