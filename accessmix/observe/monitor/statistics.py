@@ -28,6 +28,7 @@ _PIECE = 2**19
 _FEWEST_ROWS = 16  # With fewer, a healthy unit is often silent by chance.
 _MASK_DEPTH = 9_900  # Models mask with -inf, their dtype's lowest number, or a rounded -10,000.
 _WORTH_REMEMBERING = 2**15
+_WORTH_A_LOOK = 2**17
 _BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
 _FORMATS = {torch.int32: ("ii", "ff"), torch.int64: ("qq", "dd")}
 """For `struct`: two such integers, and two floats of their size."""
@@ -183,7 +184,7 @@ def _measure_on_cpu(tensor: Tensor, of_values: bool) -> tuple[float, ...] | None
     # Writing out the sizes is the dearest part, and two common kinds of tensor can do without it.
     # What comes out of a ReLU is its own size. In a gradient, sizes only tell whether there are
     # zeros to count, which the first elements may show already.
-    first = _first_elements(pieces[0]) if count >= _PIECE // 2 else []
+    first = _first_elements(pieces[0]) if count >= _WORTH_A_LOOK else []
     may_be_positive = of_values and min(first, default=-1.0) >= 0
     has_zeros = not of_values and 0.0 in first
     for piece in pieces:

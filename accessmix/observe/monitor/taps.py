@@ -36,6 +36,8 @@ class BackwardContext:
             self.locator.is_on, self.locator.in_backward = is_measured, None
 
     def added_to(self, gradient: Measurement) -> Measurement:
+        if self.locator is None and self.loss_scale.factor is None:
+            return gradient
         source = None if self.locator is None else self.locator.in_backward
         return gradient._replace(loss_scale=self.loss_scale.factor, source=source)
 
