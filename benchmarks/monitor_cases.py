@@ -50,7 +50,7 @@ def _against_plain(steps, rounds, **options):
 
 def monitor():
     return {
-        "every=1": _against_plain(1, 60),
+        "every=1": _against_plain(1, 90),
         "kept open": _against_plain(4, 20),
         "every=10": _against_plain(10, 8, every=10),
     }
