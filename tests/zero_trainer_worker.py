@@ -15,7 +15,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 import zero_runs as runs
 from accelerate import Accelerator, DeepSpeedPlugin
-from accelerate.state import AcceleratorState, DistributedType, PartialState
+from accelerate.state import AcceleratorState, DistributedType, GradientState, PartialState
 from datasets import Dataset
 from helpers import ROOT
 from safetensors.torch import load_file
@@ -248,6 +248,7 @@ def accelerates_own_loop(stage):
     reference, folder = runs.Reference(runs.Net(), runs.linear()), f"accelerate-{stage}"
     for step in range(3):
         AcceleratorState._reset_state(reset_partial_state=True)
+        GradientState._reset_state()  # A trainer of an earlier case has left its data loader there.
         plugin = DeepSpeedPlugin(hf_ds_config=runs.config(stage), zero3_init_flag=False)
         accelerator = Accelerator(deepspeed_plugin=plugin, gradient_accumulation_steps=2)
         net, head = runs.Net(step), runs.linear()
