@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-import torch.distributed as dist
-
 from accessmix.core.compat import data_parallel
 from accessmix.errors import AccessError
 from accessmix.integrations.pipelining.stage import CarryAuxLosses
+from accessmix.training import ranks
 
 
 def pop_logs(stages: Any) -> dict[str, float]:
@@ -28,10 +27,7 @@ def pop_logs(stages: Any) -> dict[str, float]:
                 f"them, and not this {type(stage).__name__}."
             )
         own += [(key, stage.stage_index, *sums) for key, sums in carrier._sums.take().items()]
-    of_ranks: list[Any] = [own]
-    if data_parallel.is_distributed():
-        of_ranks = [None] * dist.get_world_size()
-        dist.all_gather_object(of_ranks, own)
+    of_ranks = ranks.gather_objects(own) if data_parallel.is_distributed() else [own]
     by_stage: dict[tuple[str, int], tuple[float, float]] = {}
     for key, index, total, size in [row for rows in of_ranks for row in rows]:
         before = by_stage.get((key, index), (0.0, 0.0))

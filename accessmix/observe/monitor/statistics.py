@@ -29,6 +29,7 @@ _FEWEST_ROWS = 16  # With fewer, a healthy unit is often silent by chance.
 _MASK_DEPTH = 9_900  # Models mask with -inf, their dtype's lowest number, or a rounded -10,000.
 _WORTH_REMEMBERING = 2**15
 _WORTH_A_LOOK = 2**17
+"""Only from this size on are the first elements read, to choose a short cut."""
 _BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
 _FORMATS = {torch.int32: ("ii", "ff"), torch.int64: ("qq", "dd")}
 """For `struct`: two such integers, and two floats of their size."""
