@@ -39,6 +39,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     PrepareModuleInputOutput,
+    PrepareModuleOutput,
     SequenceParallel,
     loss_parallel,
     parallelize_module,
@@ -250,6 +251,53 @@ def other_ways_to_differ_are_refused():
         model = am.WithAuxLosses(parallel(Model(), plan) if plan else Model(), {"term": term})
         with refused():
             train(model)
+
+
+def a_whole_tensor_is_not_taken_for_a_shard():
+    """The head would join two copies of it, and each rank would get half of the gradient."""
+
+    def sharded_norm():
+        return parallel(nn.LayerNorm(WIDTH), SequenceParallel())
+
+    heads = [
+        gathering(-1),
+        gathering(1, True),
+        sharded_norm(),
+        nn.Sequential(sharded_norm(), nn.Tanh()),
+        [nn.Linear(WIDTH, WIDTH), gathering(-1)],
+        {"teacher": "norm"},
+    ]
+    teacher = parallel(Model(), sequence(False))
+    for head in heads:
+        term = am.Term("blocks.0", losses.L2(), head=head)
+        options = {"teacher": teacher} if isinstance(head, dict) else {}
+        model = am.WithAuxLosses(parallel(Model(), features(True)), {"l2": term}, **options)
+        with pytest.raises(am.AccessError, match=r"'blocks\.0'.* takes a plain tensor for a local"):
+            train(model)
+
+    term = am.Term("blocks.0", losses.L2(), head=gathering(-1))
+    model = am.WithAuxLosses(parallel(Model(), features(True)), {"l2": term})
+    with pytest.raises(am.AccessError, match="takes a plain tensor for a local"):
+        train(torch.compile(model, backend="aot_eager"))
+
+    def with_the_fix(is_parallel):
+        head = [nn.Identity(), nn.LayerNorm(WIDTH)]
+        if is_parallel:
+            layouts = {"output_layouts": Replicate(), "desired_output_layouts": Replicate()}
+            parallel(head[0], PrepareModuleOutput(**layouts, use_local_output=False))
+            parallel(head[1], SequenceParallel())
+        return {"z": am.Term("blocks.0", losses.RouterZ(), head=head)}
+
+    assert_alike(*both(features(True), with_the_fix))
+
+
+def equal_shards_of_one_repeated_token_may_be_gathered():
+    def terms(is_parallel):
+        return {"l2": am.Term("blocks.0", losses.L2(), head=gathering(1) if is_parallel else None)}
+
+    ids = torch.tensor([[1] * 4, [2] * 4])
+    reference, model = both(sequence(True), terms)
+    assert_close(whole(model(ids)[1].total), reference(ids)[1].total)
 
 
 def evaluation_is_refused_too():
@@ -749,6 +797,8 @@ def cases():
             a_gathering_head_is_the_fix,
             a_loss_that_gathers_by_itself_keeps_working,
             other_ways_to_differ_are_refused,
+            a_whole_tensor_is_not_taken_for_a_shard,
+            equal_shards_of_one_repeated_token_may_be_gathered,
             evaluation_is_refused_too,
             shards_that_begin_alike_are_refused_later,
             a_summed_gradient_is_refused,

@@ -55,6 +55,13 @@ _SUMMED = (
     "them, so the term would count once for each rank. Select a site before that parallel layer "
     "or after it, or have the layer return a DTensor."
 )
+_WHOLE = (
+    "{} is the same on all ranks of a tensor-parallel group, but that head takes a plain tensor "
+    "for a local shard, so the gradient would be wrong. A whole tensor needs no gathering head. "
+    "Before a parallel head, make it a DTensor with parallelize_module(nn.Identity(), mesh, "
+    "PrepareModuleOutput(output_layouts=Replicate(), desired_output_layouts=Replicate(), "
+    "use_local_output=False))."
+)
 _OWN_BATCHES = (
     "Under tensor parallelism, the model's first parallel layer takes Shard(0), so each rank is "
     "taken to have a batch of its own. A term on a plain tensor then covers its rank's rows, and "
@@ -70,6 +77,8 @@ class Subject(NamedTuple):
     """What one pair of samples is of."""
 
     description: str
+    must_differ: bool = False
+    """If set, the first sample is from `sample_of_shard`."""
     has_summed_gradient: bool = False
     gathered_ranks: Sequence[list[int]] = ()
     """Those of each `am.gather` between it and the term's value."""
@@ -91,6 +100,28 @@ def sample(value: object) -> Tensor:
     steps = torch.arange(_SAMPLE_SIZE, dtype=torch.float64, device=tensor.device)
     chosen = tensor.flatten()[(steps * float(_STRIDE) % tensor.numel()).long()]
     return (chosen.abs() if chosen.is_complex() else chosen).float()
+
+
+def sample_of_shard(value: object, dim: int | None) -> Tensor:
+    """How a plain tensor that is taken for a shard along `dim` varies there; zeros for all else.
+
+    True shards may be equal, as those of one repeated token are, but then they don't vary either.
+    """
+    if dim is None or not isinstance(value, Tensor) or is_dtensor(value):
+        return sample(None)
+    if not (value.is_floating_point() and is_dense(value) and -value.dim() <= dim < value.dim()):
+        return sample(None)
+    return sample(value.detach().diff(dim=dim))
+
+
+@torch_private.run_while_tracing
+def dims_taken_for_sharded(term: str, teachers: str, site: str) -> tuple[int | None, ...]:
+    """One for each part of the term's head at `site`."""
+    bound: Any = by_number.find(nn.Module, term)
+    found = by_number.find(Teachers, teachers)
+    links = bound.links(site, found.with_student()[0])
+    modules = [found.modules_of_head(each)[0] if isinstance(each, str) else each for each in links]
+    return tuple(map(tensor_parallel.dim_taken_for_sharded, modules))
 
 
 def _groups(term: str, teachers: str) -> list[ParallelGroup]:
@@ -131,27 +162,28 @@ def check(term: str, teachers: str, subjects: list[Subject], samples: list[Tenso
     If the ranks agree on the second, the user's code has brought the shards together by itself.
     """
     if is_dynamo_compiling():
-        descriptions = _as_text(tuple([subject.description for subject in subjects]))
-        torch.ops.accessmix.compare_ranks(operators.effect, samples, descriptions, term, teachers)
+        text = _as_text(tuple([(each.description, each.must_differ) for each in subjects]))
+        torch.ops.accessmix.compare_ranks(operators.effect, samples, text, term, teachers)
     else:
         _compare(_groups(term, teachers), subjects, samples)
 
 
 @torch_private.run_while_tracing
-def _as_text(descriptions: tuple[str, ...]) -> str:
-    return json.dumps(descriptions)
+def _as_text(subjects: tuple[tuple[str, bool], ...]) -> str:
+    return json.dumps(subjects)
 
 
 def _compare_when_run(
-    effect: Tensor, samples: list[Tensor], descriptions: str, term: str, teachers: str
+    effect: Tensor, samples: list[Tensor], subjects: str, term: str, teachers: str
 ) -> None:
     if _is_due(term):
-        subjects = [Subject(description) for description in json.loads(descriptions)]
-        _compare(_groups(term, teachers), subjects, samples)
+        _compare(
+            _groups(term, teachers), [Subject(*each) for each in json.loads(subjects)], samples
+        )
 
 
 operators.define(
-    "compare_ranks(Tensor(a!) effect, Tensor[] samples, str descriptions, str term, str teachers) "
+    "compare_ranks(Tensor(a!) effect, Tensor[] samples, str subjects, str term, str teachers) "
     "-> ()",
     _compare_when_run,
     lambda *_: None,
@@ -183,6 +215,10 @@ def _compare(groups: list[ParallelGroup], subjects: list[Subject], samples: list
             differs = _differ(by_rank[:, 2 * index], tolerance)
             if differs and _differ(by_rank[:, 2 * index + 1], tolerance=0.0):
                 raise AccessError(_SHARD.format(description))
+            # With several groups, a shard of one is the same on all ranks of another.
+            must_differ = subjects[index].must_differ and len(groups) == 1
+            if must_differ and not differs and _has_spread(by_rank[0, 2 * index]):
+                raise AccessError(_WHOLE.format(description))
             if differs and any(_is_gathered(each[index], group) for each, _, _ in found):
                 raise AccessError(_GATHERED.format(description))
             if not differs and any(each[index].has_summed_gradient for each, _, _ in found):
@@ -193,6 +229,10 @@ def _is_gathered(subject: Subject, group: dist.ProcessGroup) -> bool:
     return any(set(dist.get_process_group_ranks(group)) <= set(r) for r in subject.gathered_ranks)
 
 
+def _has_spread(elements: Tensor) -> bool:
+    return len(elements[elements.isfinite()].unique()) > 1
+
+
 def _differ(by_rank: Tensor, tolerance: float) -> bool:
     """Whether the rows differ by more than `tolerance` times the spread of their elements."""
     by_rank = by_rank[:, by_rank.isfinite().all(0)]
@@ -200,5 +240,5 @@ def _differ(by_rank: Tensor, tolerance: float) -> bool:
     by_rank = by_rank[:, ~is_masked.all(0)]
     first = by_rank[0]
     spread = (first - first.mean()).abs().sum()
-    scale = spread if len(first.unique()) > 1 else first.abs().sum()
+    scale = spread if _has_spread(first) else first.abs().sum()
     return bool(((by_rank - first).abs().sum(1) > tolerance * scale).any())

@@ -112,7 +112,12 @@ class PassLosses(NamedTuple):
                 measure = functools.partial(copy, bound.name, site, call_ids)
             if isinstance(loss, LoadBalance) and loss.sync:
                 with_state = self.assignments.loss_at(loss, f"{bound.name}.{site}", is_weighted)
-            around = Surroundings(net, teachers, gates[index], measure, with_state, takes_samples)
+            dims: tuple[int | None, ...] = ()
+            if takes_samples:
+                dims = agreement.dims_taken_for_sharded(bound.number, teachers.number, site)
+            around = Surroundings(
+                net, teachers, gates[index], measure, with_state, takes_samples, dims
+            )
             values.append(bound.value(evaluation, around))
         if takes_samples:
             subjects = [subject for value in values for subject in value.subjects]

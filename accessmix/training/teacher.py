@@ -198,10 +198,14 @@ class Teachers:
             if any(self._by_name[name].is_student for name, _ in self._heads[text]):
                 raise AccessError("a teacher that is the model itself has no heads. Give the path.")
 
+    def modules_of_head(self, text: str) -> list[nn.Module]:
+        places = self._heads[text]
+        return [heads.module_at(self._by_name[name].model, path) for name, path in places]
+
     def run_as_head(self, text: str, value: object) -> object:
         """The gradient passes through a teacher's modules, and doesn't reach their weights."""
-        for name, path in self._heads[text]:
-            value = _call_frozen(heads.module_at(self._by_name[name].model, path), value)
+        for module in self.modules_of_head(text):
+            value = _call_frozen(module, value)
         return value
 
     def _chosen(self, positions: Positions) -> dict[str, list[int]]:

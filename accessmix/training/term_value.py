@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ from accessmix.core.compat.tensors import is_dtensor, replicated, whole
 from accessmix.errors import AccessError, add_note
 from accessmix.gather import gathered_ranks
 from accessmix.training import devices, dtensors, gates, heads
-from accessmix.training.agreement import MAY_BE_A_SHARD, Subject, sample
+from accessmix.training.agreement import MAY_BE_A_SHARD, Subject, sample, sample_of_shard
 from accessmix.training.dtensors import OnReplica
 from accessmix.training.gates import Gate, Gates
 from accessmix.training.pairing import Argument, Evaluation
@@ -39,6 +39,8 @@ class Surroundings(NamedTuple):
     """A loss with state, in the place of the term's own. It must not be run twice."""
     takes_samples: bool = False
     """Whether the ranks of a tensor-parallel group will compare what they have computed."""
+    sharded_dims: tuple[int | None, ...] = ()
+    """If they will, the dimension in which each part of the head expects a local shard."""
 
 
 class Value(NamedTuple):
@@ -133,15 +135,17 @@ def _through_head(
     value: object, links: list[nn.Module | str], around: Surroundings, on_replica: OnReplica | None
 ) -> tuple[object, list[Tensor]]:
     samples = []
-    for link in links:
-        # On shards, each rank would give a plain parameter a gradient of its own.
-        is_compared = around.takes_samples and _trains_plain_parameters(link)
-        before = [sample(value if is_compared else None)] if around.takes_samples else []
+    for index, link in enumerate(links):
+        if around.takes_samples:
+            samples += [sample_of_shard(value, around.sharded_dims[index]), sample(None)]
+            # On shards, each rank would give a plain parameter a gradient of its own.
+            samples.append(sample(value if _trains_plain_parameters(link) else None))
         if isinstance(link, str):
             value = around.teachers.run_as_head(link, value)
         else:
             value = _call(link, (heads.fitted_to(link, value),), around.gates.outside, on_replica)
-        samples += [*before, sample(value)] if before else []
+        if around.takes_samples:
+            samples.append(sample(value))
     return value, samples
 
 
@@ -155,17 +159,19 @@ def _subjects(
 ) -> list[Subject]:
     """In the order in which `value_of` takes their samples."""
 
-    def is_summed(value: object) -> bool:
-        can_tell = isinstance(value, Tensor) and not is_dynamo_compiling()
-        return can_tell and tensor_parallel.has_summed_gradient(value)  # type: ignore[arg-type]
+    def trained(name: str, value: object, gathers: Sequence[list[int]] = ()) -> Subject:
+        is_summed = isinstance(value, Tensor) and not is_dynamo_compiling()
+        is_summed = is_summed and tensor_parallel.has_summed_gradient(value)  # type: ignore[arg-type]
+        return Subject(f"{where}: {name}", has_summed_gradient=is_summed, gathered_ranks=gathers)
 
     gathers = [] if is_dynamo_compiling() else gathered_ranks(result)
     has_local_features = not is_dynamo_compiling() and tensor_parallel.has_local_features(result)
+    into_head = f"{where}: the input of its head"
     return [
-        Subject(f"{where}: the tensor", not detach and is_summed(evaluation.tensor), gathers),
-        *[Subject(f"{where}: the input of its head")] * links,
+        trained("the tensor", None if detach else evaluation.tensor, gathers),
+        *[Subject(into_head, must_differ=True), Subject(into_head)] * links,
         Subject(f"{where}: the output of its head" if links else f"{where}: the tensor"),
-        *[Subject(f"{where}: {each.source}", is_summed(each.value)) for each in evaluation.inputs],
+        *[trained(each.source, each.value) for each in evaluation.inputs],
         Subject(f"{where}: its value", has_local_features=has_local_features),
     ]
 

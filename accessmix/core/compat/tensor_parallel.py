@@ -73,6 +73,8 @@ def _with_hook(style: Style | None, module: nn.Module, hook: Any) -> Style | Non
     if file == parallel_styles.STYLES_FILE:  # It is PrepareModuleInput or PrepareModuleOutput.
         own = variables["self"]
         if hasattr(own, "desired_output_layouts"):
+            if type(module) is nn.Identity:
+                known = known._replace(inputs=known.inputs or own.output_layouts)
             return known._replace(outputs=own.desired_output_layouts, is_local=own.use_local_output)
         desired = (*(own.desired_input_layouts or ()), *own.desired_input_kwarg_layouts.values())
         return known._replace(
@@ -108,6 +110,16 @@ def _style_of_transformers(module: nn.Module) -> Style | None:
         outputs = Shard(-1)
     inputs, outputs = (each if isinstance(each, tuple) else (each,) for each in (inputs, outputs))
     return Style(mesh, inputs, outputs, getattr(own, "use_local_output", True))
+
+
+def dim_taken_for_sharded(module: nn.Module) -> int | None:
+    """The dimension along which the module takes a plain first argument for this rank's shard."""
+    style = style_of(module)
+    if style is None:
+        is_chain = isinstance(module, nn.Sequential) and len(module) > 0
+        return dim_taken_for_sharded(next(module.children())) if is_chain else None
+    is_spread = style.mesh.size() > 1 and len(style.inputs) > 0
+    return getattr(style.inputs[0], "dim", None) if is_spread else None
 
 
 class ParallelGroup(NamedTuple):
