@@ -31,8 +31,7 @@ def set_enabled(enabled: bool, guid: str | None) -> None:
     with lock:
         if enabled:
             get_config(guid)
-            data_parallel = patches.for_data_parallel(model_exists=False)
-            for patch in (patches.CHECKPOINT, patches.FAST_PATH, *data_parallel):
+            for patch in patches.for_the_flag():
                 patch.acquire(global_flags)
         global_flags.enabled[guid or DEFAULT_GUID] = enabled
         global_flags.any_enabled = any(global_flags.enabled.values())

@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.weak import WeakIdKeyDictionary
 
 from accessmix import config
-from accessmix.core.compat import torch_private
+from accessmix.core.compat import pipelines, torch_private
 from accessmix.core.compat.execution_mode import (
     ORDINARY,
     current_mode,
@@ -114,6 +114,18 @@ def _write(layer: object, name: str, tensor: Tensor, options: KeepOptions) -> No
         check_when_run(ORDINARY)
     keep(record, tensor, options)
     here.state.log.write(record)
+
+
+def _forget(positions: range) -> None:
+    """Made-up tensors are stored at first, because a loss function may read the registry."""
+    for entries in list(_entries.values()):
+        for name, records in list(entries.items()):
+            records[:] = [record for record in records if record.position not in positions]
+            if not records:
+                del entries[name]
+
+
+pipelines.after_inference.append(_forget)
 
 
 def _layers(root: object) -> Iterable[tuple[str, object]]:

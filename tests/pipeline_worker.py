@@ -295,6 +295,35 @@ def loss_from_a_capture(schedule):
     run.check_gradients()
 
 
+class Registering(nn.Module, am.AccessMixin):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        return self.register_accessible_tensor("output", self.layer(x))
+
+
+def registered(schedule):
+    """The loss function reads the registry, which in the end holds the micro-batches alone."""
+    run = Run(schedule)
+    part = run.parts[max(run.parts)]
+    name = list(part.layers)[-1]
+    layer = part.layers[name] = Registering(part.layers[name])
+
+    def stored():
+        return am.AccessMixin.get_module_registry(layer)[""]["output"]
+
+    run.build(run.parts, lambda *args: token_loss(*args) + mean_square(stored()[-1:]))
+    am.configure({"enabled": True})
+    try:
+        run.step()
+        expected = [run.model.by_hand(x)[2][int(name)] for x, _ in run.micro_batches()]
+        assert_close(stored(), expected)
+    finally:
+        layer.reset_registry()
+
+
 def frozen_front(schedule):
     """The stage after the frozen ones gets no input that needs a gradient, but for the total."""
     run = Run(schedule)
@@ -395,6 +424,7 @@ def cases():
             found[f"{name}, {case.__name__}"] = (case, schedule)
         found[f"{name}, terms, checkpoints and a scaled loss"] = (terms, schedule, True, 64.0)
         found[f"{name}, watched, checkpoints"] = (watched, schedule, True)
+        found[f"{name}, registered"] = (registered, schedule)
         found[f"{name}, frozen front"] = (frozen_front, schedule)
     for schedule in ("Schedule1F1B", "ScheduleInterleavedZeroBubble"):
         found[f"{schedule.removeprefix('Schedule')}, mixed precision"] = (mixed_precision, schedule)

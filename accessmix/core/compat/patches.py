@@ -57,7 +57,7 @@ around each module's call: the same as for DDP and FSDP2. Only once DeepSpeed is
 
 PIPELINES = pipelines.patch
 """A schedule's inference of shapes, and `stage_backward_weight`: neither pass may be counted. Once
-`torch.distributed.pipelining` is imported, for every scope, and while a `CarryAuxLosses` lives."""
+`torch.distributed.pipelining` is imported: for every scope, the flag, and a `CarryAuxLosses`."""
 
 FAST_PATH = fast_path.patch
 """`torch.backends.mha`'s fast path is off, because it skips a Transformer layer's children. For a
@@ -95,6 +95,11 @@ def for_data_parallel(model_exists: bool) -> list[Patch]:
         if module in sys.modules:
             needed.append(patch)
     return needed
+
+
+def for_the_flag() -> list[Patch]:
+    needed = [CHECKPOINT, FAST_PATH, *for_data_parallel(model_exists=False)]
+    return [*needed, PIPELINES] if pipelines.MODULE in sys.modules else needed
 
 
 def release_all(holder: Hashable) -> None:

@@ -19,6 +19,9 @@ from accessmix.core.state import here
 
 MODULE = "torch.distributed.pipelining"
 
+after_inference: list[Callable[[range], None]] = []
+"""Each is told the log's positions of the made-up tensors. They are for what isn't a scope."""
+
 
 def _infer_shapes(original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     state = here.state
@@ -26,12 +29,15 @@ def _infer_shapes(original: Callable[..., object], /, *args: object, **kwargs: o
         state.log.drain()
         for route_set in state.route_sets:
             stack.enter_context(route_set.without_a_trace())
+        start = state.log.position
         try:
             state.infers_shapes = True
             return original(*args, **kwargs)
         finally:
             state.infers_shapes = False
             state.log.drain()
+            for forget in after_inference:
+                forget(range(start, state.log.position))
 
 
 def _backward_for_weights(
