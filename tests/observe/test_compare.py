@@ -102,6 +102,11 @@ def test_given_tolerances():
         ([1.0, -math.inf], [1.0, -math.inf], "close"),
         ([1.0, -3.4e38], [1.0, -math.inf], "close"),
         ([1.0, -3.4e38], [2.0, -3.4e38], "differs"),
+        ([1.0, -65504.0], [2.0, -65504.0], "differs"),
+        ([1.0, -1e9], [2.0, -1e9], "differs"),
+        ([1.0, -9999.0], [1.1, -9999.0], "differs"),
+        ([1.0, -1e4], [1.0, -math.inf], "close"),
+        ([1.0, -1e4], [1.0, -1.2e4], "differs"),
         ([1.0, 2.0], [[1.0, 2.0]], "shape"),
         ([0.0], [0.0], "close"),
         ([0.0], [1e-30], "differs"),
@@ -119,6 +124,22 @@ def test_awkward_values(a, b, status):
     assert (report.first is None) == (status == "close")
     assert status in str(report)
     report.plot().savefig(io.BytesIO(), dpi=10)
+
+
+@pytest.mark.parametrize("others", [[], [500.0]], ids=str)
+def test_a_value_near_a_usual_mask_is_compared(others):
+    a, b = (torch.tensor([*others, value]) for value in (-10_000.0, -10_050.0))
+    assert am.compare({"x": a}, {"x": b}).first.abs_error == 50
+
+
+def test_a_mask_that_was_widened_hides_no_error():
+    a, b = (torch.tensor([top, torch.finfo().min]).double() for top in (1.0, 2.0))
+    assert am.compare({"x": a}, {"x": b}).first.rel_error == 1
+
+
+@pytest.mark.parametrize("array", [numpy.arange(3.0)[::-1], numpy.array([2, 1, 0], ">f4")], ids=str)
+def test_arrays_in_layouts_that_torch_lacks(array):
+    assert am.compare({"x": array}, {"x": torch.tensor([2.0, 1.0, 0.0])}).first is None
 
 
 def test_what_has_no_partner_is_reported_but_hides_no_difference():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,8 @@ _PIECE = 2**20  # Sums are made in float64, so a whole tensor would need four ti
 # Rounding builds up from layer to layer, so these lie well above each dtype's own precision.
 _RTOL = {torch.float64: 1e-11, torch.float32: 5e-5, torch.float16: 2e-2, torch.bfloat16: 8e-2}
 _RTOL_OF_8_BITS = 0.25
+
+_USUAL_MASKS = (-1e4, torch.finfo(torch.float16).min, -1e9, torch.finfo(torch.float32).min)
 
 
 def usual_rtol(tensor: Tensor) -> float:
@@ -50,8 +53,9 @@ def distance(a: Tensor, b: Tensor) -> Distance:
     norm_a = norm_b = norm_error = abs_error = absmax = 0.0
     count, cosines = 0, []
     bad = {"NaN in a": 0, "NaN in b": 0, "infinite in a alone": 0, "infinite in b alone": 0}
+    masks = _masks_in(a)
     for piece_a, piece_b in zip(a.split(_PIECE), b.split(_PIECE), strict=True):
-        x, y, error = _finite_parts(piece_a.cpu(), piece_b.cpu(), bad)
+        x, y, error = _finite_parts(piece_a.cpu(), piece_b.cpu(), masks, bad)
         if not len(x):
             continue
         count += len(x)
@@ -85,17 +89,19 @@ def _flat(tensor: Tensor, as_complex: bool) -> Tensor:
     return tensor.reshape(-1)
 
 
-def _finite_parts(a: Tensor, b: Tensor, bad: dict[str, int]) -> tuple[Tensor, Tensor, Tensor]:
+def _finite_parts(
+    a: Tensor, b: Tensor, masks: Sequence[float], bad: dict[str, int]
+) -> tuple[Tensor, Tensor, Tensor]:
     """Both pieces and their difference, in float64. What is left out is counted in `bad`."""
     x, y = a.double(), b.double()
     if not (a.is_floating_point() or b.is_floating_point()):
         # Large integers that differ may be the same float64.
         lost = (x == y) & (a.long() != b.long())
         return x, y, torch.where(lost, (b.long() - a.long()).double(), y - x)
-    keep = x.isfinite() & y.isfinite()
-    keep &= ~(_is_masked(x, a.dtype) & _is_masked(y, b.dtype))
+    is_masked = _is_masked(x, a.dtype, masks) & _is_masked(y, b.dtype, masks)
+    keep = x.isfinite() & y.isfinite() & ~is_masked
     if not keep.all():
-        unequal = (x != y) & ~(_is_masked(x, a.dtype) & _is_masked(y, b.dtype))
+        unequal = (x != y) & ~is_masked
         for side, values in (("a", x), ("b", y)):
             bad[f"NaN in {side}"] += int(values.isnan().sum())
             bad[f"infinite in {side} alone"] += int((values.isinf() & unequal).sum())
@@ -103,11 +109,27 @@ def _finite_parts(a: Tensor, b: Tensor, bad: dict[str, int]) -> tuple[Tensor, Te
     return x, y, y - x
 
 
-def _is_masked(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """A mask holds -inf or its dtype's lowest number, whose size would hide every error."""
+def _is_masked(values: Tensor, dtype: torch.dtype, masks: Sequence[float]) -> Tensor:
+    """A mask is -inf, its dtype's lowest number or one of `masks`. Its size would hide errors."""
     if not dtype.is_floating_point or dtype.itemsize == 1:
         return values == -math.inf
-    return values <= 0.99 * torch.finfo(dtype).min
+    is_masked = values <= 0.99 * torch.finfo(dtype).min
+    for mask in masks:
+        is_masked |= (values - mask).abs() <= -0.01 * mask
+    return is_masked
+
+
+def _masks_in(flat: Tensor) -> list[float]:
+    """Those of the usual numbers that dwarf all else in the tensor, and so are no values."""
+    can_hold_one = flat.is_floating_point() and flat.itemsize > 1
+    if not (can_hold_one and (flat <= 0.99 * max(_USUAL_MASKS)).any()):
+        return []
+    sizes = []
+    for piece in flat.split(_PIECE):
+        values = piece.cpu().double()
+        others = values[values.isfinite() & ~_is_masked(values, flat.dtype, _USUAL_MASKS)]
+        sizes += [float(others.abs().max())] if len(others) else []
+    return [mask for mask in _USUAL_MASKS if sizes and 100 * max(sizes) < -mask]
 
 
 def _norm(values: Tensor) -> float:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -39,7 +39,7 @@ class Run:
         """The tensor, or for a gradient that can't be read, the reason."""
         if not isinstance(self._source, Recording):
             value = self._calls[site][call]
-            return "It is None." if value is None else torch.as_tensor(value)
+            return "It is None." if value is None else _as_tensor(value)
         try:
             return self._source._read(site, call)
         except AccessError as error:
@@ -90,6 +90,13 @@ def _read_dict(source: Mapping[str, object], side: str) -> dict[str, Sequence[ob
         if not calls:
             raise _not_a_tensor(value, site, side)
     return dict(found)
+
+
+def _as_tensor(value: Any) -> Tensor:
+    """torch takes no array that is reversed, or whose bytes are in another machine's order."""
+    if hasattr(dtype := getattr(value, "dtype", None), "newbyteorder"):
+        value = value.astype(dtype.newbyteorder("="), order="C")  # type: ignore[union-attr]
+    return torch.as_tensor(value)
 
 
 def _fields_of(value: object) -> list[tuple[Field, Tensor]]:
