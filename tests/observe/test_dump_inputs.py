@@ -83,6 +83,11 @@ def test_a_batch_that_loses_no_mask_runs(tmp_path, batch, mask, rows):
         ("attention_mask", "model.encoder.layers.0", "model.decoder.layers.0"),
         ("attention_mask", "model.encoder", "lm_head"),
         ("decoder_attention_mask", "lm_head", "model.encoder.layers.0"),
+        ("attention_mask", ":output.encoder_last_hidden_state", ":output.logits"),
+        ("attention_mask", ":input.input_ids", ":input.decoder_input_ids"),
+        ("attention_mask", "model.encoder:output.0", "model:output.last_hidden_state"),
+        ("decoder_attention_mask", ":output.logits", ":output.encoder_last_hidden_state"),
+        ("decoder_attention_mask", "model.decoder:input.input_ids", ":input.input_ids"),
     ],
 )
 def test_the_mask_of_the_other_half_is_refused(tmp_path, mask, right, wrong):
@@ -93,6 +98,15 @@ def test_the_mask_of_the_other_half_is_refused(tmp_path, mask, right, wrong):
     (rows,) = dump_batches(model, [batch], tmp_path / "a", right, mask=mask).values()
     meant = dump_batches(model, [batch], tmp_path / "b", wrong, mask=lambda batch: batch[mask])
     assert len(rows) == len(meant[wrong]) == 4
+
+
+def test_kept_tokens_of_the_other_half_are_refused(tmp_path):
+    model, batch = bart(), {"input_ids": IDS, "attention_mask": MASK, "labels": IDS.flip(1)}
+    options = {"mask": "attention_mask"}
+    with pytest.raises(am.AccessError, match=r"':batch\.labels' is in the decoder"):
+        dump_batches(model, [batch], tmp_path, "model.encoder", keep="labels", **options)
+    acts = dump_batches(model, [batch], tmp_path, "model.encoder", keep="input_ids", **options)
+    assert acts[":batch.input_ids"].tolist() == IDS[MASK.bool()].tolist()
 
 
 def test_kept_numbers_are_not_rounded(tmp_path):

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import operator
 import shutil
 import signal
 import sys
@@ -114,6 +115,17 @@ def scaled(factor):
         ),
         ({"reduce": picking([0, 1])}, {"reduce": picking([0, 2])}, "another reduce"),
         ({"reduce": picking(np.arange(2))}, {"reduce": picking(np.ones(2, int))}, "another reduce"),
+        ({"reduce": torch.ones(1).mul}, {"reduce": torch.zeros(1).mul}, "another reduce"),
+        (
+            {"reduce": operator.methodcaller("sum", -1)},
+            {"reduce": operator.methodcaller("mean", -1)},
+            "another reduce",
+        ),
+        (
+            {"mask": operator.itemgetter("mask"), "keep": ["y", "mask"]},
+            {"mask": operator.itemgetter("ids"), "keep": ["y", "mask"]},
+            "function as its mask",
+        ),
         ({"reduce": nn.Linear(64, 1)}, {"reduce": nn.Linear(64, 1)}, "another reduce"),
         (
             {"reduce": functools.partial(torch.mul, other=1)},

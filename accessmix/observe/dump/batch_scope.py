@@ -14,6 +14,7 @@ from accessmix.core.matching import Match
 from accessmix.core.route_set import RouteSet
 from accessmix.core.sites.selectors import Selector
 from accessmix.core.stopping import Stopper
+from accessmix.core.taps import Route
 from accessmix.dump_files.folder import Opening
 from accessmix.dump_files.manifest import Progress
 from accessmix.dump_files.shard import SiteTensor
@@ -40,25 +41,29 @@ class BatchDumping(Dumping):
         self._stopper: Stopper | None = None
         self._real_tokens: Tensor | None = None
         self._has_run = False
-        self.paths: list[str] = []
-        """Those of the selected modules."""
+        self.routes: list[Route] = []
         self.progress = Progress() if opening.resumed is None else opening.resumed.progress
 
     def _add_taps(self, routes: RouteSet) -> list[Match]:
         matches = super()._add_taps(routes)
         self._stopper = Stopper(routes, matches) if self._stops else None
-        self.paths = [route.path for match in matches for route in match.routes]
+        self.routes = [route for match in matches for route in match.routes]
         return matches
 
     def run_batch(
         self,
         forward: Callable[[], object],
+        check: Callable[[], None],
         real_tokens: Tensor | None,
         kept: list[SiteTensor],
         progress: Progress,
     ) -> None:
-        """Keep all the passes that `forward` makes, or none. An exception has to end the scope."""
+        """Keep all the passes that `forward` makes, or none. An exception has to end the scope.
+
+        `check` runs before them, and again after them, when it is known which keys have fired.
+        """
         assert self._writer is not None
+        check()
         self._real_tokens, self._has_run = real_tokens, True
         self._passes.begin_batch()
         try:
@@ -68,6 +73,7 @@ class BatchDumping(Dumping):
                 raise
             signal.__traceback__ = None  # Its frames hold the activations.
         self._drain()
+        check()
         if self._stopper is not None:
             self._stopper.start_again()
         self.progress = progress

@@ -89,11 +89,13 @@ def dump_batches(
         with scope:
             for batch in remaining:
                 done, real_tokens = resuming.after(scope.progress, batch), keys.real_tokens(batch)
-                other_half.check(batch, scope.paths)
+                check = functools.partial(other_half.check, batch, scope.routes)
                 kept = keys.kept(batch, real_tokens)
                 # Weights on the meta device are loaded when they are called; a batch would be lost.
                 moved = batch if device.type == "meta" else _to_device(batch, device)
-                scope.run_batch(functools.partial(run, model, moved), real_tokens, kept, done)
+                scope.run_batch(
+                    functools.partial(run, model, moved), check, real_tokens, kept, done
+                )
     rank, ranks = rank_and_ranks()
     return load_ranks(path, rank if ranks > 1 else None, peers_are_done=False)
 

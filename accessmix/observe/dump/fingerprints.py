@@ -8,6 +8,7 @@ from __future__ import annotations
 import dis
 import functools
 import itertools
+import operator
 import zlib
 from collections.abc import Iterator, Mapping
 from types import CodeType, FunctionType, MethodType
@@ -136,9 +137,12 @@ def _contents(function: object, depth: int) -> tuple[object, ...]:
         return (function.func, function.args, tuple(sorted(function.keywords.items())))
     if isinstance(function, MethodType):
         return (function.__func__, function.__self__)
+    if isinstance(function, (operator.attrgetter, operator.itemgetter, operator.methodcaller)):
+        return tuple(function.__reduce__())
     if not isinstance(function, FunctionType):
-        if hasattr(function, "__qualname__"):  # A class, or a function that is built in.
-            return (function.__qualname__,)
+        if hasattr(function, "__qualname__"):  # A class, or a function or method that is built in.
+            owner = getattr(function, "__self__", None)
+            return (function.__qualname__, *([] if owner is None else [owner]))
         if depth:  # Such as a tokenizer, whose attributes change as it is used.
             return (type(function).__qualname__,)
         return (type(function).__call__, tuple(sorted(getattr(function, "__dict__", {}).items())))

@@ -9,12 +9,19 @@ from typing import Any
 from torch import Tensor, nn
 
 from accessmix.core.sites.tree import Tree, bare_model
+from accessmix.core.taps import Route
 from accessmix.errors import AccessError, listed
 from accessmix.observe.dump.tokens import BatchKeys, Key
+from accessmix.recording import BATCH
 
 _MASK_NAMES = ("attention_mask", "attn_mask", "padding_mask")
 _OTHER_HALF = {"attention_mask": "decoder", "decoder_attention_mask": "encoder"}
 _DECODER_TOKENS = ("labels", "decoder_input_ids", "decoder_inputs_embeds")
+_KEYS_OF_HALF = {
+    "encoder": ("input_ids", "inputs_embeds", "attention_mask"),
+    "decoder": ("labels", "logits", "last_hidden_state", "cross_attentions"),
+}
+"""Arguments and results of the whole model, beside those whose names start with the half's."""
 
 
 def _hugging_face_model(root: nn.Module) -> Any:
@@ -97,7 +104,7 @@ class OtherHalf:
     """
 
     def __init__(self, model: nn.Module, keys: BatchKeys) -> None:
-        self._mask = keys.mask
+        self._mask, self._keep = keys.mask, keys.keep
         self._half = _OTHER_HALF.get(keys.mask) if isinstance(keys.mask, str) else None
         self._paths: set[str] = set()
         tree = Tree(model)
@@ -110,7 +117,7 @@ class OtherHalf:
         modules = tree.modules()
         self._paths = {modules[id(p)][0] for p in parts if id(p) in modules and p is not inner}
 
-    def check(self, batch: Any, paths: list[str]) -> None:
+    def check(self, batch: Any, routes: list[Route]) -> None:
         # With no tokens of its own, BART's decoder takes the encoder's.
         if (
             not self._paths
@@ -118,11 +125,23 @@ class OtherHalf:
             or batch.keys().isdisjoint(_DECODER_TOKENS)
         ):
             return
-        for path in paths:
-            if any(f"{path}.".startswith(f"{part}.") for part in self._paths):
-                raise AccessError(
-                    f"{path!r} is in the {self._half}, whose tokens are not those that "
-                    f"{self._mask!r} marks. Dump each half with its own mask, to its own folder. "
-                    "If you do mean this mask, as for the keys of cross-attention, pass "
-                    f"mask=lambda batch: batch[{self._mask!r}]."
-                )
+        kept = [key for key in self._keep if getattr(batch.get(key), "ndim", 0) > 1]
+        wrong = [name for route in routes for name in self._wrong_sites(route)]
+        for name in [*wrong, *(f"{BATCH}{key}" for key in kept if self._names_it(str(key)))]:
+            raise AccessError(
+                f"{name!r} is in the {self._half}, whose tokens are not those that "
+                f"{self._mask!r} marks. Dump each half with its own mask, to its own folder. "
+                "If you do mean this mask, as for the keys of cross-attention, pass "
+                f"mask=lambda batch: batch[{self._mask!r}]."
+            )
+
+    def _wrong_sites(self, route: Route) -> list[str]:
+        if any(f"{route.path}.".startswith(f"{part}.") for part in self._paths):
+            return [route.path]
+        holds_it = not route.path or any(part.startswith(f"{route.path}.") for part in self._paths)
+        return [route.site(key) for key in route.fired if holds_it and self._names_it(key)]
+
+    def _names_it(self, key: str) -> bool:
+        assert self._half is not None
+        name = key.partition(".")[0]
+        return name.startswith(f"{self._half}_") or name in _KEYS_OF_HALF[self._half]
