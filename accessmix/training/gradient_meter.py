@@ -147,8 +147,8 @@ class GradientMeter(GradientTap):
     def _add(self, term: str, own: Tensor, both: Tensor) -> None:
         own = own.reshape(-1)
         rest = both.reshape(-1) if self.holds_back(term) else both.reshape(-1) - own
-        with torch.autocast(own.device.type, enabled=False):
-            products = torch.stack([own @ own, rest @ rest, own @ rest])
+        # On the CPU, `dot` loses digits on a large tensor, and `sum` doesn't.
+        products = torch.stack([(own * own).sum(), (rest * rest).sum(), (own * rest).sum()])
         if self._has_new_pass:  # Several passes may share one backward, and then add up.
             self.last, self._has_new_pass = {}, False
         self.last[term] = products + self.last.get(term, 0.0)

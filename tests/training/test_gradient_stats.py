@@ -219,3 +219,13 @@ def test_a_compiled_loop_that_never_steps_is_told():
         front(batch())
     with pytest.warns(UserWarning, match="which gradient_share needs"):
         front(batch())
+
+
+def test_the_sums_over_a_large_site_are_precise():
+    x = torch.randn(2**24, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    term = am.Term("0", torch.sum, weight=0.1)
+    model = am.WithAuxLosses(nn.Sequential(nn.Tanh()), {"sum": term}, measure_gradients=True)
+    out, aux = model(x)
+    aux.combine((out * x.detach()).sum()).backward()
+    expected = 0.1 * 2**12 / x.detach().double().norm().item()
+    assert model.gradient_stats()["sum"].ratio == pytest.approx(expected, rel=2e-5)
