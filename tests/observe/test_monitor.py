@@ -97,18 +97,33 @@ def test_every_leaf_of_a_cnn_and_of_a_transformer():
     [
         torch.randn(600_001, generator=torch.Generator().manual_seed(0)) + 1e3,
         torch.randn(9, 64, 1000, generator=torch.Generator().manual_seed(0)).relu().transpose(0, 2),
+        torch.randn(100_000, generator=torch.Generator().manual_seed(0)) * 1e-3 + 1e4,
+        torch.tensor([3e38, -3e38, 0.0, 0.0]) / 2,
         torch.full((70_000,), 300.0, dtype=torch.float16),
         torch.tensor([0, -7, 3]),
         torch.tensor([1e25, -3e25]),
         torch.tensor([1e-30, -3e-30]),
     ],
-    ids=["far from zero", "not contiguous", "overflows half", "integers", "huge", "tiny"],
+    ids=[
+        *("far from zero", "not contiguous", "barely varies", "near the limit"),
+        *("overflows half", "integers", "huge", "tiny"),
+    ],
 )
 def test_awkward_tensors(x):
     model = nn.Identity()
     with am.monitor(model) as monitor, torch.autocast("cpu", dtype=torch.bfloat16):
         model(x)
     assert_statistics(monitor, "", [x], rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_the_mean_of_calls_of_which_one_has_an_infinity(first):
+    layer, calls = nn.Identity(), [torch.ones(2), torch.tensor([1.0, -torch.inf])]
+    model = Calls(lambda _: [layer(each) for each in calls[:: -1 if first else 1]])
+    model.layer = layer
+    with am.monitor(model, "layer") as monitor:
+        model(None)
+    assert monitor.series("layer", "mean").item() == -torch.inf
 
 
 class Root(nn.Module):

@@ -149,6 +149,17 @@ def masked_entirely(h):
     return scores.softmax(-1)
 
 
+def written_through_a_view(h):
+    whole = -h.square()
+    whole[:1].sqrt_()
+    return whole
+
+
+def read_through_attributes(h):
+    broken = (-h.square()).log()[None]
+    return h + broken.mT.data.T[0]
+
+
 def steep(h):
     zero = h - h.detach()
     return zero.sqrt().sin() + h
@@ -175,11 +186,22 @@ def custom(h):
         (harmless_then_harmful, "log", "broken = torch.log(-safe.abs())"),
         (in_place, "div_", "h /= h.detach().clone()"),
         (masked_entirely, "softmax", "return scores.softmax(-1)"),
+        (written_through_a_view, "sqrt_", "whole[:1].sqrt_()"),
+        (read_through_attributes, "log", "broken = (-h.square()).log()[None]"),
         (steep, "sqrt", "return zero.sqrt().sin() + h"),
         (custom, "BadBackwardBackward", "return BadBackward.apply(h) + 1"),
         (Gate(), "sqrt", "return x * (1 + self.gain.sqrt())"),
     ],
-    ids=["after a harmless one", "in place", "mask", "backward", "custom", "parameter"],
+    ids=[
+        "after a harmless one",
+        "in place",
+        "mask",
+        "view",
+        "attributes",
+        "backward",
+        "custom",
+        "parameter",
+    ],
 )
 def test_the_function_and_the_line(body, function, line, checkpointed):
     model, x = around(body), torch.ones(2)
@@ -267,6 +289,20 @@ def test_parameters_and_their_updates(accumulated):
     assert monitor.parameters == [name for name, _ in model.named_parameters()]
     (line, *_) = monitor.plot_over_time("update_ratio").axes[0].lines
     assert list(line.get_ydata()) == pytest.approx((updates / values).tolist())
+
+
+def test_the_update_of_a_large_weight_is_precise():
+    model = nn.Linear(4096, 2048, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    before = model.weight.detach().double()
+    with am.monitor(model, parameters=True) as monitor:
+        model(torch.ones(4096)).sum().backward()
+        optimizer.step()
+    change = model.weight.detach() - before
+    expected = {"update_rms": change.std(correction=0).hypot(change.mean())}
+    expected["update_ratio"] = change.norm() / before.norm()
+    for stat, value in expected.items():
+        assert monitor.series("weight", stat).item() == pytest.approx(value.item(), rel=1e-4)
 
 
 def test_parameters_are_off_by_default():

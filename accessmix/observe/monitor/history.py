@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from accessmix.errors import AccessError, MissingSiteError, NonFiniteError, nearest
 from accessmix.observe.monitor.nonfinite import Fault, FirstFault, NonFinite, Source
-from accessmix.observe.monitor.point import BUILT_IN, Numbers, Point
+from accessmix.observe.monitor.point import BUILT_IN, Numbers, Parts, Point
 
 UPDATE_STATISTICS = ("update_rms", "update_ratio")
 _MOST_WAITING = 4096
@@ -35,6 +35,8 @@ class Measurement(NamedTuple):
     is_parameter: bool = False
     loss_scale: Tensor | None = None
     source: Source | None = None
+    call_id: int | None = None
+    """If set, it is a sum over backward passes, which replaces any earlier one of that call."""
 
 
 class History:
@@ -52,6 +54,8 @@ class History:
         self._lock = threading.RLock()  # Gradients arrive on autograd's threads.
         self._waiting: list[Measurement] = []
         self._points: Points = {}
+        self._parts: dict[str, dict[int, Parts]] = {}
+        self._changed_parts: dict[tuple[str, int], Parts] = {}
         self._parameters: Points = {}
         self._updates: dict[str, dict[int, list[float]]] = {}
         self._first = FirstFault(length)
@@ -92,6 +96,10 @@ class History:
             scale = None if each.loss_scale is None else numbers[id(each.loss_scale)][0]
             own = each.statistics
             fault = self._file(each, numbers[id(own)] if isinstance(own, Tensor) else [*own], scale)
+        while self._changed_parts:
+            (site, step), parts = self._changed_parts.popitem()
+            if step in self._points[site, True]:
+                self._points[site, True][step] = parts.pooled()
         return fault
 
     def _file(self, each: Measurement, numbers: list[float], scale: float | None) -> Fault | None:
@@ -106,7 +114,11 @@ class History:
             table = self._parameters if each.is_parameter else self._points
             points = table.setdefault((each.site, each.direction == "backward"), {})
             is_value = each.direction == "forward" and not each.is_parameter
-            if each.step in points and not each.is_parameter:
+            if (parts := self._parts_for(each, points)) is not None:
+                parts.put(each.call_id, point)
+                self._trim(points, each.step)
+                points[each.step] = point  # `_fetch` pools the parts, once for all of them.
+            elif each.step in points and not each.is_parameter:
                 points[each.step].pool(point)
                 if is_value:
                     self.called_again_after[each.site] = self._newest
@@ -123,7 +135,18 @@ class History:
             return self._first.on_nonfinite(where, each.is_parameter, scale, each.source)
         return None
 
-    def _trim(self, series: dict[int, Point] | dict[int, list[float]], new_step: int) -> None:
+    def _parts_for(self, each: Measurement, points: dict[int, Point]) -> Parts | None:
+        """None for all but a gradient that may have several backward passes in this step."""
+        if each.call_id is not None and each.step not in self._parts.setdefault(each.site, {}):
+            self._trim(self._parts[each.site], each.step)
+            self._parts[each.site][each.step] = Parts(points.get(each.step))
+        if each.site not in self._parts or each.direction != "backward" or each.is_parameter:
+            return None
+        if (parts := self._parts[each.site].get(each.step)) is not None:
+            self._changed_parts[each.site, each.step] = parts
+        return parts
+
+    def _trim(self, series: dict[int, Any], new_step: int) -> None:
         while len(series) > self._length - (new_step not in series):
             del series[min(series)]
 
@@ -135,6 +158,7 @@ class History:
         """What has arrived of this gradient is only a part of it."""
         with self._lock:
             self._waiting = [m for m in self._waiting if m[:3] != (site, "backward", step)]
+            self._parts.get(site, {}).pop(step, None)
             points = self._points.get((site, True), {})
             points.pop(step, None)
             if not points:

@@ -33,6 +33,7 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _TORCH_OPTIM = f"{_TORCH}optim{os.sep}"
 _SEEN = "accessmix_locator"
 _IN_PLACE = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"}
+_SAME_VALUES = {"T", "mT", "H", "mH", "data"}
 
 # A mask's -inf is harmless, so the call that turns it into NaN is a source of its own.
 _FINITE, _MINUS_INFINITY, _BROKEN = range(3)
@@ -47,7 +48,8 @@ class Locator(TorchFunctionMode):
         self._sources = WeakIdKeyDictionary()
 
     def source_of(self, tensor: Tensor) -> Source | None:
-        source: Source | None = self._sources.get(tensor)
+        base = torch_private.base_of(tensor)
+        source: Source | None = self._sources.get(tensor) or self._sources.get(base)
         return source
 
     @torch_private.no_graph_from_here
@@ -62,8 +64,11 @@ class Locator(TorchFunctionMode):
         if is_dynamo_compiling() or not self.is_on:
             return function(*args, **kwargs)
         name, caller = getattr(function, "__name__", str(function)), sys._getframe(1)
-        if name == "__get__" or caller.f_code.co_filename.startswith(_MONITOR) or _is_traced():
+        if caller.f_code.co_filename.startswith(_MONITOR) or _is_traced():
             return function(*args, **kwargs)
+        if name == "__get__" and _attribute_name(function) not in _SAME_VALUES:
+            return function(*args, **kwargs)
+        name = _attribute_name(function) if name == "__get__" else name
         inputs = nested.tensors([args, {k: v for k, v in kwargs.items() if k != "out"}])
         in_place = name in _IN_PLACE or kwargs.get("inplace") or name[-2:].count("_") == 1
         written = nested.tensors(args[:1]) if in_place else []
@@ -75,7 +80,9 @@ class Locator(TorchFunctionMode):
                 continue
             here = Source(name.strip("_") if name[:2] == "__" else name, *_users_line(caller))
             if state := _state(output):
-                self._sources[output] = self._source(here, state, inputs, before)
+                source = self._sources[output] = self._source(here, state, inputs, before)
+                if written and _state(base := torch_private.base_of(output)) == state:
+                    self._sources[base] = source
             else:
                 self._sources.pop(output, None)
             broken_by = self._sources[output] if state == _BROKEN else None
@@ -117,6 +124,10 @@ class Locator(TorchFunctionMode):
     ) -> None:
         if any(map(_state, made)) and not any(map(_state, given)):
             self.in_backward = source
+
+
+def _attribute_name(getter: object) -> str:
+    return getattr(getattr(getter, "__self__", None), "__name__", "")
 
 
 def _is_traced() -> bool:

@@ -22,7 +22,7 @@ from accessmix.core.sites.tree import Tree
 from accessmix.core.state import here
 from accessmix.observe.monitor.history import Direction, History, Measurement
 from accessmix.observe.monitor.point import Numbers
-from accessmix.observe.monitor.statistics import as_floats, measure_built_in
+from accessmix.observe.monitor.statistics import as_floats, measure_built_in, rms_of
 from accessmix.observe.monitor.taps import BackwardContext
 
 
@@ -119,28 +119,34 @@ class ParameterWatch:
         self._history.add(measured)
 
     @torch_private.eager_only
-    def _before_optimizer(self, optimizer: Optimizer, *_: object) -> None:
+    def _before_optimizer(
+        self, optimizer: Optimizer, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> None:
+        self._state.log.drain()
+        # A closure runs the model, so it can't be known yet whether its step will be measured.
+        has_closure = any(map(callable, (*args[1:], *kwargs.values())))
         stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
         self._before_update = {
             name: parameter.detach().clone()
             for name, parameter in self._parameters.items()
-            if name in self._awaits_update and name not in self._unhooked
+            if (has_closure or name in self._awaits_update) and name not in self._unhooked
             if id(parameter) in stepped and parameter.numel()
         }
 
     @torch_private.eager_only
     def _after_optimizer(self, optimizer: Optimizer, *_: object) -> None:
         copies, self._before_update = self._before_update, {}
+        self._state.log.drain()
         for name, copy in copies.items():
-            self._awaits_update.discard(name)
+            if name not in self._awaits_update:
+                continue
+            self._awaits_update.remove(name)
             after, before = self._parameters[name].detach(), copy
             if not copy.is_complex():  # In half precision, the difference would be rounded.
                 after, before = as_floats(after), as_floats(before)
-            change = torch.linalg.vector_norm(as_floats(after - before))
-            ratio = torch.where(
-                change == 0, 0, change / torch.linalg.vector_norm(as_floats(before))
-            )
-            self._add(name, "update", torch.stack([change / copy.numel() ** 0.5, ratio]))
+            change = rms_of(as_floats(after - before))
+            ratio = torch.where(change == 0, 0, change / rms_of(as_floats(before)))
+            self._add(name, "update", torch.stack([change, ratio]))
 
 
 def _finite_if_all_are(gradient: Tensor) -> Numbers:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 
 from torch import Tensor
@@ -60,7 +61,7 @@ class Point:
         share = other.count / max(count, 1)
         shift = other.mean - self.mean
         self.deviations += other.deviations + shift * shift * self.count * share
-        self.mean += shift * share
+        self.mean = self.mean + shift * share if math.isfinite(shift) else self.mean + other.mean
         self.size += (other.size - self.size) * share
         self.zeros += (other.zeros - self.zeros) * share
         self.absmax = other.absmax if math.isnan(other.absmax) else max(self.absmax, other.absmax)
@@ -83,3 +84,26 @@ class Point:
             self.absmax,
             self.zeros,
         )[index]
+
+
+class Parts:
+    """The calls of one site in one step, while a further backward pass may replace some of them."""
+
+    def __init__(self, settled: Point | None) -> None:
+        self._settled = settled
+        self._by_call: dict[int, Point] = {}
+
+    def put(self, call_id: int | None, point: Point) -> None:
+        if call_id is not None:
+            self._by_call[call_id] = point
+        elif self._settled is None:
+            self._settled = point
+        else:
+            self._settled.pool(point)
+
+    def pooled(self) -> Point:
+        first, *others = filter(None, (self._settled, *self._by_call.values()))
+        first = copy.copy(first)
+        for other in others:
+            first.pool(other)
+        return first

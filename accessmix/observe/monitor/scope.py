@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,9 +18,10 @@ from accessmix.core.route_set import MODEL, RouteSet
 from accessmix.core.scope import Scope
 from accessmix.core.sites.selectors import Selector, Sites, output_of, parse_all
 from accessmix.core.sites.tree import Tree
-from accessmix.errors import AccessError, check_count, check_flag
+from accessmix.errors import AccessError, check_count, check_flag, listed, warn
 from accessmix.observe.common import with_config_sites
 from accessmix.observe.monitor import plots
+from accessmix.observe.monitor.arrivals import Arrival, Arrivals
 from accessmix.observe.monitor.causes import summarise
 from accessmix.observe.monitor.findings import Summary
 from accessmix.observe.monitor.history import History, Measurement
@@ -69,7 +69,7 @@ class Monitor(Scope):
         self._parameters: ParameterWatch | None = None
         self._meters: list[Meter] = []
         self._step = -1
-        self._steps_by_call: OrderedDict[int, int] = OrderedDict()
+        self._arrivals = Arrivals()
         self._counts_passes = True
         self._steps: Steps | None = None
 
@@ -89,7 +89,9 @@ class Monitor(Scope):
         first, every = self._step + 1, options.every
         steps = self._steps = Steps(CallSchedule(lambda n: n % every == 0, first, every, first))
         # Call ids restart at each opening, so the map from id to step has to as well.
-        self._steps_by_call = OrderedDict()
+        self._arrivals = Arrivals()
+        if first == 0 and self._counts_passes:
+            steps.too_early = {}
         routes.add(steps.deliver_to(self._on_step), MODEL if self._counts_passes else [])
         selectors = self._selectors or _leaf_selectors(routes.tree)
         context = self._context = BackwardContext(Locator() if options.locate_nonfinite else None)
@@ -98,7 +100,7 @@ class Monitor(Scope):
         matches = routes.add(values, selectors)
         if options.grad:
             gradients = MeasureGradient(
-                steps, self._meters[1], context, self._history, self._steps_by_call
+                steps, self._meters[1], context, self._history, self._arrivals
             )
             routes.add(gradients.deliver_to(self._on_gradient_expected), selectors)
             context.loss_scale.open()
@@ -146,16 +148,24 @@ class Monitor(Scope):
 
     def _on_step(self, record: StepRecord) -> None:
         self._begin_step(record.has_graph)
+        assert self._steps is not None
+        too_early, self._steps.too_early = self._steps.too_early, None
+        if too_early:
+            warn(
+                f"{listed(too_early)} ran before the first call of the model, and so in no step of "
+                "the monitor. Later calls outside the model's count towards the step before them. "
+                "To follow a part that is called by itself, as an encoder is in generate, give it "
+                "a monitor of its own."
+            )
 
     def _begin_step(self, has_graph: bool) -> None:
         self._step += 1
-        every, steps = self._options.every, self._steps_by_call
+        every = self._options.every
         is_measured = self._step % every == 0
         self._context.begin_step(is_measured and self._opening is not None)
         if self._parameters is not None and has_graph:
             self._parameters.begin_step(self._step, is_measured)
-        while steps and next(iter(steps.values())) <= self._step - every * self._options.history:
-            steps.popitem(last=False)
+        self._arrivals.forget_until(self._step - every * self._options.history)
 
     def _on_value(self, record: StatisticsRecord) -> None:
         site, history = record.site, self._history
@@ -171,7 +181,7 @@ class Monitor(Scope):
         if record.refusal:
             self._history.explain_gradient(record.site, record.refusal)
         else:
-            self._steps_by_call[record.call_id] = self._step
+            self._arrivals[record.call_id] = Arrival(self._step)
 
     @torch_private.eager_only
     def _read(self) -> History:

@@ -138,19 +138,31 @@ def _silent_share(peaks: Tensor, count: int) -> Tensor:
     return torch.where(rows >= _FEWEST_ROWS, share, math.nan)
 
 
+def _scale(absmax: Tensor) -> Tensor:
+    """Without it, the squares of exploding or vanishing values would leave float32's range."""
+    return torch.where(absmax.isfinite() & (absmax > 0), absmax, 1.0)
+
+
+def rms_of(floats: Tensor) -> Tensor:
+    """On the CPU, torch's `norm` loses digits on a large tensor, and its `mean` doesn't."""
+    scale = _scale(floats.abs().amax())
+    return (floats / scale).square().mean().sqrt() * scale
+
+
 def _measure_anywhere(tensor: Tensor) -> Tensor:
     sizes = tensor.abs()
     peaks = sizes.amax(_row_dimensions(tensor)) if tensor.dim() > 1 else sizes
     absmax, top = peaks.amax(), tensor.amax()
-    # Scaled, as the squares of exploding or vanishing values would leave float32's range.
-    scale = torch.where(absmax.isfinite() & (absmax > 0), absmax, 1.0)
+    scale = _scale(absmax)
     scaled = tensor / scale
-    mean = scaled.mean()
-    spread = (scaled - mean).square().mean().sqrt()
+    mean = scaled.mean() * scale
+    # Scaling rounds, so the mean is taken off first. Halving doesn't, and rules out an overflow.
+    spread, shift = torch.std_mean((tensor / 2 - mean / 2) / scale, correction=0)
+    mean = mean + shift.nan_to_num(0.0, 0.0, 0.0) * 2 * scale
     is_masked = (absmax >= _MASK_DEPTH) & top.isfinite() & (top.abs() * 100 < absmax)
     return torch.stack(
         [
-            *(mean * scale, spread * scale, absmax, (tensor == 0).to(tensor.dtype).mean()),
+            *(mean, spread * 2 * scale, absmax, (tensor == 0).to(tensor.dtype).mean()),
             scaled.abs().mean() * scale,
             _silent_share(peaks, tensor.numel()),
             is_masked.to(tensor.dtype),

@@ -15,6 +15,7 @@ from accessmix.core.gradients.tap import GradientTap
 from accessmix.core.module_call import ModuleCall
 from accessmix.core.state import here
 from accessmix.core.taps import CallTap, Observer, Route, SiteRecord, Tap
+from accessmix.observe.monitor.arrivals import REACHED_TWICE, Arrivals
 from accessmix.observe.monitor.history import History, Measurement
 from accessmix.observe.monitor.locator import Locator
 from accessmix.observe.monitor.loss_scale import LossScale
@@ -55,6 +56,8 @@ class Steps(CallTap[StepRecord]):
         self._schedule = schedule
         self._position = self.new_cursor(schedule.start)
         self.is_measured = self.new_cursor(False)
+        self.too_early: dict[str, None] | None = None
+        """Until the first step, the modules that have run, if they are of interest."""
 
     def begin(self) -> None:
         self.is_measured.set(self._schedule.advance(self._position))
@@ -99,6 +102,14 @@ class StatisticsRecord(SiteRecord):
 
 
 class MeasureValue(_Measure, Observer[StatisticsRecord]):
+    def is_due(self, route: Route, name: str) -> bool:
+        is_due = self.steps.is_measured.get()
+        if not (is_due or is_dynamo_compiling()) and self.steps.too_early is not None:
+            here.state.log.drain()  # Compiled code may have left the first step there.
+            if (paths := self.steps.too_early) is not None:
+                paths[route.path] = None
+        return is_due
+
     def observe(self, route: Route, key: str, tensor: Tensor) -> None:
         statistics = self.meter.measure(tensor, route, key)
         if is_dynamo_compiling() and isinstance(statistics, Tensor):
@@ -118,19 +129,26 @@ class MeasureGradient(_Measure, GradientTap):
         meter: Meter,
         context: BackwardContext,
         history: History,
-        steps_by_call: dict[int, int],
+        arrivals: Arrivals,
     ) -> None:
         super().__init__(steps, meter, context)
         self.history = history
-        self.steps_by_call = steps_by_call
+        self.arrivals = arrivals
 
     def on_gradient(self, route: Route, key: str, call_id: int, gradient: Tensor) -> None:
-        if (step := self.steps_by_call.get(call_id)) is not None:
-            statistics = self.meter.measure(gradient, route, key)
-            measured = Measurement(route.site(key), "backward", step, gradient.numel(), statistics)
-            self.history.add(self.context.added_to(measured))
+        if (arrival := self.arrivals.get(call_id)) is None:
+            return
+        total, is_one_of_several = arrival.add(gradient)
+        if total is None:
+            self.on_refusal(route, key, call_id, REACHED_TWICE)
+            return
+        statistics = self.meter.measure(total, route, key)
+        measured = Measurement(route.site(key), "backward", arrival.step, total.numel(), statistics)
+        if is_one_of_several:
+            measured = measured._replace(call_id=call_id)
+        self.history.add(self.context.added_to(measured))
 
     def on_refusal(self, route: Route, key: str, call_id: int, refusal: str) -> None:
         self.history.explain_gradient(route.site(key), refusal)
-        if (step := self.steps_by_call.pop(call_id, None)) is not None:
-            self.history.drop_gradient(route.site(key), step)
+        if (arrival := self.arrivals.pop(call_id, None)) is not None:
+            self.history.drop_gradient(route.site(key), arrival.step)

@@ -242,6 +242,17 @@ def test_the_names_of_autograds_graph():
     assert callable(getattr(torch.autograd, torch_private.RUN_BACKWARD))
 
 
+@pytest.mark.parametrize("retain_graph", [False, True])
+def test_a_hook_can_find_its_node_and_whether_that_will_last(retain_graph):
+    loss, seen = torch.ones((), requires_grad=True) * 2, []
+    loss.register_hook(
+        lambda _: seen.extend([torch_private.running_node(), torch_private.retains_graph()])
+    )
+    loss.backward(retain_graph=retain_graph)
+    assert seen == [loss.grad_fn, retain_graph]
+    assert torch_private.running_node() is None
+
+
 def test_writes_are_announced_and_versions_can_be_put_back():
     x, seen = torch.ones(2), []
     with torch_private.BeforeWrites(lambda tensor: seen.append(tensor.tolist())):

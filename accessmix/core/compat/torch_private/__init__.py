@@ -16,6 +16,8 @@ from accessmix.core.compat.torch_private.autograd import (
     next_node_number,
     node_number,
     outputs_computed_from,
+    retains_graph,
+    running_node,
     will_run,
 )
 from accessmix.core.compat.torch_private.distributed import (
@@ -158,7 +160,9 @@ __all__ = [
     "pop_function_mode",
     "push_function_mode",
     "remove_function_mode",
+    "retains_graph",
     "run_while_tracing",
+    "running_node",
     "set_outside_autograd_function",
     "set_version",
     "shape_inference_of_pipelines",

@@ -35,6 +35,17 @@ def will_run(node: Node) -> bool:
     return torch._C._will_engine_execute_node(node)
 
 
+def running_node() -> Node | None:
+    """In a backward pass, the node that is running, or whose hooks are."""
+    node: Node | None = torch._C._current_autograd_node()
+    return node
+
+
+def retains_graph() -> bool:
+    """Whether the backward pass that is under way leaves its graph fit for another."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
 def call_after_backward(function: Callable[[], None]) -> bool:
     """Call `function` when the current backward pass ends. Returns False if there is none."""
     engine = getattr(torch.autograd.Variable, "_execution_engine", None)

@@ -1,0 +1,153 @@
+"""The monitor in loops that aren't just a forward pass, a backward pass and an update."""
+
+import copy
+import gc
+import warnings
+
+import pytest
+import torch
+from combinations import compile_blocks, compile_whole, penalty
+from helpers import Net, assert_same_gradients, batch, by_hand
+from torch import nn
+from torch.testing import assert_close
+
+import accessmix as am
+
+SITES = ("blocks.0", "blocks.1.up", "blocks.1.up:input", "blocks.0/hidden")
+
+
+def assert_gradient(monitor, site, gradients):
+    """`gradients` has one tensor for each step."""
+    for stat, direct in (("norm", torch.norm), ("mean", torch.mean), ("std", torch.std)):
+        expected = torch.stack([direct(each) for each in gradients])
+        assert_close(monitor.series(site, stat, grad=True), expected)
+
+
+def three_losses(out):
+    penalty(out).backward(retain_graph=True)
+    out.sin().sum().backward(retain_graph=True)
+    (3 * out.sum()).backward()
+
+
+@pytest.mark.parametrize("raises", [False, True])
+@pytest.mark.parametrize("how", ["eager", "checkpointed", "compiled", "compiled blocks"])
+def test_the_backward_passes_of_one_step_add_up(how, raises):
+    torch.compiler.reset()
+    net = Net(2, reentrant=False if how == "checkpointed" else None)
+    reference = copy.deepcopy(net)
+    wrap = {"compiled": compile_whole(), "compiled blocks": compile_blocks}.get(how)
+    model = net if wrap is None else wrap(net, net)
+    passes = [by_hand(reference, batch(step)) for step in range(2)]
+    with am.monitor(model, SITES, raise_on_nonfinite=raises) as monitor:
+        for step, (out, _) in enumerate(passes):
+            three_losses(model(batch(step)))
+            three_losses(out)
+    assert_same_gradients(net, reference)
+    for site in SITES:
+        assert_gradient(monitor, site, [tensors[site].grad for _, tensors in passes])
+
+
+def test_a_gradient_penalty_with_other_steps_in_between():
+    model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1))
+    x, kept = torch.randn(5, 3, requires_grad=True), []
+
+    def by_layers(x):
+        kept.append(model[0](x))
+        kept[-1].retain_grad()
+        return model[2](model[1](kept[-1]))
+
+    def train(critic):
+        (slope,) = torch.autograd.grad(critic(x).sum(), x, create_graph=True)
+        (critic(2 * x).mean() + penalty(slope)).backward()
+
+    train(by_layers)
+    with am.monitor(model) as monitor:
+        train(model)
+    assert_gradient(monitor, "0", [each.grad for each in kept])
+
+
+class TwoOutputs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(2, 2)
+
+    def forward(self, x):
+        return self.layer(x), self.layer(2 * x)
+
+
+@pytest.mark.parametrize("repeated_first", [False, True])
+def test_one_call_is_reached_twice_and_another_once(repeated_first):
+    model = TwoOutputs()
+    with am.monitor(model) as monitor:
+        once, twice = model(torch.randn(2))
+        passes = [(once.sum(), False), (2 * twice.sum(), True)]
+        for loss, retain_graph in passes[:: -1 if repeated_first else 1]:
+            loss.backward(retain_graph=retain_graph)
+        monitor.latest()
+        (3 * twice.sum()).backward()
+    assert_gradient(monitor, "layer", [torch.tensor([1.0, 1.0, 5.0, 5.0])])
+
+
+def test_two_passes_through_a_reentrant_checkpoint_give_no_number():
+    net = Net(2, reentrant=True)
+    with am.monitor(net, "blocks.1.up") as monitor:
+        three_losses(net(batch()))
+        with pytest.raises(am.AccessError, match="backward reached it twice"):
+            monitor.series("blocks.1.up", grad=True)
+        penalty(net(batch())).backward()
+    assert monitor.steps("blocks.1.up", grad=True) == [1]
+
+
+def test_a_kept_gradient_goes_with_its_graph():
+    def alive():
+        gc.collect()
+        return sum(
+            type(each) is torch.Tensor and each.shape == (7, 13) for each in gc.get_objects()
+        )
+
+    model = nn.Sequential(nn.Linear(2, 13), nn.Linear(13, 1))
+    with am.monitor(model):
+        loss = model(torch.ones(7, 2)).sum()
+        before = alive()
+        loss.backward(retain_graph=True)
+        assert alive() == before + 1
+        del loss
+        assert alive() <= before
+
+
+@pytest.mark.parametrize("every", [1, 2])
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.LBFGS])
+def test_an_optimiser_that_runs_the_step_in_its_closure(kind, every):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(3, 3), nn.Tanh()), torch.randn(8, 3)
+    options = {"max_iter": 3} if kind is torch.optim.LBFGS else {}
+    optimizer, weight = kind(model.parameters(), lr=0.1, **options), model[0].weight
+    steps, expected = [], {}
+
+    def closure():
+        steps.append(len(steps))
+        optimizer.zero_grad()
+        loss = penalty(model(x) - 0.5)
+        loss.backward()
+        return loss
+
+    with am.monitor(model, parameters=True, every=every) as monitor:
+        for index in range(4):
+            before, start = weight.detach().clone(), len(steps)
+            optimizer.step(closure) if index % 2 else optimizer.step(closure=closure)
+            if measured := [step for step in steps[start:] if step % every == 0]:
+                expected[measured[-1]] = (weight.detach() - before).square().mean().sqrt()
+    assert monitor.steps("0.weight", stat="update_rms") == list(expected)
+    assert_close(monitor.series("0.weight", "update_rms"), torch.stack(list(expected.values())))
+
+
+def test_a_layer_that_runs_before_the_first_step_gives_a_warning():
+    model = nn.Sequential(nn.Identity(), nn.Linear(2, 2))
+    with pytest.warns(UserWarning, match=r"'0' ran before the first call of the model"):
+        with am.monitor(model):
+            model(model[0](torch.ones(2)))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        with am.monitor(model, every=2):
+            for _ in range(3):
+                model[1](model(torch.ones(2)))
