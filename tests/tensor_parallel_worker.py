@@ -300,6 +300,15 @@ def equal_shards_of_one_repeated_token_may_be_gathered():
     assert_close(whole(model(ids)[1].total), reference(ids)[1].total)
 
 
+def an_operation_that_dtensors_lack_names_its_fix():
+    def terms(gather):
+        return {"own": am.Term(UP, lambda h, mask: square(gather(h)[mask]), inputs=["mask"])}
+
+    with pytest.raises(am.AccessError, match=r"call full_tensor\(\)"):
+        train(both(features(False), lambda _: terms(lambda h: h))[1])
+    assert_alike(*both(features(False), lambda _: terms(whole)))
+
+
 def evaluation_is_refused_too():
     model = both(features(True), lambda _: {"l2": am.Term(UP, losses.L2())})[1].eval()
     with torch.no_grad(), refused():
@@ -799,6 +808,7 @@ def cases():
             other_ways_to_differ_are_refused,
             a_whole_tensor_is_not_taken_for_a_shard,
             equal_shards_of_one_repeated_token_may_be_gathered,
+            an_operation_that_dtensors_lack_names_its_fix,
             evaluation_is_refused_too,
             shards_that_begin_alike_are_refused_later,
             a_summed_gradient_is_refused,

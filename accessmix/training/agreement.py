@@ -39,7 +39,10 @@ _FIXES = (
     "nn.Identity(), mesh, PrepareModuleOutput(output_layouts=Shard(dim), desired_output_layouts="
     "Replicate(), use_local_output=False)) can be the first head, or an input's fn."
 )
-MAY_BE_A_SHARD = f" The model is tensor parallel, so a tensor may be a local shard. {_FIXES}"
+MAY_BE_A_SHARD = (
+    " The model is tensor parallel. If torch can't do this on a DTensor, call full_tensor() on "
+    f"that in your own function. A plain tensor may be a local shard. {_FIXES}"
+)
 _SHARD = (
     "{} differs between the ranks of a tensor-parallel group, so the term would not be that of the "
     f"whole model. It is a local shard, or is made from one. {_FIXES} If nothing is sharded there, "
