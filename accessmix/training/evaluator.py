@@ -23,6 +23,7 @@ from accessmix.training import (
     adapters,
     balance,
     conversion,
+    counters,
     counting,
     devices,
     ranks,
@@ -30,7 +31,7 @@ from accessmix.training import (
     weighing,
 )
 from accessmix.training.bound_term import BoundTerm, BoundTerms
-from accessmix.training.counting import MAIN, Counter, Number
+from accessmix.training.counters import MAIN, Counter, Number
 from accessmix.training.pairing import Paired
 from accessmix.training.pass_losses import PassLosses
 from accessmix.training.reminder import Reminder
@@ -222,7 +223,7 @@ class Evaluator:
     def _counter(self, name: str) -> Counter | None:
         if name == MAIN:
             return None if self.main_count is None else Counter(self.main_count)
-        return counting.counter_of(self.term(name).term, self.term(name).loss_function())
+        return counters.counter_of(self.term(name).term, self.term(name).loss_function())
 
     def evaluate(
         self,
@@ -240,10 +241,12 @@ class Evaluator:
             synchronised.check_optional_heads(self.net, self.terms, paired)
         counted = self.counting.step if torch.is_grad_enabled() else None
         names = [*tensors.names, MAIN] if counted else tensors.names if needs_sizes else []
-        counters = {name: self._counter(name) for name in names}
-        counts = {n: counting.count_of(n, each, given) for n, each in counters.items() if each}
-        if counted is not None and is_new_batch:
-            counted.note_micro_batch(counts)
+        found = {name: self._counter(name) for name in names}
+        known = {name: counter for name, counter in found.items() if counter is not None}
+        if counted is None:
+            counts = {name: counters.count_of(name, each, given) for name, each in known.items()}
+        else:
+            counts = counted.count(known, given, is_new_batch)
         losses = PassLosses(
             self.selection, self.gradients, self.assignments, tensors, given, step, counted
         )
@@ -253,7 +256,7 @@ class Evaluator:
         from_main: Number | None = None
         main_factor: Number | None = None
         for name, each in paired.items():
-            weighted = losses.weigh(self.term(name), each, counters.get(name), counts.get(name))
+            weighted = losses.weigh(self.term(name), each, known.get(name), counts.get(name))
             parts[name], sizes[name] = _as_tensor(weighted.part, device).detach(), weighted.size
             if weighted.dtensor is not None:
                 dtensors[name] = weighted.dtensor
@@ -267,7 +270,7 @@ class Evaluator:
         self._check_main_weight(paired)
         if counted is not None and MAIN in counts:
             main_factor = counted.factor(MAIN, counts[MAIN], None, given)
-            main_weight = main_weight * main_factor
+            main_weight = main_weight * counting.in_dtype_of(total, main_factor)
         result = AuxLosses(_as_tensor(total, device), parts, main_weight)
         return Evaluated(result, sizes, dtensors, from_main, main_factor)
 

@@ -14,10 +14,11 @@ from accessmix.core.compat import torch_private
 from accessmix.core.compat.operators import lasting_copy
 from accessmix.errors import AccessError, warn
 from accessmix.losses import LoadBalance
-from accessmix.training import agreement, counting, devices, weighing
+from accessmix.training import agreement, counters, counting, devices, weighing
 from accessmix.training.balance import Assignments
 from accessmix.training.bound_term import BoundTerm
-from accessmix.training.counting import Counter, Number, Step
+from accessmix.training.counters import Counter, Number
+from accessmix.training.counting import Step
 from accessmix.training.gates import Gates, gate_of
 from accessmix.training.pairing import Paired
 from accessmix.training.selection import PassTensors, Selection
@@ -85,9 +86,9 @@ class PassLosses(NamedTuple):
             actual = devices.moved(actual, device)
         if counted is not None:
             size = counted.factor(name, count, actual, self.given)
-            in_total = weights.common * size * by_site
+            in_total = weights.common * counting.in_dtype_of(by_site, size) * by_site
         else:
-            size = 1.0 if counter is None else counting.size_in_means(count, actual, self.given)
+            size = 1.0 if counter is None else counters.size_in_means(count, actual, self.given)
             in_total = weights.common * by_site
         dtensors = [value.dtensor for value in values if value.dtensor is not None]
         from_main = as_written.common * reduced(of_site)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 
 from accessmix.training import ranks
-from accessmix.training.counting import Number
+from accessmix.training.counters import Number
 from accessmix.training.evaluator import Evaluator
 
 _STATISTICS = ("grad_ratio", "grad_cosine", "weight")

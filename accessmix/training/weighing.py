@@ -12,7 +12,7 @@ from accessmix.core.compat import data_parallel, zero
 from accessmix.errors import AccessError
 from accessmix.training import devices
 from accessmix.training.bound_term import BoundTerm
-from accessmix.training.counting import Number
+from accessmix.training.counters import Number
 from accessmix.training.gates import Gate, Gates, gate_of
 from accessmix.training.pairing import Evaluation, Paired
 from accessmix.training.term import Term

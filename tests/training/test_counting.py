@@ -67,6 +67,83 @@ def test_uneven_micro_batches(kind):
     assert_same_gradients(net, reference)
 
 
+@all_fronts
+@pytest.mark.parametrize("given", [{}, {"class_weights": torch.ones(32)}], ids=["nothing", "other"])
+def test_micro_batches_that_only_the_model_is_given(kind, given):
+    net, whole = Net(), data()
+    reference = copy.deepcopy(net)
+
+    def by_rows(hidden):
+        return hidden.sin().mean()
+
+    own = {
+        "inferred": am.Term("blocks.1", am.losses.L2()),
+        "examples": am.Term("embed", by_rows, count="examples"),
+        "key": am.Term("blocks.0", by_rows, count="rows"),
+        "function": am.Term("blocks.2", by_rows, count=lambda batch: len(batch["y"])),
+    }
+    front, parts = (
+        Front(kind, net, own, main_count="examples"),
+        split(whole | {"rows": torch.ones(7)}),
+    )
+    front.aux.begin_step(parts)
+    for part in parts:
+        out, losses = front(part["x"], **given)
+        assert losses.combine(out.sum()).dtype == torch.float32
+        (losses.combine(F.cross_entropy(out[:, 0], part["y"])) / len(SPLITS)).backward()
+    front.aux.after_optimizer_step()
+    out, sites = by_hand(reference, whole["x"])
+    total = F.cross_entropy(out[:, 0], whole["y"]) + sites["blocks.1"].square().mean()
+    (total + sum(by_rows(sites[site]) for site in ("embed", "blocks.0", "blocks.2"))).backward()
+    assert_same_gradients(net, reference)
+
+
+class Embedded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(9, 2)
+
+    def forward(self, input_ids, attention_mask):
+        return self.embed(input_ids)
+
+
+@all_fronts
+def test_tokens_and_a_mask_that_only_the_model_is_given(kind):
+    net, ids = Embedded(), [torch.randint(9, shape) for shape in ((2, 3), (1, 8))]
+    parts = [{"input_ids": each, "attention_mask": each != each[0, 0]} for each in ids]
+    masked = am.Term("embed", am.losses.L1(), inputs=[{"site": ":input.attention_mask"}])
+    front = Front(kind, net, {"all": am.Term("embed", am.losses.L2()), "masked": masked})
+    front.aux.begin_step(parts)
+    total = sum(front(*part.values())[1].total for part in parts) / 2
+    front.aux.after_optimizer_step()
+    tokens, mask = (torch.cat([part[key].flatten() for part in parts]) for key in parts[0])
+    expected = net.embed(tokens).square().mean() + net.embed(tokens[mask]).abs().mean()
+    torch.testing.assert_close(total, expected)
+
+
+@eager_fronts
+def test_micro_batches_that_the_terms_are_given_may_come_in_any_order(kind):
+    net, whole = Net(), data()
+    reference = copy.deepcopy(net)
+    front = Front(kind, net, terms(), main_count="examples")
+    front.aux.begin_step(split(whole))
+    for part in reversed(split(whole)):
+        out, losses = front(part.pop("x"), **part)
+        (losses.combine(F.cross_entropy(out[:, 0], part["y"])) / len(SPLITS)).backward()
+    front.aux.after_optimizer_step()
+    big_batch_by_hand(reference, whole)
+    assert_same_gradients(net, reference)
+
+
+@eager_fronts
+def test_other_numbers_of_examples_than_were_announced_are_an_error(kind):
+    front, x = Front(kind, Net(), {"l2": am.Term("embed", am.losses.L2())}), torch.ones(4, WIDTH)
+    front.aux.begin_step([{"x": x}])
+    front(x[:2], x=x[:2])
+    with pytest.raises(am.AccessError, match=r"a count of 2 .* and not 4"):
+        front.aux.after_optimizer_step()
+
+
 def test_accelerate():
     AcceleratorState._reset_state(reset_partial_state=True)
     net, whole = Net(), data()

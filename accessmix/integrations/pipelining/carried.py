@@ -18,7 +18,7 @@ from accessmix.core.state import here
 from accessmix.errors import AccessError
 from accessmix.losses.check_operator import checked
 from accessmix.losses.maths import widen
-from accessmix.training.counting import Number
+from accessmix.training.counters import Number
 from accessmix.training.evaluator import AuxLosses, Evaluated
 
 _SHAPE = (1, 6)

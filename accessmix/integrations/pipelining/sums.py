@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from accessmix.core.compat.operators import drain_when_run, lasting_copy
 from accessmix.core.records import Record
 from accessmix.core.state import here
-from accessmix.training.counting import Number
+from accessmix.training.counters import Number
 
 
 class Sums:

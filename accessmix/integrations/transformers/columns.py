@@ -18,7 +18,7 @@ from accessmix.integrations.transformers.collating import (
 )
 from accessmix.training import adapters
 from accessmix.training.attach import Attachment
-from accessmix.training.counting import EXAMPLES
+from accessmix.training.counters import EXAMPLES
 from accessmix.untouched import untouched
 
 _SAMPLE = 32
