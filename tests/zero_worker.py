@@ -227,6 +227,43 @@ def heads(stage, kind, variant):
     reference.assert_same(net, probe, brief, tolerance=0.06 if "bf16" in variant else 1e-4)
 
 
+class Prototypes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(3, runs.WIDTH)
+
+    def forward(self, x):
+        return x @ self.table.weight.T
+
+
+def weights_that_are_read_with_no_call(kind, variant):
+    """ZeRO-3 gathers those only if it takes the read to be a part of a forward pass."""
+    net = Net()
+    layer, table = nn.TransformerEncoderLayer(runs.WIDTH, 2, 4, dropout=0.0), Prototypes()
+    reference = Reference(net, layer, table)
+
+    def through_out(model, hidden, y):
+        return cross_entropy(hidden @ model.out.weight.T, y)
+
+    options = {"inputs": ["y"], "count": "examples"}
+    terms = {
+        "attention": am.Term("blocks.0", am.losses.L1(), head=[nn.Unflatten(0, (1, -1)), layer]),
+        "table": am.Term(SITE, cross_entropy, head=table, **options),
+        "loss": am.Term("blocks.2", functools.partial(through_out, net), **options),
+    }
+    front = Front(kind, net, terms, main_count="examples")
+    front.model = engine_of(front.module, 3, **settings(3, variant))
+    train(front, range(STEPS))
+    model, own_layer, own_table = reference.modules
+    for step in range(STEPS):
+        x, y = runs.whole_batch(step)
+        out, sites = by_hand(model, x)
+        loss = cross_entropy(out, y) + own_layer(sites["blocks.0"][None]).abs().mean()
+        loss += cross_entropy(own_table(sites[SITE]), y) + through_out(model, sites["blocks.2"], y)
+        reference.step(loss)
+    reference.assert_same(net, layer, table)
+
+
 def share(stage, kind):
     """The term trains nothing in the first step, which gives the weight for the second."""
     net, probe = Net(), runs.linear()
@@ -474,6 +511,7 @@ def cases():
         *each(heads, STAGES, EAGER, variants),
         *each(heads, STAGES, ["attach"], ["autocast to bf16", "defaults", "offload"]),
         (heads, 3, "attach", "leaves"),
+        *each(weights_that_are_read_with_no_call, EAGER, ["plain", "defaults"]),
         *each(share, STAGES, EAGER),
         *each(teachers, STAGES, EAGER, ["frozen", "ema", "engine"]),
         *each(resuming, STAGES, EAGER, ["float32", "bfloat16"]),

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from accessmix.core.compat import data_parallel
+from accessmix.core.compat import data_parallel, zero
 from accessmix.core.compat.torch_private import eager_only
 from accessmix.core.records import KeptTensor
 from accessmix.core.state import here
 from accessmix.errors import AccessError, warn
 from accessmix.training import synchronised
 from accessmix.training.attached_terms import inside_calls_of
-from accessmix.training.counting import Number
+from accessmix.training.counters import Number
 from accessmix.training.evaluator import AuxLosses, Evaluated, Evaluator
 from accessmix.training.passes import CallRules, Pass, PassScope
 from accessmix.training.selection import PassTensors
@@ -141,7 +141,8 @@ class Collection:
             self._results.append((_Total(evaluated.losses.total), evaluated))
             here.state.log.write(self._results[-1][0])
 
-        inside_calls_of(self._setting.way_to_heads, evaluate)
+        with zero.gathering_on_read(evaluator.net):
+            inside_calls_of(self._setting.way_to_heads, evaluate)
 
     @eager_only
     def _has_passes(self) -> bool:

@@ -134,6 +134,23 @@ def replacing_parameters(model: nn.Module, replace: Callable[[Tensor], Tensor]) 
         yield
 
 
+@contextlib.contextmanager
+def gathering_on_read(model: nn.Module) -> Iterator[None]:
+    """Have ZeRO-3 gather a parameter that is read with no call of its module.
+
+    An engine does that only until its model's forward hooks have run.
+    """
+    tables: list[Any] = [own_parameters(each) for each in model.modules()] if is_in_use() else []
+    tables = [table for table in tables if getattr(table, "_in_forward", None) is False]
+    try:
+        for table in tables:
+            table._in_forward = True
+        yield
+    finally:
+        for table in tables:
+            table._in_forward = False
+
+
 def runnable(model: nn.Module) -> contextlib.AbstractContextManager[None]:
     """Let a model that `zero.Init` has built run without gradients, even if it has no engine."""
     may_be_partitioned = not torch.compiler.is_dynamo_compiling() and is_in_use()
