@@ -58,6 +58,8 @@ class BoundTerm(nn.Module):
     base_path = ""
     weight_as_tensor: Tensor | None = None
     """It is set for a weight that changes often, as compiled code guards on a number's value."""
+    is_portion = False
+    """Whether it is one stage's part of a term, with a weight and a reduction to suit that."""
 
     def __init__(self, name: str, term: Term, net: nn.Module, base_path: str = "") -> None:
         """`base_path` is left out of the names of heads."""
@@ -120,15 +122,24 @@ class BoundTerm(nn.Module):
             self.head_path = links[0]
         return own[0] if own else None
 
+    def change(self, name: str, value: object) -> None:
+        """Set one of the `_SETTINGS`."""
+        with errors_start_with(f"In the term {self.name!r}"):
+            changed = copy.copy(self.term)
+            setattr(changed, name, _SETTINGS[name](value))
+            changed.check_settings()
+        vars(self.term).update(vars(changed))
+        if name == "weight":
+            self.weight_as_tensor = None
+
     def __setattr__(self, name: str, value: object) -> None:
+        if self.is_portion and name in ("weight", "reduction", "head", "loss"):
+            raise AccessError(
+                f"The {name} of the term {self.name!r} can't be set here, as its sites lie in "
+                "several stages. Call set_weight on every stage, or make the stages anew."
+            )
         if name in _SETTINGS:
-            with errors_start_with(f"In the term {self.name!r}"):
-                changed = copy.copy(self.term)
-                setattr(changed, name, _SETTINGS[name](value))
-                changed.check_settings()
-            vars(self.term).update(vars(changed))
-            if name == "weight":
-                self.weight_as_tensor = None
+            self.change(name, value)
             return
         is_built = "templates" in vars(self)
         if name in _FIXED or (name == "head" and is_built and self.term.per_site):

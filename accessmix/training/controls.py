@@ -20,8 +20,8 @@ class Controls:
     def begin_step(self, batches: Iterable[Given], group: dist.ProcessGroup | None = None) -> None:
         """Count the micro-batches of the coming optimiser step, on all ranks of `group`.
 
-        Each is a dict of what the terms will be given. The mean of the micro-batches' losses is
-        then the loss of all of them as one batch.
+        Each is a dict, and they come in the order in which they will run. The mean of the
+        micro-batches' losses is then the loss of all of them as one batch.
         """
         self._begin_step(batches, group)
 
@@ -51,6 +51,6 @@ class Controls:
         bound = self._evaluator.term(name)
         if bound.term.gradient_share is not None:
             raise AccessError(f"The term {name!r} has a gradient_share, which sets its weight.")
-        bound.weight = weight.tolist() if isinstance(weight, torch.Tensor) else weight
+        bound.change("weight", weight.tolist() if isinstance(weight, torch.Tensor) else weight)
         if not isinstance(bound.weight, tuple):
             bound.weight_as_tensor = torch.tensor(bound.weight, device="cpu")

@@ -60,6 +60,37 @@ def _batch():
     return torch.randint(11, (4, 3)), torch.randint(5, (4, 3))
 
 
+@pytest.mark.parametrize(
+    ("setting", "value"),
+    [("weight", 0.6), ("reduction", "sum"), ("head", nn.Linear(8, 2)), ("loss", nn.PReLU())],
+)
+def test_a_term_over_stages_keeps_the_settings_that_it_was_split_by(setting, value):
+    terms = {"all": am.Term("layers.*", L2), "own": am.Term("layers.3", L2)}
+    *_, last = _stages(terms)
+    for stage in (last, pickle.loads(pickle.dumps(last))):
+        with pytest.raises(am.AccessError, match=f"{setting} of the term 'all'.* set_weight"):
+            setattr(stage.terms.all, setting, value)
+        setattr(stage.terms.own, setting, value)
+        assert getattr(stage.terms.own, setting) == value
+
+
+def test_a_stage_has_no_main_weight_to_set():
+    *_, last = _stages({"all": am.Term("layers.*", L2)})
+    with pytest.raises(am.AccessError, match="inside the function that you give to with_aux_loss"):
+        last.main_weight = 0.5
+
+
+def test_announced_micro_batches_need_no_aux_inputs():
+    model, first, last = _stages({"all": am.Term("layers.*", L2)}, main_count="examples")
+    x, y = _batch()
+    parts = [{"x": x[part], "y": y[part]} for part in (slice(0, 1), slice(1, 4))]
+    first.begin_step(parts)
+    last.begin_step(parts)
+    loss = sum(with_aux_loss(token_loss)(last(*first(each["x"])), each["y"]) for each in parts) / 2
+    logits, _, outputs = model.by_hand(x)
+    assert_close(loss, token_loss(logits, y) + mean_square(outputs))
+
+
 @pytest.mark.parametrize("placeholder", [None, nn.Identity()])
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 def test_a_term_over_stages_of_unequal_sizes(reduction, placeholder):

@@ -85,6 +85,8 @@ class CarryAuxLosses(WithAuxLosses):
             part, own, teacher=teacher, main_count=main_count, measure_gradients=measure_gradients
         )
         self._evaluator.group = self._group
+        for name in self._portions.keys() & own:
+            self._evaluator.term(name).is_portion = True
         if cut is not None:
             portions.check_teachers_of_stage(own, cut, self._teachers_of_stage())
         self._refuse_balance_over_stages()
@@ -96,6 +98,14 @@ class CarryAuxLosses(WithAuxLosses):
         if not self._first and args and carried.is_carried(args[-1]):
             kwargs = {**kwargs, _UNCAST: Unseen(args[-1])}
         return super()._with_uncast(args, kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "main_weight":
+            raise AccessError(
+                "A stage has no main_weight to set. Scale the main loss inside the function that "
+                "you give to with_aux_loss."
+            )
+        super().__setattr__(name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
