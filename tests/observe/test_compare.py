@@ -105,7 +105,10 @@ def test_given_tolerances():
         ([1.0, -65504.0], [2.0, -65504.0], "differs"),
         ([1.0, -1e9], [2.0, -1e9], "differs"),
         ([1.0, -9999.0], [1.1, -9999.0], "differs"),
-        ([1.0, -1e4], [1.0, -math.inf], "close"),
+        ([1.0, -1e9, -2e9], [1.5, -1e9, -2e9], "differs"),
+        ([200.0, -1e4, -2e4], [300.0, -1e4, -2e4], "differs"),
+        ([1.0, -1e30], [1.5, -1e30], "differs"),
+        ([1.0, -65800.0], [1.0, -math.inf], "nonfinite"),
         ([1.0, -1e4], [1.0, -1.2e4], "differs"),
         ([1.0, 2.0], [[1.0, 2.0]], "shape"),
         ([0.0], [0.0], "close"),
@@ -137,7 +140,11 @@ def test_a_mask_that_was_widened_hides_no_error():
     assert am.compare({"x": a}, {"x": b}).first.rel_error == 1
 
 
-@pytest.mark.parametrize("array", [numpy.arange(3.0)[::-1], numpy.array([2, 1, 0], ">f4")], ids=str)
+@pytest.mark.parametrize(
+    "array",
+    [numpy.arange(3.0)[::-1], numpy.array([2, 1, 0], ">f4"), numpy.array([2, 1, 0], "g")],
+    ids=str,
+)
 def test_arrays_in_layouts_that_torch_lacks(array):
     assert am.compare({"x": array}, {"x": torch.tensor([2.0, 1.0, 0.0])}).first is None
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -17,7 +16,7 @@ _PIECE = 2**20  # Sums are made in float64, so a whole tensor would need four ti
 _RTOL = {torch.float64: 1e-11, torch.float32: 5e-5, torch.float16: 2e-2, torch.bfloat16: 8e-2}
 _RTOL_OF_8_BITS = 0.25
 
-_USUAL_MASKS = (-1e4, torch.finfo(torch.float16).min, -1e9, torch.finfo(torch.float32).min)
+_DEEP = -9_900.0  # Many models mask with a finite number, from a rounded -10,000 downwards.
 
 
 def usual_rtol(tensor: Tensor) -> float:
@@ -50,12 +49,20 @@ def distance(a: Tensor, b: Tensor) -> Distance:
     """`a` is the reference, and `b` has its shape."""
     is_complex = a.is_complex() or b.is_complex()
     a, b = _flat(a, is_complex), _flat(b, is_complex)
+    whole = _distance(a, b, floor=-math.inf)
+    if whole.nonfinite or not _may_hold_a_mask(a):
+        return whole
+    # Such elements may be a mask, which would hide all errors, or values that have errors too.
+    return max(whole, _distance(a, b, floor=_DEEP), key=lambda each: each.rel_error)
+
+
+def _distance(a: Tensor, b: Tensor, floor: float) -> Distance:
+    """Of two flat tensors, without the elements at which both are at `floor` or below."""
     norm_a = norm_b = norm_error = abs_error = absmax = 0.0
     count, cosines = 0, []
     bad = {"NaN in a": 0, "NaN in b": 0, "infinite in a alone": 0, "infinite in b alone": 0}
-    masks = _masks_in(a)
     for piece_a, piece_b in zip(a.split(_PIECE), b.split(_PIECE), strict=True):
-        x, y, error = _finite_parts(piece_a.cpu(), piece_b.cpu(), masks, bad)
+        x, y, error = _finite_parts(piece_a.cpu(), piece_b.cpu(), floor, bad)
         if not len(x):
             continue
         count += len(x)
@@ -90,7 +97,7 @@ def _flat(tensor: Tensor, as_complex: bool) -> Tensor:
 
 
 def _finite_parts(
-    a: Tensor, b: Tensor, masks: Sequence[float], bad: dict[str, int]
+    a: Tensor, b: Tensor, floor: float, bad: dict[str, int]
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Both pieces and their difference, in float64. What is left out is counted in `bad`."""
     x, y = a.double(), b.double()
@@ -98,7 +105,8 @@ def _finite_parts(
         # Large integers that differ may be the same float64.
         lost = (x == y) & (a.long() != b.long())
         return x, y, torch.where(lost, (b.long() - a.long()).double(), y - x)
-    is_masked = _is_masked(x, a.dtype, masks) & _is_masked(y, b.dtype, masks)
+    is_masked = _is_masked(x, a.dtype) & _is_masked(y, b.dtype)
+    is_masked |= (x <= floor) & (y <= floor)
     keep = x.isfinite() & y.isfinite() & ~is_masked
     if not keep.all():
         unequal = (x != y) & ~is_masked
@@ -109,27 +117,24 @@ def _finite_parts(
     return x, y, y - x
 
 
-def _is_masked(values: Tensor, dtype: torch.dtype, masks: Sequence[float]) -> Tensor:
-    """A mask is -inf, its dtype's lowest number or one of `masks`. Its size would hide errors."""
+def _is_masked(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """A mask holds -inf or its dtype's lowest number, whose size would hide every error."""
     if not dtype.is_floating_point or dtype.itemsize == 1:
         return values == -math.inf
-    is_masked = values <= 0.99 * torch.finfo(dtype).min
-    for mask in masks:
-        is_masked |= (values - mask).abs() <= -0.01 * mask
-    return is_masked
+    return values <= 0.99 * torch.finfo(dtype).min
 
 
-def _masks_in(flat: Tensor) -> list[float]:
-    """Those of the usual numbers that dwarf all else in the tensor, and so are no values."""
+def _may_hold_a_mask(flat: Tensor) -> bool:
+    """Whether it has elements so far below 0 that they dwarf all others."""
     can_hold_one = flat.is_floating_point() and flat.itemsize > 1
-    if not (can_hold_one and (flat <= 0.99 * max(_USUAL_MASKS)).any()):
-        return []
-    sizes = []
+    if not (can_hold_one and (flat <= _DEEP).any()):
+        return False
+    shallowest, largest_other = -math.inf, 0.0
     for piece in flat.split(_PIECE):
-        values = piece.cpu().double()
-        others = values[values.isfinite() & ~_is_masked(values, flat.dtype, _USUAL_MASKS)]
-        sizes += [float(others.abs().max())] if len(others) else []
-    return [mask for mask in _USUAL_MASKS if sizes and 100 * max(sizes) < -mask]
+        values = piece.cpu().double().nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)
+        shallowest = max(shallowest, float(values.where(values <= _DEEP, -math.inf).max()))
+        largest_other = max(largest_other, float(values.where(values > _DEEP, 0.0).abs().max()))
+    return 10 * largest_other < -shallowest < math.inf
 
 
 def _norm(values: Tensor) -> float:

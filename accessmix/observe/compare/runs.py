@@ -93,9 +93,10 @@ def _read_dict(source: Mapping[str, object], side: str) -> dict[str, Sequence[ob
 
 
 def _as_tensor(value: Any) -> Tensor:
-    """torch takes no array that is reversed, or whose bytes are in another machine's order."""
-    if hasattr(dtype := getattr(value, "dtype", None), "newbyteorder"):
-        value = value.astype(dtype.newbyteorder("="), order="C")  # type: ignore[union-attr]
+    """torch takes no array that is reversed, has long doubles, or has another order of bytes."""
+    dtype: Any = getattr(value, "dtype", None)
+    if hasattr(dtype, "newbyteorder"):
+        value = value.astype("d" if dtype.char == "g" else dtype.newbyteorder("="), order="C")
     return torch.as_tensor(value)
 
 
