@@ -18,6 +18,7 @@ dump_batches = functools.partial(am.dump_batches, progress=False)
 IDS = torch.tensor([[0, 0, 5], [7, 3, 4]])
 MASK = (IDS > 0).long()
 LAYER = "encoder.layer.0"
+CROSS = "model.decoder.layers.0.encoder_attn"
 
 
 def bert():
@@ -88,22 +89,37 @@ def test_a_batch_that_loses_no_mask_runs(tmp_path, batch, mask, rows):
         ("attention_mask", "model.encoder:output.0", "model:output.last_hidden_state"),
         ("decoder_attention_mask", ":output.logits", ":output.encoder_last_hidden_state"),
         ("decoder_attention_mask", "model.decoder:input.input_ids", ":input.input_ids"),
+        ("attention_mask", ":input", ""),
+        ("attention_mask", "model.encoder", "model:output.0"),
+        ("decoder_attention_mask", "", ":input"),
+        ("attention_mask", f"{CROSS}.k_proj", f"{CROSS}.q_proj"),
+        ("decoder_attention_mask", f"{CROSS}.q_proj", f"{CROSS}.v_proj"),
+        ("attention_mask", "model.decoder:input.encoder_hidden_states", "model.decoder"),
+        ("decoder_attention_mask", f"{CROSS}:input", f"{CROSS}:input.key_value_states"),
     ],
 )
 def test_the_mask_of_the_other_half_is_refused(tmp_path, mask, right, wrong):
     model, batch = bart(), {"input_ids": IDS, "attention_mask": MASK}
     batch |= {"decoder_input_ids": IDS.flip(1), "decoder_attention_mask": MASK.flip(1)}
-    with pytest.raises(am.AccessError, match=f"'{wrong}.* is in the (en|de)coder"):
+    with pytest.raises(am.AccessError, match=f"'{wrong}.* has the (en|de)coder's tokens"):
         dump_batches(model, [batch], tmp_path / "a", wrong, mask=mask)
     (rows,) = dump_batches(model, [batch], tmp_path / "a", right, mask=mask).values()
     meant = dump_batches(model, [batch], tmp_path / "b", wrong, mask=lambda batch: batch[mask])
     assert len(rows) == len(meant[wrong]) == 4
 
 
+def test_any_head_after_the_decoder_has_its_tokens(tmp_path):
+    model = transformers.BartForQuestionAnswering(bart().config)
+    batch = {"input_ids": IDS, "attention_mask": MASK, "decoder_input_ids": IDS.flip(1)}
+    for site in ("qa_outputs", ":output.start_logits"):
+        with pytest.raises(am.AccessError, match="has the decoder's tokens"):
+            dump_batches(model, [batch], tmp_path, site, mask="attention_mask")
+
+
 def test_kept_tokens_of_the_other_half_are_refused(tmp_path):
     model, batch = bart(), {"input_ids": IDS, "attention_mask": MASK, "labels": IDS.flip(1)}
     options = {"mask": "attention_mask"}
-    with pytest.raises(am.AccessError, match=r"':batch\.labels' is in the decoder"):
+    with pytest.raises(am.AccessError, match=r"':batch\.labels' has the decoder's tokens"):
         dump_batches(model, [batch], tmp_path, "model.encoder", keep="labels", **options)
     acts = dump_batches(model, [batch], tmp_path, "model.encoder", keep="input_ids", **options)
     assert acts[":batch.input_ids"].tolist() == IDS[MASK.bool()].tolist()

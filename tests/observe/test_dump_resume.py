@@ -159,6 +159,49 @@ def test_other_batches_are_refused(tmp_path, numbers, message):
         write(tmp_path, loader(numbers), resume=True)
 
 
+FACTOR = 1
+
+
+def read_factor():
+    return FACTOR
+
+
+def times_factor(hidden):
+    return hidden * read_factor()
+
+
+@functools.lru_cache(maxsize=0)
+def cached_factor():
+    return FACTOR
+
+
+@pytest.mark.parametrize(
+    "reduce",
+    [
+        functools.partial(times_factor),
+        torch.no_grad()(times_factor),
+        lambda hidden: times_factor(hidden),
+        lambda hidden: hidden * cached_factor(),
+    ],
+    ids=["partial", "decorated", "two helpers", "cached"],
+)
+def test_a_global_that_a_helper_of_the_reduce_reads(tmp_path, monkeypatch, reduce):
+    cut_short(tmp_path, reduce=reduce)
+    monkeypatch.setitem(globals(), "FACTOR", 2)
+    with pytest.raises(am.AccessError, match="another reduce"):
+        write(tmp_path, loader(), resume=True, reduce=reduce)
+    monkeypatch.setitem(globals(), "FACTOR", 1)
+    assert len(write(tmp_path, loader(), resume=True, reduce=reduce).calls("embed")) == 6
+
+
+def test_one_element_of_a_large_tensor_that_the_reduce_reads(tmp_path):
+    table = torch.ones(20_000)
+    cut_short(tmp_path, reduce=lambda hidden: hidden * table[1])
+    table[1] = 2
+    with pytest.raises(am.AccessError, match="another reduce"):
+        write(tmp_path, loader(), resume=True, reduce=lambda hidden: hidden * table[1])
+
+
 def test_batches_of_text_are_told_apart(tmp_path):
     def run(*batches):
         options = {"forward": lambda m, b: m(torch.tensor(list(map(len, b)))), "progress": False}

@@ -14,10 +14,10 @@ from accessmix.core.matching import Match
 from accessmix.core.route_set import RouteSet
 from accessmix.core.sites.selectors import Selector
 from accessmix.core.stopping import Stopper
-from accessmix.core.taps import Route
 from accessmix.dump_files.folder import Opening
 from accessmix.dump_files.manifest import Progress
 from accessmix.dump_files.shard import SiteTensor
+from accessmix.observe.dump.halves import Halves
 from accessmix.observe.dump.scope import Dumping
 from accessmix.observe.dump.taps import CopyRecord
 from accessmix.observe.dump.tokens import real_rows
@@ -35,35 +35,30 @@ class BatchDumping(Dumping):
         opening: Opening,
         strict: bool,
         stop: bool,
+        halves: Halves,
     ) -> None:
         super().__init__(model, folder, selectors, reducer, dtype, opening, strict)
         self._stops = stop
         self._stopper: Stopper | None = None
         self._real_tokens: Tensor | None = None
         self._has_run = False
-        self.routes: list[Route] = []
+        self._halves = halves
         self.progress = Progress() if opening.resumed is None else opening.resumed.progress
 
     def _add_taps(self, routes: RouteSet) -> list[Match]:
         matches = super()._add_taps(routes)
         self._stopper = Stopper(routes, matches) if self._stops else None
-        self.routes = [route for match in matches for route in match.routes]
         return matches
 
     def run_batch(
         self,
         forward: Callable[[], object],
-        check: Callable[[], None],
         real_tokens: Tensor | None,
         kept: list[SiteTensor],
         progress: Progress,
     ) -> None:
-        """Keep all the passes that `forward` makes, or none. An exception has to end the scope.
-
-        `check` runs before them, and again after them, when it is known which keys have fired.
-        """
+        """Keep all the passes that `forward` makes, or none. An exception has to end the scope."""
         assert self._writer is not None
-        check()
         self._real_tokens, self._has_run = real_tokens, True
         self._passes.begin_batch()
         try:
@@ -73,7 +68,6 @@ class BatchDumping(Dumping):
                 raise
             signal.__traceback__ = None  # Its frames hold the activations.
         self._drain()
-        check()
         if self._stopper is not None:
             self._stopper.start_again()
         self.progress = progress
@@ -85,6 +79,7 @@ class BatchDumping(Dumping):
         self._writer.commit(records, self.progress)
 
     def _on_value(self, record: CopyRecord) -> None:
+        self._halves.check_site(record.route, record.key)
         if self._stopper is None:
             super()._on_value(record)
         elif not self._stopper.is_done:  # A pass that can't be cut short runs on, and adds nothing.

@@ -23,7 +23,8 @@ from accessmix.errors import AccessError, check_flag
 from accessmix.observe.common import device_of, with_config_sites
 from accessmix.observe.dump import fingerprints, resuming
 from accessmix.observe.dump.batch_scope import BatchDumping
-from accessmix.observe.dump.forward import OtherHalf, default_forward
+from accessmix.observe.dump.forward import default_forward
+from accessmix.observe.dump.halves import Halves
 from accessmix.observe.dump.load import Dump, load_ranks
 from accessmix.observe.dump.tokens import BatchKeys, Key, Mask
 from accessmix.reducing import Reduce, Reducer
@@ -78,9 +79,9 @@ def dump_batches(
     notes = check_metadata(metadata)
     resumed = resuming.part_to_resume(path, settings) if resume else None
     opening = Opening(append, notes, settings, resumed)
-    scope = BatchDumping(model, path, selectors, reducer, dtype, opening, strict, stop)
+    halves = Halves(model, keys)
+    scope = BatchDumping(model, path, selectors, reducer, dtype, opening, strict, stop, halves)
     run, device = forward or default_forward(model, keys), device_of(model)
-    other_half = OtherHalf(model, keys)
 
     with keeping_modes(model), torch.no_grad(), _counted(batches, progress) as remaining:
         model.eval()
@@ -89,13 +90,11 @@ def dump_batches(
         with scope:
             for batch in remaining:
                 done, real_tokens = resuming.after(scope.progress, batch), keys.real_tokens(batch)
-                check = functools.partial(other_half.check, batch, scope.routes)
+                halves.check_batch(batch)
                 kept = keys.kept(batch, real_tokens)
                 # Weights on the meta device are loaded when they are called; a batch would be lost.
                 moved = batch if device.type == "meta" else _to_device(batch, device)
-                scope.run_batch(
-                    functools.partial(run, model, moved), check, real_tokens, kept, done
-                )
+                scope.run_batch(functools.partial(run, model, moved), real_tokens, kept, done)
     rank, ranks = rank_and_ranks()
     return load_ranks(path, rank if ranks > 1 else None, peers_are_done=False)
 

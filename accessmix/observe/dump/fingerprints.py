@@ -9,6 +9,7 @@ import dis
 import functools
 import itertools
 import operator
+import sysconfig
 import zlib
 from collections.abc import Iterator, Mapping
 from types import CodeType, FunctionType, MethodType
@@ -26,8 +27,11 @@ from accessmix.dump_files.values import is_plain
 
 _CONSTANTS = (bool, int, float, complex, str, bytes, type(None), slice, range, torch.dtype)
 _SAMPLED_WEIGHTS = 1024
+_SAMPLED_ELEMENTS = 2**24  # Of a tensor that a function refers to.
 _MOST_DEPTH = 6
 _MOST_ITEMS = 10_000  # A function may refer to the whole data set.
+_LIBRARIES = tuple(sysconfig.get_path(each) for each in ("stdlib", "purelib", "platlib"))
+"""The globals of these folders' code are followed only a short way, as they lead to everything."""
 
 
 def _of_text(text: str, start: int = 0) -> int:
@@ -109,7 +113,7 @@ def _describe(value: object, depth: int) -> Iterator[str]:
     if isinstance(value, _CONSTANTS):
         yield repr(value)
     elif isinstance(value, Tensor):
-        yield str(_of_tensor(value, _SAMPLED_WEIGHTS))
+        yield str(_of_tensor(value, _SAMPLED_ELEMENTS))
     elif isinstance(value, nn.Module):
         yield f"{type(value).__qualname__} {of_weights(value)}"
     elif isinstance(value, CodeType):
@@ -140,6 +144,8 @@ def _contents(function: object, depth: int) -> tuple[object, ...]:
     if isinstance(function, (operator.attrgetter, operator.itemgetter, operator.methodcaller)):
         return tuple(function.__reduce__())
     if not isinstance(function, FunctionType):
+        if hasattr(function, "cache_info") and hasattr(function, "__wrapped__"):
+            return (function.__wrapped__,)
         if hasattr(function, "__qualname__"):  # A class, or a function or method that is built in.
             owner = getattr(function, "__self__", None)
             return (function.__qualname__, *([] if owner is None else [owner]))
@@ -152,7 +158,7 @@ def _contents(function: object, depth: int) -> tuple[object, ...]:
             found.append(cell.cell_contents)
         except ValueError:  # Its variable has no value yet.
             found.append(None)
-    if depth < 2:  # Beyond the user's function and its helpers lie whole libraries.
+    if depth < 2 or not code.co_filename.startswith(_LIBRARIES):
         found += [function.__globals__.get(name) for name in _globals_of(code)]
     keyword_defaults = tuple(sorted((function.__kwdefaults__ or {}).items()))
     return (code, function.__defaults__, keyword_defaults, *found)

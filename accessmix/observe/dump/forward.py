@@ -8,23 +8,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from accessmix.core.sites.tree import Tree, bare_model
-from accessmix.core.taps import Route
+from accessmix.core.sites.tree import bare_model
 from accessmix.errors import AccessError, listed
 from accessmix.observe.dump.tokens import BatchKeys, Key
-from accessmix.recording import BATCH
 
 _MASK_NAMES = ("attention_mask", "attn_mask", "padding_mask")
-_OTHER_HALF = {"attention_mask": "decoder", "decoder_attention_mask": "encoder"}
-_DECODER_TOKENS = ("labels", "decoder_input_ids", "decoder_inputs_embeds")
-_KEYS_OF_HALF = {
-    "encoder": ("input_ids", "inputs_embeds", "attention_mask"),
-    "decoder": ("labels", "logits", "last_hidden_state", "cross_attentions"),
-}
-"""Arguments and results of the whole model, beside those whose names start with the half's."""
 
 
-def _hugging_face_model(root: nn.Module) -> Any:
+def hugging_face_model(root: nn.Module) -> Any:
     """The outermost one, which may be inside a wrapper such as PEFT's, or None."""
     return next(filter(_is_hugging_face, root.modules()), None)
 
@@ -47,7 +38,7 @@ def default_forward(model: nn.Module, keys: BatchKeys) -> Callable[[nn.Module, A
     root = bare_model(model)
     names, takes_any = _parameters(root)
     unknown = [] if takes_any else [key for key in keys.keys if key not in names]
-    if takes_any and (inner := _hugging_face_model(root)) is not None:
+    if takes_any and (inner := hugging_face_model(root)) is not None:
         names += _parameters(inner)[0]
     masks = [name for name in dict.fromkeys(names) if name.endswith(_MASK_NAMES)]
     masks += [name for name in names if name == "mask"]
@@ -95,53 +86,3 @@ def _marks_padding(value: object) -> bool:
     if not isinstance(value, Tensor) or value.ndim != 2:
         return False
     return bool((value == 0).any() and ((value == 0) | (value == 1)).all())
-
-
-class OtherHalf:
-    """The part of an encoder-decoder whose tokens the mask isn't about.
-
-    Shapes don't tell the two apart if sources and targets are padded to one length.
-    """
-
-    def __init__(self, model: nn.Module, keys: BatchKeys) -> None:
-        self._mask, self._keep = keys.mask, keys.keep
-        self._half = _OTHER_HALF.get(keys.mask) if isinstance(keys.mask, str) else None
-        self._paths: set[str] = set()
-        tree = Tree(model)
-        inner = _hugging_face_model(tree.root) if self._half else None
-        if inner is None or not getattr(inner.config, "is_encoder_decoder", False):
-            return
-        parts = [getattr(inner, f"get_{self._half}", lambda: None)()]
-        if self._half == "decoder":
-            parts.append(inner.get_output_embeddings())
-        modules = tree.modules()
-        self._paths = {modules[id(p)][0] for p in parts if id(p) in modules and p is not inner}
-
-    def check(self, batch: Any, routes: list[Route]) -> None:
-        # With no tokens of its own, BART's decoder takes the encoder's.
-        if (
-            not self._paths
-            or not isinstance(batch, Mapping)
-            or batch.keys().isdisjoint(_DECODER_TOKENS)
-        ):
-            return
-        kept = [key for key in self._keep if getattr(batch.get(key), "ndim", 0) > 1]
-        wrong = [name for route in routes for name in self._wrong_sites(route)]
-        for name in [*wrong, *(f"{BATCH}{key}" for key in kept if self._names_it(str(key)))]:
-            raise AccessError(
-                f"{name!r} is in the {self._half}, whose tokens are not those that "
-                f"{self._mask!r} marks. Dump each half with its own mask, to its own folder. "
-                "If you do mean this mask, as for the keys of cross-attention, pass "
-                f"mask=lambda batch: batch[{self._mask!r}]."
-            )
-
-    def _wrong_sites(self, route: Route) -> list[str]:
-        if any(f"{route.path}.".startswith(f"{part}.") for part in self._paths):
-            return [route.path]
-        holds_it = not route.path or any(part.startswith(f"{route.path}.") for part in self._paths)
-        return [route.site(key) for key in route.fired if holds_it and self._names_it(key)]
-
-    def _names_it(self, key: str) -> bool:
-        assert self._half is not None
-        name = key.partition(".")[0]
-        return name.startswith(f"{self._half}_") or name in _KEYS_OF_HALF[self._half]

@@ -20,7 +20,7 @@ _CHANGED = {
     "weights": "other weights",
     "adapters": "other adapters turned on",
     "edits": "other edits open",
-    "reduce": "another reduce",
+    "reduce": "another reduce, or other values in what that reads",
     "mask function": "another function as its mask",
 }
 
