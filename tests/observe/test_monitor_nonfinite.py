@@ -3,6 +3,7 @@
 import contextlib
 import linecache
 import pickle
+import re
 
 import pytest
 import torch
@@ -160,6 +161,18 @@ def read_through_attributes(h):
     return h + broken.mT.data.T[0]
 
 
+def written_through_data(h):
+    whole = h.clone()
+    whole.data[0] = torch.nan
+    return whole + 1
+
+
+def written_as_out(h):
+    whole = torch.zeros(2)
+    torch.sqrt(-h.detach().square()[:1], out=whole[:1])
+    return whole + h
+
+
 def steep(h):
     zero = h - h.detach()
     return zero.sqrt().sin() + h
@@ -188,6 +201,8 @@ def custom(h):
         (masked_entirely, "softmax", "return scores.softmax(-1)"),
         (written_through_a_view, "sqrt_", "whole[:1].sqrt_()"),
         (read_through_attributes, "log", "broken = (-h.square()).log()[None]"),
+        (written_through_data, "setitem", "whole.data[0] = torch.nan"),
+        (written_as_out, "sqrt", "torch.sqrt(-h.detach().square()[:1], out=whole[:1])"),
         (steep, "sqrt", "return zero.sqrt().sin() + h"),
         (custom, "BadBackwardBackward", "return BadBackward.apply(h) + 1"),
         (Gate(), "sqrt", "return x * (1 + self.gain.sqrt())"),
@@ -198,6 +213,8 @@ def custom(h):
         "mask",
         "view",
         "attributes",
+        "data",
+        "out",
         "backward",
         "custom",
         "parameter",
@@ -210,6 +227,18 @@ def test_the_function_and_the_line(body, function, line, checkpointed):
     assert source_of(monitor) == (function, line)
     assert f"{function} at {__file__}:" in monitor.summary()[0].detail
     assert source_of(pickle.loads(pickle.dumps(monitor))) == (function, line)
+
+
+def test_two_writes_to_parts_of_one_tensor_are_both_named():
+    def body(h):
+        whole = -h.detach().square()
+        whole[:1].sqrt_()
+        whole[1:].log_()
+        return whole[:1] + h
+
+    with am.monitor(model := around(body), locate_nonfinite=True) as monitor:
+        model(torch.ones(2))
+    assert re.match(r"log_ at .*or else sqrt_ at ", str(monitor.nonfinite_source))
 
 
 def test_a_source_in_the_loss_in_the_input_and_in_the_optimiser():

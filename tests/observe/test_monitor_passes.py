@@ -1,5 +1,6 @@
 """The monitor in loops that aren't just a forward pass, a backward pass and an update."""
 
+import contextlib
 import copy
 import gc
 import warnings
@@ -47,14 +48,15 @@ def test_the_backward_passes_of_one_step_add_up(how, raises):
         assert_gradient(monitor, site, [tensors[site].grad for _, tensors in passes])
 
 
-def test_a_gradient_penalty_with_other_steps_in_between():
-    model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1))
-    x, kept = torch.randn(5, 3, requires_grad=True), []
+@pytest.mark.parametrize("inplace", [False, True])
+def test_a_gradient_penalty_with_other_steps_in_between(inplace):
+    model = nn.Sequential(nn.Linear(3, 4), nn.SiLU(inplace), nn.Linear(4, 1))
+    x, kept = torch.randn(2, 5, 3, requires_grad=True), []
 
     def by_layers(x):
         kept.append(model[0](x))
         kept[-1].retain_grad()
-        return model[2](model[1](kept[-1]))
+        return model[2](nn.functional.silu(kept[-1]))
 
     def train(critic):
         (slope,) = torch.autograd.grad(critic(x).sum(), x, create_graph=True)
@@ -139,6 +141,54 @@ def test_an_optimiser_that_runs_the_step_in_its_closure(kind, every):
                 expected[measured[-1]] = (weight.detach() - before).square().mean().sqrt()
     assert monitor.steps("0.weight", stat="update_rms") == list(expected)
     assert_close(monitor.series("0.weight", "update_rms"), torch.stack(list(expected.values())))
+
+
+class Halfway(torch.optim.Optimizer):
+    """It takes back half of another optimiser's step, as Lookahead does."""
+
+    def __init__(self, inner, weight):
+        super().__init__(inner.param_groups, {})
+        self.inner, self.weight = inner, weight
+
+    def step(self, fails=False):
+        before = self.weight.detach().clone()
+        if fails:
+            raise MemoryError
+        self.inner.step()
+        self.weight.data.lerp_(before, 0.5)
+
+
+def test_the_outer_of_two_optimisers_counts_even_after_it_has_failed():
+    model = nn.Linear(1, 1, bias=False)
+    optimizer = Halfway(torch.optim.SGD(model.parameters(), 0.1), model.weight)
+    with am.monitor(model, parameters=True) as monitor:
+        for step in range(3):
+            optimizer.zero_grad()
+            model(torch.ones(1)).backward()
+            with contextlib.suppress(MemoryError):
+                optimizer.step(fails=step == 1)
+    assert monitor.steps("weight", stat="update_rms") == [0, 2]
+    assert_close(monitor.series("weight", "update_rms"), torch.tensor([0.05, 0.05]))
+
+
+def vectorised(model, x):
+    return torch.autograd.functional.jacobian(model, x, vectorize=True)
+
+
+def under_vmap(model, x):
+    out = model(x := x.clone().requires_grad_())
+    return torch.vmap(lambda row: torch.autograd.grad(out, x, row)[0])(torch.eye(3))
+
+
+@pytest.mark.parametrize("jacobian", [vectorised, under_vmap])
+def test_a_vectorised_backward_pass_goes_on_and_gives_no_gradient(jacobian):
+    model, x = nn.Sequential(nn.Linear(3, 3), nn.Tanh()), torch.randn(3)
+    expected = jacobian(model, x)
+    with am.monitor(model) as monitor, am.capture(model, "0", grad=True) as run:
+        assert_close(jacobian(model, x), expected)
+    for read in (lambda: monitor.series("0", grad=True), lambda: run.grad["0"]):
+        with pytest.raises(am.AccessError, match="vectorised"):
+            read()
 
 
 def test_a_layer_that_runs_before_the_first_step_gives_a_warning():

@@ -10,6 +10,8 @@ from accessmix.core.compat.tensor_hooks import Listener, weight_pass
 from accessmix.core.gradients.tap import GradientTap, routes_by_number
 from accessmix.core.taps import EDIT_GRADIENT, Route
 
+_VECTORISED = "backward was vectorised, so it had many gradients at once. Run it once for each"
+
 
 class EagerListener(Listener):
     def __init__(self, route: Route, key: str, call_id: int) -> None:
@@ -19,6 +21,8 @@ class EagerListener(Listener):
 
     @torch_private.no_graph_from_here
     def on_gradient(self, gradient: Tensor, refusal: str = "") -> Tensor:
+        if not self.edits and torch_private.is_batched(gradient):
+            refusal = _VECTORISED
         if refusal:
             self.refuse(refusal)
             return gradient

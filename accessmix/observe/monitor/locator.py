@@ -33,7 +33,6 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _TORCH_OPTIM = f"{_TORCH}optim{os.sep}"
 _SEEN = "accessmix_locator"
 _IN_PLACE = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"}
-_SAME_VALUES = {"T", "mT", "H", "mH", "data"}
 
 # A mask's -inf is harmless, so the call that turns it into NaN is a source of its own.
 _FINITE, _MINUS_INFINITY, _BROKEN = range(3)
@@ -46,10 +45,10 @@ class Locator(TorchFunctionMode):
         self.in_backward: Source | None = None
         """The last node of this step that made a broken gradient from finite ones."""
         self._sources = WeakIdKeyDictionary()
+        """By the tensor, and by its storage, through which a view or `.data` may be changed."""
 
     def source_of(self, tensor: Tensor) -> Source | None:
-        base = torch_private.base_of(tensor)
-        source: Source | None = self._sources.get(tensor) or self._sources.get(base)
+        source: Source | None = self._sources.get(tensor) or self._sources.get(_memory_of(tensor))
         return source
 
     @torch_private.no_graph_from_here
@@ -64,11 +63,8 @@ class Locator(TorchFunctionMode):
         if is_dynamo_compiling() or not self.is_on:
             return function(*args, **kwargs)
         name, caller = getattr(function, "__name__", str(function)), sys._getframe(1)
-        if caller.f_code.co_filename.startswith(_MONITOR) or _is_traced():
+        if name == "__get__" or caller.f_code.co_filename.startswith(_MONITOR) or _is_traced():
             return function(*args, **kwargs)
-        if name == "__get__" and _attribute_name(function) not in _SAME_VALUES:
-            return function(*args, **kwargs)
-        name = _attribute_name(function) if name == "__get__" else name
         inputs = nested.tensors([args, {k: v for k, v in kwargs.items() if k != "out"}])
         in_place = name in _IN_PLACE or kwargs.get("inplace") or name[-2:].count("_") == 1
         written = nested.tensors(args[:1]) if in_place else []
@@ -80,14 +76,23 @@ class Locator(TorchFunctionMode):
                 continue
             here = Source(name.strip("_") if name[:2] == "__" else name, *_users_line(caller))
             if state := _state(output):
-                source = self._sources[output] = self._source(here, state, inputs, before)
-                if written and _state(base := torch_private.base_of(output)) == state:
-                    self._sources[base] = source
+                self._note(output, self._source(here, state, inputs, before), inputs, bool(written))
             else:
                 self._sources.pop(output, None)
             broken_by = self._sources[output] if state == _BROKEN else None
             self._watch_nodes(output.grad_fn, first_node, here, broken_by)
         return result
+
+    def _note(self, output: Tensor, source: Source, inputs: list[Tensor], is_write: bool) -> None:
+        self._sources[output] = source
+        memory, base = _memory_of(output), torch_private.base_of(output)
+        if not is_write and any(_memory_of(each) is memory for each in inputs):
+            return  # It is only a view.
+        earlier = self._sources.get(memory)
+        if earlier not in (None, source) and _has_more_like(output, base):
+            source = source._replace(note=f"or else {earlier}, which wrote to another part of it")
+        if _state(base) == _state(output):
+            self._sources[memory] = self._sources[base] = source
 
     def _source(
         self, here: Source, state: int, inputs: list[Tensor], before: dict[int, int]
@@ -126,8 +131,9 @@ class Locator(TorchFunctionMode):
             self.in_backward = source
 
 
-def _attribute_name(getter: object) -> str:
-    return getattr(getattr(getter, "__self__", None), "__name__", "")
+def _memory_of(tensor: Tensor) -> object:
+    has_storage = type(tensor) in (Tensor, nn.Parameter) and is_dense(tensor) and not _is_traced()
+    return tensor.untyped_storage() if has_storage else tensor
 
 
 def _is_traced() -> bool:
@@ -149,6 +155,12 @@ def _state(tensor: Tensor | None) -> int:
     if math.isnan(high) or high == math.inf:
         return _BROKEN
     return _MINUS_INFINITY if low == -math.inf else _FINITE
+
+
+def _has_more_like(part: Tensor, whole: Tensor) -> bool:
+    """Whether `whole` has a NaN or a positive infinity that is not in `part`."""
+    inside, everywhere = ((~(each.detach() < math.inf)).sum() for each in (part, whole))
+    return bool(everywhere > inside)
 
 
 def _users_line(caller: FrameType) -> tuple[str, int]:

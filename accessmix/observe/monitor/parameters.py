@@ -66,6 +66,10 @@ class ParameterWatch:
         self._awaits_gradient: set[str] = set()
         self._awaits_update: set[str] = set()
         self._before_update: dict[str, Tensor] = {}
+        self._stepping: list[int] = []
+        """The ids of the optimisers whose steps are under way, as one may wrap another."""
+        self._has_begun_since = False
+        """Whether a step of the model has begun since the outermost of those."""
 
     def open(self) -> None:
         self._hook_trainable()
@@ -78,7 +82,7 @@ class ParameterWatch:
             self._handles.pop().remove()
 
     def begin_step(self, step: int, is_measured: bool) -> None:
-        self._is_current = is_measured
+        self._is_current, self._has_begun_since = is_measured, True
         if is_measured:
             self._step = step
             self._awaits_gradient = set(self._parameters)
@@ -123,18 +127,25 @@ class ParameterWatch:
         self, optimizer: Optimizer, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> None:
         self._state.log.drain()
+        # No hook tells of a step that raised, but then its optimiser starts again on a new batch.
+        if not self._stepping or (self._has_begun_since and id(optimizer) == self._stepping[0]):
+            self._stepping, self._before_update, self._has_begun_since = [], {}, False
+        self._stepping.append(id(optimizer))
         # A closure runs the model, so it can't be known yet whether its step will be measured.
         has_closure = any(map(callable, (*args[1:], *kwargs.values())))
         stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
-        self._before_update = {
+        self._before_update |= {
             name: parameter.detach().clone()
             for name, parameter in self._parameters.items()
             if (has_closure or name in self._awaits_update) and name not in self._unhooked
-            if id(parameter) in stepped and parameter.numel()
+            if id(parameter) in stepped and parameter.numel() and name not in self._before_update
         }
 
     @torch_private.eager_only
     def _after_optimizer(self, optimizer: Optimizer, *_: object) -> None:
+        del self._stepping[-1:]
+        if self._stepping:
+            return
         copies, self._before_update = self._before_update, {}
         self._state.log.drain()
         for name, copy in copies.items():

@@ -87,6 +87,7 @@ from accessmix.core.compat.torch_private.modules import (
 )
 from accessmix.core.compat.torch_private.tensors import (
     base_of,
+    is_batched,
     is_view,
     keeping_version,
     memory_id,
@@ -135,6 +136,7 @@ __all__ = [
     "in_dispatch_mode",
     "in_shape_propagation",
     "inside_ddp",
+    "is_batched",
     "is_fsdp_root",
     "is_jit_tracing",
     "is_replica",

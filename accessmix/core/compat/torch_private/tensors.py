@@ -34,6 +34,12 @@ def _memory_id(tensor: Tensor) -> int:
         return id(base_of(tensor))
 
 
+def is_batched(tensor: Tensor) -> bool:
+    """Whether it stands for many tensors, under `vmap` or in a vectorised backward pass."""
+    functorch = torch._C._functorch
+    return bool(functorch.is_batchedtensor(tensor) or functorch.is_legacy_batchedtensor(tensor))
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
