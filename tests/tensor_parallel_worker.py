@@ -265,6 +265,7 @@ def a_whole_tensor_is_not_taken_for_a_shard():
         sharded_norm(),
         nn.Sequential(sharded_norm(), nn.Tanh()),
         [nn.Linear(WIDTH, WIDTH), gathering(-1)],
+        nn.Sequential(nn.ReLU(), gathering(-1)),
         {"teacher": "norm"},
     ]
     teacher = parallel(Model(), sequence(False))

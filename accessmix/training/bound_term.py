@@ -133,10 +133,12 @@ class BoundTerm(nn.Module):
             self.weight_as_tensor = None
 
     def __setattr__(self, name: str, value: object) -> None:
-        if self.is_portion and name in ("weight", "reduction", "head", "loss"):
+        # Another stage may have counted no steps for a first schedule.
+        is_new_schedule = self.is_portion and name == "schedule" and self.term.schedule is None
+        if is_new_schedule or (self.is_portion and name in ("weight", "reduction", "head", "loss")):
             raise AccessError(
                 f"The {name} of the term {self.name!r} can't be set here, as its sites lie in "
-                "several stages. Call set_weight on every stage, or make the stages anew."
+                "several stages. Make the stages anew, or for a weight, call set_weight on all."
             )
         if name in _SETTINGS:
             self.change(name, value)

@@ -74,6 +74,15 @@ def test_a_term_over_stages_keeps_the_settings_that_it_was_split_by(setting, val
         assert getattr(stage.terms.own, setting) == value
 
 
+def test_only_a_term_over_stages_that_has_a_schedule_can_be_given_another():
+    terms = {"plain": am.Term("layers.*", L2), "timed": am.Term("layers.*", L2, schedule={})}
+    for stage in _stages(terms)[1:]:
+        stage.terms.timed.schedule = am.Schedule(start=3)
+        assert stage.terms.timed.schedule.start == 3
+        with pytest.raises(am.AccessError, match="schedule of the term 'plain'"):
+            stage.terms.plain.schedule = am.Schedule(start=3)
+
+
 def test_a_stage_has_no_main_weight_to_set():
     *_, last = _stages({"all": am.Term("layers.*", L2)})
     with pytest.raises(am.AccessError, match="inside the function that you give to with_aux_loss"):

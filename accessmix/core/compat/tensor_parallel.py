@@ -116,10 +116,19 @@ def dim_taken_for_sharded(module: nn.Module) -> int | None:
     """The dimension along which the module takes a plain first argument for this rank's shard."""
     style = style_of(module)
     if style is None:
-        is_chain = isinstance(module, nn.Sequential) and len(module) > 0
-        return dim_taken_for_sharded(next(module.children())) if is_chain else None
+        # torch's own layers make a whole tensor of a whole one, so the search goes past them.
+        layers = module.children() if isinstance(module, nn.Sequential) else ()
+        first = next((layer for layer in layers if not _is_plain_layer(layer)), None)
+        return None if first is None else dim_taken_for_sharded(first)
     is_spread = style.mesh.size() > 1 and len(style.inputs) > 0
     return getattr(style.inputs[0], "dim", None) if is_spread else None
+
+
+def _is_plain_layer(module: nn.Module) -> bool:
+    parts = list(module.modules())
+    return all(
+        type(each).__module__.startswith("torch.nn.") and not style_of(each) for each in parts
+    )
 
 
 class ParallelGroup(NamedTuple):
