@@ -1,5 +1,6 @@
 """`torchrun --nproc-per-node=2 attach_worker.py FOLDER`: both fronts on two gloo ranks."""
 
+import contextlib
 import copy
 import sys
 from pathlib import Path
@@ -122,6 +123,22 @@ def a_sharded_sequential():
     assert_same_gradients(net, reference)
 
 
+def ranks_with_other_numbers_of_micro_batches(rank, kind):
+    torch.manual_seed(0)
+    net, own = Net(), [parts(0), parts(1)[:1]]
+    reference, terms = copy.deepcopy(net), {"l2": am.Term("blocks.1", am.losses.L2())}
+    front = Front(kind, net, terms, DistributedDataParallel, main_count="examples")
+    front.aux.begin_step([{"x": x} for x in own[rank]])
+    for x in own[rank]:
+        with contextlib.nullcontext() if x is own[rank][-1] else front.model.no_sync():
+            out, losses = front(x, x=x)
+            (losses.combine(out.sin().mean()) / len(own[rank])).backward()
+    front.aux.after_optimizer_step()
+    out, sites = by_hand(reference, torch.cat(own[0] + own[1]))
+    (out.sin().mean() + sites["blocks.1"].square().mean()).backward()
+    assert_same_gradients(net, reference)
+
+
 def attaching_too_late_is_refused():
     def terms():
         return {"t": am.Term("embed", torch.mean, head=nn.Linear(WIDTH, 2))}
@@ -145,6 +162,7 @@ if __name__ == "__main__":
         for is_counted in (False, True):
             balance_over_the_ranks(rank, kind, is_counted)
         a_head_that_is_idle_on_one_rank(kind)
+        ranks_with_other_numbers_of_micro_batches(rank, kind)
     a_sharded_sequential()
     attaching_too_late_is_refused()
     Path(sys.argv[1], f"{rank}.done").touch()

@@ -16,6 +16,7 @@ from accessmix.training.counters import (
     EXAMPLES,
     SIZES,
     Counter,
+    CountFailed,
     Number,
     count_of,
     examples,
@@ -54,7 +55,7 @@ class Announced:
         if not any([key in lacking for key in counter.keys_read()]):
             try:
                 return count_of(name, counter, given)
-            except KeyError:  # Only a call shows which keys the user's function reads.
+            except CountFailed:  # Only a call shows which keys the user's function reads.
                 if not lacking:
                     raise
         return _at(self._counts[name], position)

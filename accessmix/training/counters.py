@@ -30,7 +30,7 @@ MAIN = "."
 TOKEN_KEYS = ("input_ids", "labels")
 """A site with no mask has as many rows as one of these has tokens, or else a number per example."""
 SIZES = (*TOKEN_KEYS, EXAMPLES)
-_KEYS_OF_PACKING = (*TOKEN_KEYS, "position_ids", "attention_mask")
+_KEYS_OF_PACKING = (*TOKEN_KEYS, "position_ids", "attention_mask", "cu_seq_lens_q")
 
 _DECIDING_INPUTS: dict[object, tuple[int, ...]] = {
     **dict.fromkeys((losses.L1, losses.L2, losses.RouterZ, losses.LoadBalance), (0,)),
@@ -41,6 +41,10 @@ _DECIDING_INPUTS: dict[object, tuple[int, ...]] = {
 }
 """For each loss that is a mean over tokens, the further arguments that decide which tokens."""
 _OVER_EXAMPLES = (losses.InterCTC, losses.AttentionTransfer)
+
+
+class CountFailed(AccessError):
+    """The user's function has raised, as it would if the batch lacked a key."""
 
 
 def _kind(loss: object) -> object:
@@ -71,8 +75,12 @@ def _key_in_batch(entry: GivenInput | SiteInput) -> str | None:
 
 def examples(batch: Given) -> int:
     """The length of the batch's first tensor. `input_ids` goes first, as TRL doubles only that."""
-    tensors = nested.tensors([batch.get("input_ids"), *batch.values()])
-    lengths = [tensor.shape[0] for tensor in tensors if tensor.dim() > 0]
+    values = [batch.get("input_ids"), *batch.values()]
+    outermost = [each for each in values if isinstance(each, Tensor) and each.dim() > 0]
+    lengths = [each.shape[0] for each in outermost[:1] or nested.tensors(values) if each.dim() > 0]
+    lists = [each for each in values if isinstance(each, (list, tuple))]
+    if lists and any([length != lengths[0] for length in lengths]):
+        return len(lists[0])  # These tensors aren't batched, as images of many sizes can't be.
     return lengths[0] if lengths else 1
 
 
@@ -92,10 +100,17 @@ def _packed_examples(batch: Given) -> Number:
 def _written_count(count: Count, batch: Given) -> Number:
     if count == EXAMPLES:
         positions = batch.get("position_ids")
-        is_packed = isinstance(positions, Tensor) and batch.get("attention_mask") is None
+        is_unmasked = batch.get("attention_mask") is None or "cu_seq_lens_q" in batch
+        is_packed = isinstance(positions, Tensor) and is_unmasked
         return _packed_examples(batch) if is_packed else examples(batch)
     if not isinstance(count, str):
-        number = count(batch)
+        try:
+            number = count(batch)
+        except (KeyError, AttributeError, TypeError) as error:
+            raise CountFailed(
+                "count failed on the batch. Give the terms the keys that it reads, in aux_inputs "
+                "or to collect(), in evaluation too."
+            ) from error
         if not (
             number.numel() == 1 if isinstance(number, Tensor) else type(number) in (int, float)
         ):
@@ -168,7 +183,7 @@ def count_of(name: str, counter: Counter, batch: Given) -> Number | None:
     try:
         count = counter.ahead(batch)
     except AccessError as error:
-        raise AccessError(f"{describe(name)}: {error.args[0]}") from error
+        raise type(error)(f"{describe(name)}: {error.args[0]}") from error
     return None if count is None else plain(count)
 
 

@@ -48,16 +48,21 @@ class Step:
         self._batches = Announced(counters, batches)
         counts, sizes = self._batches.counts, self._batches.sizes
         own = {name: sum(_checked(name, each) for each in counts[name]) for name in counts}
-        local = [len(batches), *own.values(), *(sum(sizes[kind]) for kind in SIZES)]
-        count, *totals = ranks.reduce(local, group, device)
-        means = [_tensor(total / count or 1.0) for total in totals]
+        gaps = [counts[name].count(None) for name in counts]
+        local = [1, len(batches), *gaps, *own.values(), *(sum(sizes[kind]) for kind in SIZES)]
+        replicas, count, *totals = ranks.reduce(local, group, device)
+        self._goes_by_size = {name: totals.pop(0) > 0 for name in counts}
+        """Whether the term's count is unknown for some micro-batch, and so is used for none."""
+        # Each rank takes the mean of its own micro-batches, of which it may have more than another.
+        means = [_tensor(total / (replicas * len(batches)) or 1.0) for total in totals]
         self.micro_batches = int(count)
         """On all ranks together."""
         self._mean_counts = dict(zip(own, means, strict=False))
         self._mean_sizes = dict(zip(SIZES, means[len(own) :], strict=True))
         self._announced = {"": float(len(batches))}
-        for name, each in counts.items():
-            self._announced[name] = sum(map(float, map(_or_else, each, sizes[EXAMPLES])))
+        for name in counts:
+            # The examples then show whether the batches that run are the same.
+            self._announced[name] = sum(sizes[EXAMPLES]) if self._goes_by_size[name] else own[name]
         self._seen = {name: _tensor(0.0) for name in self._announced}
         # If an inferred count is right, the true count divided by the factor is always the same.
         self._lowest = {name: _tensor(math.inf) for name in own}
@@ -75,14 +80,16 @@ class Step:
         position, announced = self._seen[""] - 1, self._batches
         counts = {n: announced.count(n, each, batch, position) for n, each in counters.items()}
         for name in [name for name in counts if is_new_batch and name in self._seen]:
-            count = _or_else(counts[name], announced.size(EXAMPLES, batch, position))
+            count = counts[name]
+            if count is None or self._goes_by_size[name]:
+                count = announced.size(EXAMPLES, batch, position)
             self._seen[name] = _lasting(self._seen[name] + count)
         return counts
 
     def factor(
         self, name: str, count: Number | None, actual: Number | None, batch: Given
     ) -> Number:
-        if count is not None:
+        if count is not None and not self._goes_by_size[name]:
             factor = count / self._mean_counts[name]
         else:
             sizes = {kind: self._batches.size(kind, batch, self._seen[""] - 1) for kind in SIZES}
@@ -127,11 +134,6 @@ def in_dtype_of(loss: Number, factor: Number) -> Number:
     """In compiled code a factor is a float64 tensor, which would widen the loss."""
     dtype = loss.dtype if isinstance(loss, Tensor) else torch.float32
     return factor.to(dtype) if isinstance(factor, Tensor) else factor
-
-
-def _or_else(count: Number | None, examples: Number) -> Number:
-    """A site's rows can't be announced, so the examples show whether the batch is the same."""
-    return examples if count is None else count
 
 
 def _tensor(number: float) -> Tensor:
@@ -185,7 +187,8 @@ class Counting:
             self._warn_once(
                 wrong,
                 "The terms {} were means over other numbers of tokens than the batches showed, so "
-                "their micro-batches are weighted only roughly. Set count= on them.",
+                "their micro-batches are weighted only roughly. Give begin_step the labels and "
+                "masks under the keys that the terms read, or set count= on them.",
             )
 
     def _warn_once(self, names: list[str], message: str) -> None:

@@ -77,8 +77,10 @@ def test_a_step_is_that_of_the_big_batch(make_trainer, lora, options, tmp_path):
     [
         {"padding_free": True, "max_length": None},
         {"packing": True, "max_length": 14, "per_device_train_batch_size": 1},
+        {"packing": True, "max_length": 14, "per_device_train_batch_size": 3},
+        {"padding_free": True, "max_length": None, "pad_to_multiple_of": 16},
     ],
-    ids=["padding-free", "packed"],
+    ids=["padding-free", "packed", "packed rows with padding", "one padded row"],
 )
 def test_sequences_in_one_row(options, tmp_path):
     options = {**options, "gradient_accumulation_steps": 8}

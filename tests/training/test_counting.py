@@ -144,6 +144,60 @@ def test_other_numbers_of_examples_than_were_announced_are_an_error(kind):
         front.aux.after_optimizer_step()
 
 
+@all_fronts
+@pytest.mark.parametrize("with_labels", [0, 1])
+def test_labels_that_were_not_announced_under_their_key(kind, with_labels):
+    net, x, y = Net(), torch.randn(7, WIDTH), torch.randint(3, (7,))
+    term = am.Term("blocks.0", F.cross_entropy, head="head", inputs=["labels"])
+    front, parts = Front(kind, net, {"deep": term}), split({"x": x, "y": y})
+    for part in parts[:with_labels]:
+        part["labels"] = part["y"]
+    front.aux.begin_step(parts)
+    total = sum(front(part["x"], labels=part["y"])[1].total for part in parts) / len(parts)
+    front.aux.after_optimizer_step()
+    expected = F.cross_entropy(net.head(by_hand(net, x)[1]["blocks.0"]), y)
+    torch.testing.assert_close(total, expected)
+
+
+@eager_fronts
+def test_a_mask_that_was_not_announced_is_weighted_by_examples_and_reported(kind):
+    front = Front(kind, Net(), {"l1": am.Term("embed", am.losses.L1(), inputs=["mask"])})
+    whole = data()
+    front.aux.begin_step(split({"x": whole["x"]}))
+    losses = front(whole["x"][SPLITS[0]], mask=whole["mask"][SPLITS[0]])[1]
+    torch.testing.assert_close(losses.total, losses.parts["l1"] * 3 / 7)
+    for part in split(whole)[1:]:
+        assert front(part["x"], mask=part["mask"])[1].total.isfinite()
+    with pytest.warns(UserWarning, match="Give begin_step the labels and masks"):
+        front.aux.after_optimizer_step()
+
+
+@pytest.mark.parametrize(
+    "batch_of",
+    [
+        lambda n: {"images": [torch.ones(3, 2)] * n, "y": torch.ones(n)},
+        lambda n: {"images": [torch.ones(3, 2)] * n, "boxes": [{"at": torch.ones(2, 4)}] * n},
+        lambda n: {"views": [torch.ones(n, 3), torch.ones(n, 3)]},
+    ],
+    ids=["beside a tensor", "lists alone", "two views"],
+)
+def test_the_examples_of_a_batch_that_starts_with_a_list(batch_of):
+    front = Front("attach", Net(), {"t": am.Term("embed", torch.mean, count="examples")})
+    front.aux.begin_step([batch_of(1), batch_of(7)])
+    losses = front(torch.ones(WIDTH), **batch_of(1))[1]
+    torch.testing.assert_close(losses.total, losses.parts["t"] / 4)
+
+
+def test_a_count_function_whose_key_the_terms_are_not_given():
+    term = am.Term("embed", torch.mean, count=lambda batch: batch.get("x").shape[0])
+    front, x = Front("attach", Net(), {"t": term}), torch.ones(3, WIDTH)
+    front.aux.begin_step([{"x": x}, {"x": x[:1]}])
+    losses = front(x)[1]
+    torch.testing.assert_close(losses.total, losses.parts["t"] * 1.5)
+    with torch.no_grad(), pytest.raises(am.AccessError, match=r"term 't'.*in evaluation too"):
+        front(x)
+
+
 def test_accelerate():
     AcceleratorState._reset_state(reset_partial_state=True)
     net, whole = Net(), data()

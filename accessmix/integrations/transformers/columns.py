@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 from torch.utils.data import IterableDataset
 
+from accessmix.integrations.transformers import packing
 from accessmix.integrations.transformers.collating import (
     Collator,
     Column,
@@ -48,6 +49,10 @@ class Columns:
         # Where the user has kept all columns, a compute_loss of their own may expect them.
         self._hides = trainer.args.remove_unused_columns or is_stock(type(trainer).compute_loss)
         collator = trainer.data_collator
+        # A teacher that got such a mask would let the sequences of a row see each other.
+        taught = evaluator.selection.teacher_positions(evaluator.all_names())
+        needs_mask = packing.MASK in {*read} - {*evaluator.teachers.given_keys(taught)}
+        self._pad_token_id = getattr(collator, "pad_token_id", None) if needs_mask else None
         if self._keys:
             trainer._signature_columns = [*kept, *self._keys]
             columns = [Column(key, key in counts or "mask" in key) for key in self._keys]
@@ -57,6 +62,9 @@ class Columns:
             aux._on_removal.append(
                 lambda: vars(trainer).update(_signature_columns=kept, data_collator=collator)
             )
+
+    def for_terms(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
+        return batch if self._pad_token_id is None else packing.with_mask(batch, self._pad_token_id)
 
     def for_model(self, batch: Any) -> Any:
         if not (self._hides and any(key in batch for key in self._keys)):

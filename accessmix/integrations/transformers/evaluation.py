@@ -38,7 +38,7 @@ class Evaluation:
     ) -> Any:
         if not isinstance(inputs, Mapping):
             return method(model, inputs, *args, **kwargs)
-        given = dict(self._trainer._prepare_input(inputs))
+        given = dict(self._columns.for_terms(self._trainer._prepare_input(inputs)))
         names, inputs = terms_for_evaluation(self._aux, given), self._columns.for_model(inputs)
         if not names:
             return method(model, inputs, *args, **kwargs)

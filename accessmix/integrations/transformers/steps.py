@@ -69,7 +69,7 @@ class TrainingSteps:
         self._announced, self._trained = len(batches), 0
         if batches:
             self._aux._evaluator.forget_step()  # A callback may have cut the last one short.
-            self._aux.begin_step(batches)
+            self._aux.begin_step(map(self._columns.for_terms, batches))
         return result
 
     def _training_step(self, method: Method, *args: Any, **kwargs: Any) -> Any:
@@ -91,7 +91,7 @@ class TrainingSteps:
     ) -> Any:
         if self._micro_batch is None:
             return method(model, inputs, *args, **kwargs)
-        with self._aux.collect(**inputs) as losses:
+        with self._aux.collect(**self._columns.for_terms(inputs)) as losses:
             result = method(model, self._columns.for_model(inputs), *args, **kwargs)
         if losses._has_passes():
             self._micro_batch.blocks.append(losses)
