@@ -38,7 +38,8 @@ class Arrival:
         graph's node, so that it is freed together with the graph.
         """
         if self.has_come:
-            if (kept := self.kept and self.kept()) is None:
+            kept = None if self.kept is None else self.kept()
+            if kept is None:
                 return None, True
             kept.tensor = kept.tensor + gradient.detach()
             return kept.tensor, True
