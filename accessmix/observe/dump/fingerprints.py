@@ -30,8 +30,6 @@ _SAMPLED_WEIGHTS = 1024
 _SAMPLED_ELEMENTS = 2**24  # Of a tensor that a function refers to.
 _MOST_DEPTH = 6
 _MOST_ITEMS = 10_000  # A function may refer to the whole data set.
-_LIBRARIES = tuple(sysconfig.get_path(each) for each in ("stdlib", "purelib", "platlib"))
-"""The globals of these folders' code are followed only a short way, as they lead to everything."""
 
 
 def _of_text(text: str, start: int = 0) -> int:
@@ -158,10 +156,16 @@ def _contents(function: object, depth: int) -> tuple[object, ...]:
             found.append(cell.cell_contents)
         except ValueError:  # Its variable has no value yet.
             found.append(None)
-    if depth < 2 or not code.co_filename.startswith(_LIBRARIES):
+    if depth < 2 or not code.co_filename.startswith(_folders_of_libraries()):
         found += [function.__globals__.get(name) for name in _globals_of(code)]
     keyword_defaults = tuple(sorted((function.__kwdefaults__ or {}).items()))
     return (code, function.__defaults__, keyword_defaults, *found)
+
+
+@functools.cache
+def _folders_of_libraries() -> tuple[str, ...]:
+    """The globals of their code are followed only a short way, as they lead to everything."""
+    return tuple(sysconfig.get_path(each) for each in ("stdlib", "purelib", "platlib"))
 
 
 def _globals_of(code: CodeType) -> list[str]:
