@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -133,7 +134,9 @@ def ranks_with_other_numbers_of_micro_batches(rank, kind):
         with contextlib.nullcontext() if x is own[rank][-1] else front.model.no_sync():
             out, losses = front(x, x=x)
             (losses.combine(out.sin().mean()) / len(own[rank])).backward()
-    front.aux.after_optimizer_step()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*weighted only roughly")
+        front.aux.after_optimizer_step()
     out, sites = by_hand(reference, torch.cat(own[0] + own[1]))
     (out.sin().mean() + sites["blocks.1"].square().mean()).backward()
     assert_same_gradients(net, reference)

@@ -126,6 +126,8 @@ class Step:
         """The terms whose micro-batches were not weighted by what their losses counted."""
         names = list(self._lowest)
         local = [number for n in names for number in (self._highest[n], -self._lowest[n])]
+        # A rank's factors grow with its number of micro-batches, which would look like an error.
+        local = [number * self._announced[""] for number in local]
         ends = ranks.reduce(local, self._group, self._device, dist.ReduceOp.MAX)
         return [n for i, n in enumerate(names) if ends[2 * i] > -ends[2 * i + 1] * 1.0001]
 
