@@ -14,6 +14,9 @@ from torch import Tensor, nn
 from accessmix.core.sites.selectors import Sites
 from accessmix.errors import AccessError, check_keys
 
+MASK_DEPTH = 9_900
+"""Models mask with -inf, or with a finite number from a rounded -10,000 downwards."""
+
 
 def with_config_sites(
     function: Callable[..., object], sites: tuple[Sites, ...], more: dict[str, Any]

@@ -174,9 +174,9 @@ def counter_of(term: Term, loss: Callable[..., Tensor] | None) -> Counter | None
     is_local_balance = isinstance(loss, losses.LoadBalance) and not loss.sync
     if _kind(loss) not in _DECIDING_INPUTS or is_local_balance:
         return None
-    deciding = [term._inputs[i] for i in _DECIDING_INPUTS[_kind(loss)] if i < len(term._inputs)]
-    is_known_ahead = all([_key_in_batch(entry) is not None for entry in deciding])
-    return Counter(None, loss, term._inputs) if is_known_ahead else None
+    counter = Counter(None, loss, term._inputs)
+    is_known_ahead = all([key is not None for key in counter.keys_read()])
+    return counter if is_known_ahead else None
 
 
 def count_of(name: str, counter: Counter, batch: Given) -> Number | None:

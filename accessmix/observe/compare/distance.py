@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from accessmix.core.compat.tensors import elements
+from accessmix.observe.common import MASK_DEPTH
 
 _PIECE = 2**20  # Sums are made in float64, so a whole tensor would need four times its memory.
 
 # Rounding builds up from layer to layer, so these lie well above each dtype's own precision.
 _RTOL = {torch.float64: 1e-11, torch.float32: 5e-5, torch.float16: 2e-2, torch.bfloat16: 8e-2}
 _RTOL_OF_8_BITS = 0.25
-
-_DEEP = -9_900.0  # Many models mask with a finite number, from a rounded -10,000 downwards.
 
 
 def usual_rtol(tensor: Tensor) -> float:
@@ -53,7 +52,7 @@ def distance(a: Tensor, b: Tensor) -> Distance:
     if whole.nonfinite or not _may_hold_a_mask(a):
         return whole
     # Such elements may be a mask, which would hide all errors, or values that have errors too.
-    return max(whole, _distance(a, b, floor=_DEEP), key=lambda each: each.rel_error)
+    return max(whole, _distance(a, b, floor=-MASK_DEPTH), key=lambda each: each.rel_error)
 
 
 def _distance(a: Tensor, b: Tensor, floor: float) -> Distance:
@@ -127,13 +126,15 @@ def _is_masked(values: Tensor, dtype: torch.dtype) -> Tensor:
 def _may_hold_a_mask(flat: Tensor) -> bool:
     """Whether it has elements so far below 0 that they dwarf all others."""
     can_hold_one = flat.is_floating_point() and flat.itemsize > 1
-    if not (can_hold_one and (flat <= _DEEP).any()):
+    if not (can_hold_one and (flat <= -MASK_DEPTH).any()):
         return False
     shallowest, largest_other = -math.inf, 0.0
     for piece in flat.split(_PIECE):
         values = piece.cpu().double().nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)
-        shallowest = max(shallowest, float(values.where(values <= _DEEP, -math.inf).max()))
-        largest_other = max(largest_other, float(values.where(values > _DEEP, 0.0).abs().max()))
+        shallowest = max(shallowest, float(values.where(values <= -MASK_DEPTH, -math.inf).max()))
+        largest_other = max(
+            largest_other, float(values.where(values > -MASK_DEPTH, 0.0).abs().max())
+        )
     return 10 * largest_other < -shallowest < math.inf
 
 

@@ -259,30 +259,6 @@ class Monitor(Scope):
         return plots.heatmap(plots.select(self._read(), stat, grad, log, parameters))
 
 
-class TrainerSteps:
-    """Opens a monitor for a trainer, which knows when a step begins whichever modules it calls."""
-
-    def __init__(self, monitor: Monitor) -> None:
-        monitor._counts_passes = False
-        self._monitor = monitor.open()
-        assert monitor._steps is not None
-        self._steps = monitor._steps
-
-    def begin(self) -> None:
-        self._monitor._drain()
-        self._monitor._begin_step(has_graph=True)
-        self._steps.begin()
-
-    def end(self) -> bool:
-        """Measure nothing until the next step. Returns whether this one was measured."""
-        self._monitor._drain()
-        self._monitor._context.begin_step(is_measured=False)
-        return self._steps.end()
-
-    def close(self, after_error: bool = False) -> None:
-        self._monitor._close(self._monitor._strict and not after_error)
-
-
 def _leaf_selectors(tree: Tree) -> list[Selector]:
     modules = tree.modules().values()
     helpers = {id(part) for _, module in modules if is_helper(module) for part in module.modules()}

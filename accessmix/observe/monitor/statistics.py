@@ -20,13 +20,13 @@ from accessmix.core.compat.tensors import elements, is_dense
 from accessmix.core.keep import call_without_change
 from accessmix.core.taps import Route
 from accessmix.errors import AccessError
+from accessmix.observe.common import MASK_DEPTH
 from accessmix.observe.monitor.point import FEWEST_DEAD_UNITS, MEASURED, Numbers
 
 Custom = Mapping[str, Callable[[Tensor], Tensor]]
 
 _PIECE = 2**19
 _FEWEST_ROWS = 16  # With fewer, a healthy unit is often silent by chance.
-_MASK_DEPTH = 9_900  # Models mask with -inf, their dtype's lowest number, or a rounded -10,000.
 _WORTH_REMEMBERING = 2**15
 _WORTH_A_LOOK = 2**17
 """Only from this size on are the first elements read, to choose a short cut."""
@@ -159,7 +159,7 @@ def _measure_anywhere(tensor: Tensor) -> Tensor:
     # Scaling rounds, so the mean is taken off first. Halving doesn't, and rules out an overflow.
     spread, shift = torch.std_mean((tensor / 2 - mean / 2) / scale, correction=0)
     mean = mean + shift.nan_to_num(0.0, 0.0, 0.0) * 2 * scale
-    is_masked = (absmax >= _MASK_DEPTH) & top.isfinite() & (top.abs() * 100 < absmax)
+    is_masked = (absmax >= MASK_DEPTH) & top.isfinite() & (top.abs() * 100 < absmax)
     return torch.stack(
         [
             *(mean, spread * 2 * scale, absmax, (tensor == 0).to(tensor.dtype).mean()),
@@ -222,7 +222,7 @@ def _measure_on_cpu(tensor: Tensor, of_values: bool) -> tuple[float, ...] | None
     mean, mean_square = total / count, squares / count
     if not (1e-25 < mean_square < math.inf and mean * mean < 0.9 * mean_square):
         return None
-    if absmax >= _MASK_DEPTH and mean < 0:
+    if absmax >= MASK_DEPTH and mean < 0:
         return None
     spread = math.sqrt(mean_square - mean * mean)
     silent = _silent_share_on_cpu(tensor, zeros / count) if of_values else math.nan
