@@ -1,6 +1,6 @@
 """Any tensor inside a PyTorch model, by name, safe to train on."""
 
-from accessmix import integrations, legacy, losses
+from accessmix import heads, integrations, losses
 from accessmix.capture import Capture, capture
 from accessmix.config import configure, set_access_cfg
 from accessmix.core.scope import paused
@@ -15,15 +15,16 @@ from accessmix.observe.dump.scope import dump
 from accessmix.observe.monitor.scope import monitor
 from accessmix.observe.trace.run import Shape, trace, tracer
 from accessmix.pgd import pgd
+from accessmix.stored import pickles
 from accessmix.training.attach import attach
-from accessmix.training.evaluator import AuxLosses
-from accessmix.training.schedule import Schedule
-from accessmix.training.teacher_config import Teacher
-from accessmix.training.term import Term
+from accessmix.training.step.losses import AuxLosses
+from accessmix.training.teachers.teacher import Teacher
+from accessmix.training.terms.schedule import Schedule
+from accessmix.training.terms.term import Term
 from accessmix.training.with_aux_losses import WithAuxLosses
 from accessmix.with_captures import WithCaptures
 
-legacy.install()
+pickles.install()
 
 __all__ = [
     "AccessError",
@@ -45,6 +46,7 @@ __all__ = [
     "dump_batches",
     "edit",
     "gather",
+    "heads",
     "integrations",
     "load",
     "losses",

@@ -13,6 +13,7 @@ from accessmix.core.gradients.tap import GradientTap
 from accessmix.core.keep import KeepOptions, KeepValue, Reduce
 from accessmix.core.log import Stop
 from accessmix.core.matching import Match, make_routes, yielded_nothing
+from accessmix.core.open_calls import Describe, NoteCalls, OpenCalls
 from accessmix.core.route_set import RouteSet
 from accessmix.core.scope import Scope
 from accessmix.core.sites.selectors import Selector
@@ -47,6 +48,13 @@ class WatchedGradients(NamedTuple):
     """That of a route to the tap. The routes that traced code makes have none of their own."""
 
 
+class WatchedCalls(NamedTuple):
+    """The modules at some of a collector's selectors, whose calls each record is told of."""
+
+    describe: Describe
+    positions: tuple[int, ...]
+
+
 class _KeepInTrace(KeepValue):
     """Hands tensors to the rest of the same graph, and not to the log."""
 
@@ -55,11 +63,13 @@ class _KeepInTrace(KeepValue):
     def __init__(self, detach: bool, reduce: Reduce | None) -> None:
         super().__init__(KeepOptions(detach), reduce)
         self.records: list[TensorRecord] = []
+        self.open_calls = OpenCalls()
 
     def observe(self, route: Route, key: str, tensor: Tensor) -> None:
         kept = self.reduced(route, key, tensor)
         record = TensorRecord(route, key)
         record.tensor = (kept.detach() if self.options.detach else kept).clone()
+        record.calls = self.open_calls.calls
         self.records.append(record)
 
 
@@ -76,18 +86,21 @@ class CollectingScope(Scope):
         self._records: list[TensorRecord] = []
         self._stopper: Stopper | None = None
         self.matches: list[Match] = []
-        self.gradient_taps: list[tuple[GradientTap, list[Selector]]] = []
+        self.further_taps: list[tuple[AnyTap, list[Selector]]] = []
+        self.open_calls = OpenCalls()
 
     def _add_taps(self, routes: RouteSet) -> list[Match]:
         self._tap.pausable = False
         self.matches = routes.add(self._tap.deliver_to(self._on_value), self._selectors)
-        for tap, selectors in self.gradient_taps:
+        for tap, selectors in self.further_taps:
+            tap.pausable = False
             routes.add(tap, selectors)
         if self._stops:
             self._stopper = Stopper(routes, self.matches, pausable=False)
         return []
 
     def _on_value(self, record: TensorRecord) -> None:
+        record.calls = self.open_calls.calls
         self._records.append(record)
         if self._stopper is not None:
             self._stopper.on_record(record)
@@ -95,6 +108,12 @@ class CollectingScope(Scope):
     def _finish(self) -> None:
         if self._stopper is not None:
             self._stopper.cancel()
+
+    @torch_private.eager_only
+    def abandon(self) -> None:
+        """An interrupt may have struck as the scope was closing, and left its stop behind."""
+        self._close(strict=False)
+        self._finish()
 
     def has_stopped_with(self, signal: Stop) -> bool:
         return self._stopper is not None and signal is self._stopper.stop
@@ -170,6 +189,7 @@ class Collector:
         chosen: tuple[int, ...] | None = None,
         stop: bool = False,
         watched: WatchedGradients | None = None,
+        calls: WatchedCalls | None = None,
     ) -> Collected:
         """Use the selectors at the `chosen` positions, or else all.
 
@@ -177,21 +197,34 @@ class Collector:
         """
         chosen = tuple(range(len(self.selectors))) if chosen is None else chosen
         if is_dynamo_compiling():  # Nothing is stopped, as the compiler drops unneeded layers.
-            output, records, matches = self._run_in_trace(args, kwargs, chosen, watched)
+            output, records, matches = self._run_in_trace(args, kwargs, chosen, watched, calls)
         else:
-            output, records, matches = self._run(args, kwargs, self.scope(chosen, stop, watched))
+            scope = self.scope(chosen, stop, watched, calls)
+            output, records, matches = self._run(args, kwargs, scope)
         return Collected(output, records, self.group(records, matches, chosen, stop), matches)
 
     def _run_in_trace(
-        self, args: Args, kwargs: Kwargs, chosen: tuple[int, ...], watched: WatchedGradients | None
+        self,
+        args: Args,
+        kwargs: Kwargs,
+        chosen: tuple[int, ...],
+        watched: WatchedGradients | None,
+        calls: WatchedCalls | None,
     ) -> tuple[object, list[TensorRecord], list[Match]]:
         if torch_private.OLD_DYNAMO:
             _needs_newer_torch()
         tap = _KeepInTrace(self.detach, self.reduce)
         routes = self._traced_routes(tap, chosen)
 
-        def run() -> object:
+        def collect() -> object:
             return routes.run(lambda: self.model(*args, **kwargs))
+
+        def run() -> object:
+            if calls is None:
+                return collect()
+            noting = NoteCalls(calls.describe, tap.open_calls)
+            noting.pausable = False
+            return self._traced_routes(noting, calls.positions).run(collect)
 
         if watched is None:
             return run(), tap.records, routes.matches
@@ -210,23 +243,34 @@ class Collector:
         self, args: Args, kwargs: Kwargs, scope: CollectingScope
     ) -> tuple[object, list[TensorRecord], list[Match]]:
         output = None
-        with scope:
-            try:
-                output = _call(self.model, args, kwargs)
-            except Stop as signal:
-                if not scope.has_stopped_with(signal):
-                    raise
-                signal.__traceback__ = None  # Its frames hold the activations.
+        try:
+            with scope:
+                try:
+                    output = _call(self.model, args, kwargs)
+                except Stop as signal:
+                    if not scope.has_stopped_with(signal):
+                        raise
+                    signal.__traceback__ = None  # Its frames hold the activations.
+        except BaseException:
+            scope.abandon()
+            raise
         return output, scope.take_records(), scope.matches
 
     @torch_private.eager_only
     def scope(
-        self, chosen: tuple[int, ...], stop: bool, watched: WatchedGradients | None
+        self,
+        chosen: tuple[int, ...],
+        stop: bool,
+        watched: WatchedGradients | None,
+        calls: WatchedCalls | None,
     ) -> CollectingScope:
         tap = KeepValue(KeepOptions(self.detach), self.reduce)
         scope = CollectingScope(self.model, self.selectors_at(chosen), tap, stop)
         if watched is not None:
-            scope.gradient_taps.append((watched.tap, self.selectors_at(watched.positions)))
+            scope.further_taps.append((watched.tap, self.selectors_at(watched.positions)))
+        if calls is not None:
+            noting = NoteCalls(calls.describe).deliver_to(scope.open_calls.on_record)
+            scope.further_taps.append((noting, self.selectors_at(calls.positions)))
         return scope
 
     @torch_private.no_graph_from_here

@@ -325,7 +325,7 @@ class ModelRecording(Recording):
     def _split(self, site: str) -> SiteName:
         """The text alone can't tell a module named `loss@mean` from a function of `loss`."""
         record = self._sites()[self._names_at(site)[0]][0]
-        return SiteName(record.route.path, record.route.kind, record.key)
+        return SiteName(record.route.path, record.route.kind.selected_as, record.key)
 
     def _usual_path(self, path: str) -> str:
         """A module that sits at two paths is recorded under one."""

@@ -14,7 +14,7 @@ from accessmix.collector import Collector, opens_a_scope
 from accessmix.core.compat import torch_private
 from accessmix.core.compat.operators import lasting_copy
 from accessmix.core.keep import Reduce, check_reduce
-from accessmix.core.sites.selectors import Sites, parse_required
+from accessmix.core.sites.selectors import Sites, parse_required, spelled
 from accessmix.core.sites.tree import Tree
 from accessmix.errors import AccessError, check_flag
 from accessmix.exporting import (
@@ -24,12 +24,13 @@ from accessmix.exporting import (
     split_dynamic_axes,
     with_signature_of,
 )
+from accessmix.pickling import Pickled
 
 if TYPE_CHECKING:
     from torch.onnx import ONNXProgram
 
 
-class WithCaptures(nn.Module):
+class WithCaptures(Pickled, nn.Module):
     """A module that returns `(output, {site: tensor})`, for export, ONNX and tensordict.
 
     >>> model = am.WithCaptures(nn.Sequential(nn.Linear(4, 8), nn.ReLU()), "0")
@@ -56,6 +57,21 @@ class WithCaptures(nn.Module):
             check_reduce(reduce),
         )
         self._collector.check_selectors()
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        collector = state.pop("_collector")
+        return {
+            **state,
+            "arguments": (spelled(collector.selectors), collector.detach, collector.reduce),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "arguments" in state:  # Formats 1 to 3 hold the collector itself.
+            sites, detach, reduce = vars(self).pop("arguments")
+            place = torch_private.children(self)
+            self._collector = Collector(place, "model", parse_required(sites), detach, reduce)
 
     @opens_a_scope
     def forward(self, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Tensor]]:

@@ -50,9 +50,6 @@ class Task(L.LightningModule):
         self.log_dict({f"aux/{name}": part for name, part in aux.parts.items()})
         return loss
 
-    def on_train_batch_end(self, *_):
-        self.model.after_optimizer_step()
-
     def evaluate(self, name, batch):
         score, weight = self.model.net.score(self.model.net(batch["x"]), batch)
         self.log(name, score, batch_size=weight, sync_dist=True)

@@ -12,7 +12,7 @@ from torch import nn
 
 from accessmix.core.compat import tensor_parallel
 from accessmix.core.compat.tensor_parallel import Style
-from accessmix.core.sites.kinds import INPUT, OUTPUT
+from accessmix.core.sites.kinds import DECLARED, INPUT, OUTPUT
 from accessmix.core.sites.tree import Tree
 from accessmix.core.taps import Route
 from accessmix.errors import listed, warn
@@ -68,16 +68,17 @@ class _Layout:
     def may_shard(self, route: Route) -> bool:
         key = id(route.module)
         style = self.styles.get(key)
-        if route.kind is OUTPUT and style is not None and style.outputs:
+        is_output = route.kind in (OUTPUT, DECLARED)
+        if is_output and style is not None and style.outputs:
             return bool(style.local_shards())
         if route.kind is INPUT and route.module is self._root:
             return style is not None and bool(tensor_parallel.split(style.inputs))
         if route.kind is INPUT and style is not None and style.inputs:
             may_be_plain = self._has_sharded_sequence or key in self._given_shards
             return may_be_plain and bool(tensor_parallel.split(style.inputs))
-        if route.kind is OUTPUT and self._returns_shards(route.module):
+        if is_output and self._returns_shards(route.module):
             return True
-        if route.kind is not INPUT and route.kind is not OUTPUT and key in self._with_shards_inside:
+        if route.kind is not INPUT and not is_output and key in self._with_shards_inside:
             return True
         is_in_sequence = self._has_sharded_sequence and route.module is not self._root
         return is_in_sequence or key in self._given_shards

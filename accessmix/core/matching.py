@@ -13,7 +13,7 @@ from accessmix.core.functions import callers
 from accessmix.core.sites import function_keys
 from accessmix.core.sites.function_keys import SCORES, WEIGHTS
 from accessmix.core.sites.function_names import ATTENTION
-from accessmix.core.sites.kinds import FUNCTION, OUTPUT
+from accessmix.core.sites.kinds import DECLARED, FUNCTION, OUTPUT, REGISTERED
 from accessmix.core.sites.selectors import Selector
 from accessmix.core.sites.tree import Tree
 from accessmix.core.sites.wildcards import glob
@@ -51,17 +51,22 @@ def make_routes(
         if kind.fires_in_call and not torch_private.CAN_INTERCEPT_CALLS:
             name = f"nn.Module.{torch_private.CALL_OVERRIDE}"
             raise torch_private.missing(name, repr(selector.text))
+        modules = tree.select(selector, required)
         reached = {
-            key: Route(tap, module, path, kind, patterns)
-            for key, (path, module) in tree.select(selector, required).items()
+            key: Route(tap, module, path, kind, patterns) for key, (path, module) in modules.items()
         }
+        if kind is REGISTERED:  # A module has registered names or declared ones, never both.
+            name = selector.pattern[0]
+            for key, position in tree.declared_positions(modules, name).items():
+                path, module = modules[key]
+                reached[key] = Route(tap, module, path, DECLARED, ((name, str(position)),))
         routes = by_kind.setdefault(kind.name, reached)
         if routes is not reached:  # An earlier selector may have led to the same modules.
             for key, new in reached.items():
                 route = reached[key] = routes.setdefault(key, new)
                 if route is not new:
                     known = more_patterns.setdefault(route, dict.fromkeys(route.patterns))
-                    known[patterns[0]] = None
+                    known[new.patterns[0]] = None
         matches.append(Match(selector, [*reached.values()]))
     for route, all_patterns in more_patterns.items():
         route.patterns = tuple(all_patterns)
@@ -89,6 +94,12 @@ def yielded_nothing(tree: Tree, match: Match, advice: str) -> AccessError:
     )
     if any(route.met_integers for route in routes):
         cause = "its dtype is not a floating-point one, so it has no gradient to edit."
+    elif declaring := [route for route in routes if route.kind is DECLARED]:
+        cause = f"the module was not called. {how_to_call}"
+        if any(route.was_reached() for route in declaring):
+            cause = "the module ran, but returned no tensor for that name."
+            if "attentions" in selector.pattern[0]:
+                cause += ' Load the model with attn_implementation="eager".'
     elif not selector.kind.fires_in_call:
         cause = f"the module registered nothing. {how_to_call}"
         if offered:

@@ -228,6 +228,9 @@ class SiteRecord(Record):
 class TensorRecord(SiteRecord, KeptTensor):
     """The tensor at a site."""
 
+    calls: tuple[Any, ...] = ()
+    """The watched calls that it fired in, if its scope watches any; see `open_calls`."""
+
     @property
     def owner(self) -> Hashable:
         return (self.route, self.key)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
-from torch.optim import Optimizer
+from torch import nn
 
-from accessmix.errors import AccessError
-from accessmix.training.attach import Attachment
-from accessmix.training.term import Given
+from accessmix.errors import check_keys
+from accessmix.training.attached.connection import Connection
+from accessmix.training.attached.passes import CallRules
+from accessmix.training.step.step import Step
 
 
 class WrappedMethods:
@@ -38,19 +39,16 @@ class WrappedMethods:
                 vars(instance)[name] = before
 
 
-def check_heads_are_trained(aux: Attachment, optimizers: Iterable[Optimizer]) -> None:
-    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-    known = {id(parameter) for group in groups for parameter in group["params"]}
-    for name, parameter in aux.terms.named_parameters():
-        if parameter.requires_grad and id(parameter) not in known:
-            raise AccessError(
-                f"The head's parameter {name!r} is in no optimiser, so it would never learn. Give "
-                "the optimiser model.parameters(), or add aux.terms.parameters() to it."
-            )
+def connect(model: nn.Module, terms: Any, teacher: Any, **options: Any) -> Connection:
+    """As `am.attach` does. In a trainer, the step may give the model other labels than it got."""
+    check_keys(options, ("main_weight", "main_count", "measure_gradients"), "add_aux_losses")
+    connection = Connection(model, terms, teacher, **options)
+    connection.rules = CallRules(call_comes_first=True)
+    return connection
 
 
-def terms_for_evaluation(aux: Attachment, batch: Given) -> list[str]:
-    """Data for prediction has no labels, so the terms that need them are left out."""
-    evaluator = aux._evaluator
-    needs = {n: evaluator.selection.given_keys(n, required=True) for n in evaluator.names(False)}
-    return [name for name, keys in needs.items() if all(batch.get(k) is not None for k in keys)]
+def begin_run(step: Step, global_step: int) -> None:
+    """A checkpoint's own count stands, as the trainer's includes the steps that were skipped."""
+    step.drop()
+    if not (global_step and (step.was_loaded or int(step.count))):
+        step.set_count(global_step)

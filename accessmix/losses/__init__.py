@@ -17,6 +17,7 @@ from accessmix.losses.distillation import (
 from accessmix.losses.penalties import L1, L2
 from accessmix.losses.routing import LoadBalance, RouterZ
 from accessmix.losses.supervision import DeepSupervision, InterCTC
+from accessmix.losses.token_loss import TokenLoss
 
 __all__ = [
     "L1",
@@ -33,4 +34,5 @@ __all__ = [
     "RouterZ",
     "SimilarityPreserving",
     "SoftTargets",
+    "TokenLoss",
 ]

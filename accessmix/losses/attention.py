@@ -24,6 +24,11 @@ class AttentionScores(Loss):
     """
 
     def __call__(self, student: Tensor, teacher: Tensor, mask: Tensor | None = None) -> Tensor:
+        return self.mean_and_count(student, teacher, mask, None)[0]
+
+    def mean_and_count(
+        self, student: Tensor, teacher: Tensor, mask: Tensor | None, documents: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         if not 3 <= student.dim() == teacher.dim() <= 4 or (len(student), student.shape[-2:]) != (
             len(teacher),
             teacher.shape[-2:],
@@ -41,10 +46,12 @@ class AttentionScores(Loss):
         counts = ~((student < _MASKED_BELOW).any(2) | (teacher < _MASKED_BELOW).any(2))
         if mask is not None:
             counts = counts & mask[:, None, :, None]
+        if documents is not None:
+            counts = counts & _in_one_document(documents)
         student, teacher = (
             torch.where(counts.unsqueeze(2), scores, 0.0).mean(2) for scores in (student, teacher)
         )
-        return token_mean((student - teacher).square(), counts)
+        return token_mean((student - teacher).square(), counts), counts.sum()
 
 
 class AttentionRelations(Loss):
@@ -63,6 +70,11 @@ class AttentionRelations(Loss):
         self.causal = check_flag(causal, "causal")
 
     def __call__(self, student: Tensor, teacher: Tensor, mask: Tensor | None = None) -> Tensor:
+        return self.in_documents(student, teacher, mask, None)
+
+    def in_documents(
+        self, student: Tensor, teacher: Tensor, mask: Tensor | None, documents: Tensor | None
+    ) -> Tensor:
         if (
             student.dim() not in (3, 4)
             or teacher.dim() not in (3, 4)
@@ -81,11 +93,17 @@ class AttentionRelations(Loss):
             relates = relates.tril()
         if mask is not None:
             relates = relates & mask[:, None, None, :]
+        if documents is not None:
+            relates = relates & _in_one_document(documents)
         with no_autocast(student):
             log_q = _log_relations(tokens(student, mask), heads, relates)
             log_p = _log_relations(tokens(teacher, mask), heads, relates)
         divergences = torch.where(relates, log_p.exp() * (log_p - log_q), 0.0).sum(-1)
         return token_mean(divergences.mean(1), mask)
+
+
+def _in_one_document(documents: Tensor) -> Tensor:
+    return documents[:, None, :, None] == documents[:, None, None, :]
 
 
 def _joined(vectors: Tensor) -> Tensor:

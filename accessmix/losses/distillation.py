@@ -8,6 +8,8 @@ from torch import Tensor
 from accessmix.errors import AccessError, check_number
 from accessmix.losses.maths import (
     Loss,
+    check_dim,
+    features_last,
     mismatch,
     no_autocast,
     read_mask,
@@ -15,28 +17,28 @@ from accessmix.losses.maths import (
     rows,
     token_count,
     token_mean,
-    token_pair,
     tokens,
     unit_length,
     warn_of_constant,
     widen,
 )
+from accessmix.losses.token_loss import ReadyTokenLoss
 
 
-class Hint(Loss):
-    """`(student - teacher)^2`, averaged over the last dimension and then over the tokens.
+class Hint(ReadyTokenLoss):
+    """`(student - teacher)^2`, averaged over the features and then over the tokens.
 
     The term's head is the regressor. Romero et al. 2015, "FitNets: Hints for Thin Deep Nets",
     arXiv:1412.6550, whose half sum of squares differs from this mean by a constant factor.
     """
 
-    def __call__(self, student: Tensor, teacher: Tensor, mask: Tensor | None = None) -> Tensor:
-        mask = read_mask(self, student, mask)
-        student, teacher = token_pair(self, student, teacher, mask)
-        return token_mean((student - teacher).square().mean(-1), mask)
+    needs_dim = False
+
+    def per_token(self, student: Tensor, teacher: Tensor) -> Tensor:
+        return (student - teacher).square().mean(-1)
 
 
-class SoftTargets(Loss):
+class SoftTargets(ReadyTokenLoss):
     """`T^2 * KL(softmax(teacher / T) || softmax(student / T))` of logits `[..., classes]`.
 
     Summed over the classes, averaged over the tokens. A class that the teacher rules out, with -inf
@@ -44,21 +46,20 @@ class SoftTargets(Loss):
     et al. 2015, "Distilling the Knowledge in a Neural Network", arXiv:1503.02531.
     """
 
-    def __init__(self, temperature: float = 1.0) -> None:
+    def __init__(self, temperature: float = 1.0, dim: int | None = None) -> None:
+        super().__init__(dim)
         self.temperature = check_number(temperature, "temperature")
         if self.temperature <= 0:
             raise AccessError(f"temperature must be above 0, not {self.temperature}.")
 
-    def __call__(self, student: Tensor, teacher: Tensor, mask: Tensor | None = None) -> Tensor:
-        mask = read_mask(self, student, mask)
-        student, teacher = token_pair(self, student, teacher, mask)
+    def per_token(self, student: Tensor, teacher: Tensor) -> Tensor:
         if student.shape[-1:] == (1,):
             warn_of_constant(self, "there is one class. Put the classes last, and give 2 or more.")
         log_q, log_p = self._log_probabilities(student), self._log_probabilities(teacher)
         p = log_p.exp()
         # Where p is 0 the ratio may be infinite or NaN, and multiplying it by 0 would give NaN.
         log_ratio = torch.where(p == 0, 0.0, log_p - log_q)
-        return token_mean((p * log_ratio).sum(-1), mask) * self.temperature**2
+        return (p * log_ratio).sum(-1) * self.temperature**2
 
     def _log_probabilities(self, logits: Tensor) -> Tensor:
         if self.temperature < 1:
@@ -67,17 +68,15 @@ class SoftTargets(Loss):
         return (logits / self.temperature).log_softmax(-1)
 
 
-class Cosine(Loss):
-    """`1 - cos(student, teacher)` along the last dimension, averaged over the tokens.
+class Cosine(ReadyTokenLoss):
+    """`1 - cos(student, teacher)` along the features, averaged over the tokens.
 
     The cosine with a zero vector is 0. Sanh et al. 2019, "DistilBERT, a distilled version of BERT",
     arXiv:1910.01108.
     """
 
-    def __call__(self, student: Tensor, teacher: Tensor, mask: Tensor | None = None) -> Tensor:
-        mask = read_mask(self, student, mask)
-        student, teacher = token_pair(self, student, teacher, mask)
-        return token_mean(1 - (unit_length(student) * unit_length(teacher)).sum(-1), mask)
+    def per_token(self, student: Tensor, teacher: Tensor) -> Tensor:
+        return 1 - (unit_length(student) * unit_length(teacher)).sum(-1)
 
 
 class AttentionTransfer(Loss):
@@ -135,10 +134,20 @@ class LinearCKA(Loss):
     "Similarity of Neural Network Representations Revisited", arXiv:1905.00414.
     """
 
+    dim: int | None = None
+
+    def __init__(self, dim: int | None = None) -> None:
+        if dim is not None:
+            self.dim = check_dim(dim)
+
     def __call__(self, student: Tensor, teacher: Tensor, mask: Tensor | None = None) -> Tensor:
+        student, teacher = features_last([student, teacher], -1 if self.dim is None else self.dim)
+        return self.along_last(student, teacher, mask)
+
+    def along_last(self, student: Tensor, teacher: Tensor, mask: Tensor | None) -> Tensor:
         if student.shape[:-1] != teacher.shape[:-1]:
             need = "tensors that differ only in their last dimension"
-            raise mismatch(self, need, student, teacher, "Put the features last, or flatten them.")
+            raise mismatch(self, need, student, teacher, "Set dim, or flatten them.")
         mask = read_mask(self, student, mask)
         with no_autocast(student):
             x, y = self._centred(student, mask), self._centred(teacher, mask)

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import warnings
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from accessmix.errors import AccessError
 from accessmix.losses.check_operator import checked
+from accessmix.pickling import Pickled
 
 
-class Loss:
+class Loss(Pickled):
     """The base of the ready losses.
 
     They aren't dataclasses, as Hydra's `instantiate` would turn those back into config nodes.
@@ -21,6 +24,25 @@ class Loss:
     def __repr__(self) -> str:
         options = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
         return f"{type(self).__name__}({options})"
+
+
+def check_dim(dim: object) -> int:
+    if isinstance(dim, bool) or not isinstance(dim, int):
+        raise AccessError(f"dim must be a whole number or null, not {dim!r}.")
+    return dim
+
+
+def features_last(tensors: Sequence[Any], dim: int) -> list[Any]:
+    """Move `dim` to the end, in the first tensor and in each other that has its dimensions."""
+    rank = tensors[0].dim()
+    if not -rank <= dim < rank:
+        raise AccessError(
+            f"The loss takes its features from dimension {dim}, which a tensor of shape "
+            f"{list(tensors[0].shape)} doesn't have."
+        )
+    if dim % rank == rank - 1:
+        return list(tensors)
+    return [t.movedim(dim, -1) if isinstance(t, Tensor) and t.dim() == rank else t for t in tensors]
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -92,16 +114,6 @@ def tokens(tensor: Tensor, mask: Tensor | None) -> Tensor:
     """`tensor` in float32 or wider, with zeros in place of the padding, which may hold NaN."""
     tensor = widen(tensor)
     return tensor if mask is None else torch.where(mask.unsqueeze(-1), tensor, 0.0)
-
-
-def token_pair(
-    loss: object, student: Tensor, teacher: Tensor, mask: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """The `tokens` of two tensors, which must have the same shape."""
-    if student.shape != teacher.shape:
-        fix = "Give the term a head that maps the first onto the second."
-        raise mismatch(loss, "two tensors of one shape", student, teacher, fix)
-    return tokens(student, mask), tokens(teacher, mask)
 
 
 def token_count(tensor: Tensor, mask: Tensor | None) -> Tensor | int:

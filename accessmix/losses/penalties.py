@@ -4,26 +4,28 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from accessmix.losses.maths import Loss, read_mask, token_mean, tokens
+from accessmix.losses.token_loss import ReadyTokenLoss
 
 
-class L1(Loss):
-    """`|x|`, averaged over the last dimension and then over the tokens.
+class L1(ReadyTokenLoss):
+    """`|x|`, averaged over the features and then over the tokens.
 
     Glorot et al. 2011, "Deep Sparse Rectifier Neural Networks".
     """
 
-    def __call__(self, activations: Tensor, mask: Tensor | None = None) -> Tensor:
-        mask = read_mask(self, activations, mask)
-        return token_mean(tokens(activations, mask).abs().mean(-1), mask)
+    needs_dim = False
+
+    def per_token(self, activations: Tensor) -> Tensor:
+        return activations.abs().mean(-1)
 
 
-class L2(Loss):
-    """`x^2`, averaged over the last dimension and then over the tokens.
+class L2(ReadyTokenLoss):
+    """`x^2`, averaged over the features and then over the tokens.
 
     Merity et al. 2017, "Revisiting Activation Regularization for Language RNNs", arXiv:1708.01009.
     """
 
-    def __call__(self, activations: Tensor, mask: Tensor | None = None) -> Tensor:
-        mask = read_mask(self, activations, mask)
-        return token_mean(tokens(activations, mask).square().mean(-1), mask)
+    needs_dim = False
+
+    def per_token(self, activations: Tensor) -> Tensor:
+        return activations.square().mean(-1)

@@ -17,10 +17,10 @@ from accessmix.losses.maths import (
     read_mask,
     rows,
     token_count,
-    token_mean,
     tokens,
     warn_of_constant,
 )
+from accessmix.losses.token_loss import ReadyTokenLoss
 
 
 def _router_mask(loss: object, logits: Tensor, mask: Tensor | None) -> Tensor | None:
@@ -37,6 +37,13 @@ class Routing(NamedTuple):
     probabilities: Tensor
     """The mean over the tokens."""
 
+    @staticmethod
+    def of(chosen: Tensor, probabilities: Tensor, real: Tensor | None) -> Routing:
+        """Both tensors are `[..., experts]`. `chosen` is 1 where a token went to an expert."""
+        count = token_count(probabilities[..., 0], real)
+        assignments = rows(tokens(chosen, real)).sum(0)
+        return Routing(assignments, rows(tokens(probabilities, real)).sum(0) / count)
+
     def balance(self, assignments: Tensor) -> Tensor:
         """The loss, if `assignments` are those of the batch that is to be balanced."""
         fractions = assignments / assignments.sum().clamp(min=1)
@@ -46,23 +53,25 @@ class Routing(NamedTuple):
 class LoadBalance(Loss):
     """`experts * sum over e of f_e * P_e`, which is 1.0 for even routing.
 
-    `f_e` is the fraction of all `top_k * tokens` assignments that go to expert `e`, so the
-    fractions sum to 1; it has no gradient. `P_e` is the expert's softmax probability, averaged over
-    the tokens. Fedus et al. 2022, "Switch Transformers", arXiv:2101.03961. Hugging Face's fractions
-    sum to `top_k`, so its loss is `top_k` times this one.
+    `f_e` is the fraction of all assignments that go to expert `e`, so the fractions sum to 1; it
+    has no gradient. `P_e` is the expert's probability, averaged over the tokens. Fedus et al. 2022,
+    "Switch Transformers", arXiv:2101.03961.
+
+    In a term, the assignments are those that the model made, and the probabilities follow the
+    router's own scoring. Where the choice can't be read, and in a plain call, each token goes to
+    its `top_k` largest logits.
 
     With `sync`, `f_e` is that of all ranks in `group`, and the mean of the ranks' values is the
     loss of their joined batch. In a term, `f_e` also counts the step's earlier micro-batches.
     """
 
-    # A loss from an earlier release's pickle has neither attribute.
     sync = False
     group: dist.ProcessGroup | None = None
 
     def __init__(
-        self, top_k: int, sync: bool = False, group: dist.ProcessGroup | None = None
+        self, top_k: int | None = None, sync: bool = False, group: dist.ProcessGroup | None = None
     ) -> None:
-        self.top_k = check_count(top_k, "top_k", least=1)
+        self.top_k = None if top_k is None else check_count(top_k, "top_k", least=1)
         if isinstance(group, (str, int)):
             raise AccessError(f"group must be a process group or null, not {group!r}.")
         if check_flag(sync, "sync"):
@@ -71,26 +80,29 @@ class LoadBalance(Loss):
             raise AccessError("group names the ranks to balance over, so it needs sync=True.")
 
     def __call__(self, logits: Tensor, mask: Tensor | None = None) -> Tensor:
-        routing = self.routing(logits, mask)
+        real = _router_mask(self, logits, mask)
+        logits = tokens(logits, real)
+        routing = Routing.of(self.largest(logits), logits.softmax(-1), real)
         if not self.sync:
             return routing.balance(routing.assignments)
         everywhere, share = self.on_all_ranks(routing.assignments)
         return routing.balance(everywhere) * share
 
-    def routing(self, logits: Tensor, mask: Tensor | None = None) -> Routing:
+    def largest(self, logits: Tensor) -> Tensor:
+        """1 at each token's `top_k` largest logits, and 0 elsewhere."""
         experts = logits.shape[-1]
+        if self.top_k is None:
+            raise AccessError(
+                "LoadBalance can't see which experts were chosen. Select the router's own logits "
+                "with no head, or set top_k to the number of experts that a token goes to."
+            )
         if self.top_k > experts:
             raise AccessError(
                 f"top_k is {self.top_k}, but the logits' last dimension has {experts} experts."
             )
         if self.top_k == experts:
             warn_of_constant(self, "top_k sends every token to all experts. Lower top_k.")
-        mask = _router_mask(self, logits, mask)
-        logits = tokens(logits, mask)
-        chosen = torch.zeros_like(logits).scatter(-1, logits.topk(self.top_k).indices, 1.0)
-        count = token_count(logits[..., 0], mask)
-        probabilities = rows(tokens(logits.softmax(-1), mask)).sum(0) / count
-        return Routing(rows(tokens(chosen, mask)).sum(0), probabilities)
+        return torch.zeros_like(logits).scatter(-1, logits.topk(self.top_k).indices, 1.0)
 
     def on_all_ranks(self, assignments: Tensor) -> tuple[Tensor, Tensor | float]:
         """Their sum, and this rank's number of tokens as a multiple of the ranks' mean."""
@@ -102,13 +114,17 @@ class LoadBalance(Loss):
         return everywhere, ranks * assignments.sum() / everywhere.sum().clamp(min=1)
 
 
-class RouterZ(Loss):
+class RouterZ(ReadyTokenLoss):
     """`logsumexp(logits)^2`, averaged over the tokens.
 
     Zoph et al. 2022, "ST-MoE: Designing Stable and Transferable Sparse Expert Models",
     arXiv:2202.08906.
     """
 
-    def __call__(self, logits: Tensor, mask: Tensor | None = None) -> Tensor:
-        mask = _router_mask(self, logits, mask)
-        return token_mean(tokens(logits, mask).logsumexp(-1).square(), mask)
+    needs_dim = False  # A router's experts always come last.
+
+    def read_mask(self, tensor: Tensor, mask: Tensor | None) -> Tensor | None:
+        return _router_mask(self, tensor, mask)
+
+    def per_token(self, logits: Tensor) -> Tensor:
+        return logits.logsumexp(-1).square()

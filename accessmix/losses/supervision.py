@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,30 +17,34 @@ from accessmix.losses.maths import (
     Loss,
     is_not_whole,
     mismatch,
-    read_mask,
     rows,
     token_mean,
     tokens,
     warn_of_constant,
     widen,
 )
+from accessmix.losses.token_loss import TokenLoss
 
 
-class DeepSupervision(Loss):
+class DeepSupervision(TokenLoss):
     """Cross-entropy of a head's logits `[..., classes]` against class indices `[...]`.
 
     `-log softmax(logits)[target]`, averaged over the positions that are in the mask and whose
     target is not `ignore_index`. Lee et al. 2015, "Deeply-Supervised Nets", arXiv:1409.5185.
 
     With `shift=1`, position t predicts the target at t + 1, as in a causal language model. Both
-    positions then have to be in the mask.
+    positions then have to be in the mask. In a term, a model's own `labels` are by default shifted
+    as the model's own loss shifts them.
     """
 
-    shift = 0  # A loss from an earlier release's pickle has no such attribute.
-
     def __init__(
-        self, label_smoothing: float = 0.0, ignore_index: int = -100, shift: int = 0
+        self,
+        label_smoothing: float = 0.0,
+        ignore_index: int = -100,
+        shift: int | None = None,
+        dim: int | None = None,
     ) -> None:
+        super().__init__(dim, shift)
         smoothing = check_number(label_smoothing, "label_smoothing")
         if not 0 <= smoothing <= 1:
             raise AccessError(f"label_smoothing must be between 0 and 1, not {smoothing}.")
@@ -45,56 +52,43 @@ class DeepSupervision(Loss):
         if isinstance(ignore_index, bool) or not isinstance(ignore_index, int):
             raise AccessError(f"ignore_index must be a whole number, not {ignore_index!r}.")
         self.ignore_index = ignore_index
-        self.shift = check_count(shift, "shift")
 
-    def __call__(self, logits: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
+    def check_shapes(self, tensors: Sequence[Any]) -> None:
+        logits, target = tensors
         if target.shape != logits.shape[:-1]:
             need = "logits [..., classes] and a target [...]"
-            raise mismatch(self, need, logits, target, "Put the classes last, or pool in the head.")
+            raise mismatch(self, need, logits, target, "Set dim, or pool in the head.")
         if target.is_floating_point():
             raise AccessError("DeepSupervision needs class indices as its target, not floats.")
         if logits.shape[-1] == 1:
             warn_of_constant(self, "there is one class. Give the head 2 outputs or more.")
-        target, counted = self.counted_targets(target, read_mask(self, logits, mask))
-        target = self._checked_target(torch.where(counted, target, 0), logits.shape[-1])
-        counted = counted.reshape(-1)
-        values = F.cross_entropy(
-            _without_gradient_at_padding(rows(widen(logits)), counted),
-            target.reshape(-1),
-            reduction="none",
-            label_smoothing=self.label_smoothing,
-        )
-        return token_mean(values, counted)
 
-    def counted_targets(self, target: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        """What each position predicts, and whether it counts. `mask` holds booleans."""
-        # Widen before comparing: as uint8, an ignore_index of -100 would equal the class 156.
-        target = target.long()
-        counted = target != self.ignore_index
-        if mask is not None:
-            counted = counted & mask
-        if not self.shift:
-            return target, counted
-        if target.dim() == 0:
-            raise AccessError("shift needs a target with positions as its last dimension.")
-        # Moving the target is cheaper than cutting the logits, which would copy them.
-        length = target.shape[-1]
-        has_next = torch.arange(length, device=target.device) < length - self.shift
-        counted = counted.roll(-self.shift, -1) & has_next
-        return target.roll(-self.shift, -1), counted if mask is None else counted & mask
+    def mean(self, tensors: Sequence[Any], real: Tensor | None) -> Tensor:
+        assert real is not None  # It leaves out the targets that are ignored.
+        logits, real = rows(widen(tensors[0])), real.reshape(-1)
+        target = torch.where(real, tensors[1].reshape(-1).long(), 0)
+        return token_mean(self.per_token(_without_gradient_at_padding(logits, real), target), real)
 
-    def _checked_target(self, target: Tensor, classes: int) -> Tensor:
-        if target.device.type != "cpu":
-            # The kernel refuses a class that is too large without making the host wait. It would
-            # skip a -100 that isn't our ignore_index, so negative classes are made too large.
-            return torch.where(target < 0, classes, target)
-        return checked(
-            target,
-            (target < 0) | (target >= classes),
-            "DeepSupervision got a target that is negative or beyond the logits' classes, and "
-            "isn't its ignore_index. Set ignore_index to your padding value, or give the head "
-            "one output for each class.",
-        )
+    def per_token(self, logits: Tensor, target: Tensor) -> Tensor:
+        # Torch's kernel refuses a class that is too large, and doesn't make the host wait for that.
+        # It would skip a -100 that isn't our ignore_index, so negative classes are made too large.
+        classes = logits.shape[-1]
+        target = torch.where(target < 0, classes, target)
+        if target.is_cpu and torch.compiler.is_compiling():
+            target = checked(target, target >= classes, _NO_CLASS)
+        try:
+            return F.cross_entropy(
+                logits, target, reduction="none", label_smoothing=self.label_smoothing
+            )
+        except IndexError:
+            raise AccessError(_NO_CLASS) from None
+
+
+_NO_CLASS = (
+    "DeepSupervision got a target that is negative or beyond the logits' classes, and isn't its "
+    "ignore_index. Set ignore_index to your padding value, or give the head one output for each "
+    "class."
+)
 
 
 def _without_gradient_at_padding(logits: Tensor, counted: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -29,6 +29,34 @@ def moved(value: T, device: torch.device | None, only_from_accelerators: bool = 
             if tensor is not leaf.tensor:
                 result = nested.replace(result, leaf.address, tensor)
     return result  # type: ignore[no-any-return]
+
+
+def vector(numbers: Sequence[Tensor | float], device: torch.device | None) -> Tensor:
+    """In float32, without a copy from the host, which would make a GPU wait."""
+    if not numbers:
+        return torch.zeros(0, device=device)
+    return torch.stack(
+        [
+            each.to(device, torch.float32)
+            if isinstance(each, Tensor)
+            else torch.full((), each, dtype=torch.float32, device=device)
+            for each in numbers
+        ]
+    )
+
+
+def read(numbers: Sequence[Tensor | float]) -> list[float]:
+    """As Python's numbers, with one wait for each device."""
+    found = [0.0 if isinstance(each, Tensor) else float(each) for each in numbers]
+    by_device: dict[torch.device, list[int]] = {}
+    for index, each in enumerate(numbers):
+        if isinstance(each, Tensor):
+            by_device.setdefault(each.device, []).append(index)
+    for device, indices in by_device.items():
+        values = vector([numbers[index] for index in indices], device).tolist()
+        for index, value in zip(indices, values, strict=True):
+            found[index] = value
+    return found
 
 
 def device_of(value: object) -> torch.device | None:

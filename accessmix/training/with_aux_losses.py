@@ -14,20 +14,27 @@ from typing_extensions import Self
 from accessmix.collector import Args, Kwargs, opens_a_scope
 from accessmix.core.compat import data_parallel, torch_private
 from accessmix.core.compat.module_classes import is_class_of_fully_shard, is_fully_sharded
-from accessmix.core.compat.operators import lasting_copy, raise_when_run
+from accessmix.core.compat.operators import raise_when_run
 from accessmix.core.sites import nested
 from accessmix.core.sites.tree import Tree
-from accessmix.errors import AccessError, check_count, check_number, warn
-from accessmix.training import conversion, mixed_precision, sizing, synchronised
-from accessmix.training.bound_term import BoundTerms
-from accessmix.training.controls import Controls
-from accessmix.training.evaluator import AuxLosses, Evaluated, Evaluator, bind
-from accessmix.training.saved_state import SavedState
-from accessmix.training.term import Count, Given
-from accessmix.training.term_config import read_terms
+from accessmix.errors import AccessError, check_number
+from accessmix.pickling import Pickled
+from accessmix.training import conversion
+from accessmix.training.front import Front
+from accessmix.training.parallel import mixed_precision, synchronised
+from accessmix.training.step import losses
+from accessmix.training.step.losses import AuxLosses, Evaluated
+from accessmix.training.step.saved_state import SavedState
+from accessmix.training.step.step import Step
+from accessmix.training.teachers.arguments import Arguments
+from accessmix.training.terms import sizing
+from accessmix.training.terms.bound_term import BoundTerms
+from accessmix.training.terms.config import read_terms
+from accessmix.training.terms.evaluator import Evaluator, bind
+from accessmix.training.terms.term import Count, Given, Term
 
 
-class WithAuxLosses(torch_private.FollowsConversions, Controls):
+class WithAuxLosses(Pickled, torch_private.FollowsConversions, Front):
     """Calls `net`, and returns its output together with the auxiliary losses.
 
     >>> net = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
@@ -50,8 +57,7 @@ class WithAuxLosses(torch_private.FollowsConversions, Controls):
     """
 
     step: Tensor
-    _mode_was_chosen = False  # Until `train()` or `eval()` is called, the mode is the model's.
-    _counts_calls = True  # If not, `after_optimizer_step` counts the steps.
+    terms: BoundTerms
 
     def __init__(
         self,
@@ -64,20 +70,25 @@ class WithAuxLosses(torch_private.FollowsConversions, Controls):
         measure_gradients: bool = False,
     ) -> None:
         super().__init__()
-        bound = BoundTerms()
-        bind(read_terms(terms), net, bound)
         self.net = net
-        self.terms = bound
         self.training = net.training
-        place, main_weight = torch_private.children(self), check_number(main_weight, "main_weight")
-        self._evaluator = Evaluator(
-            place, "net", bound, teacher, main_weight, main_count, measure_gradients
-        )
-        if self._evaluator.is_scheduled():
+        main_weight = check_number(main_weight, "main_weight")
+        self._bind(read_terms(terms), teacher, main_weight, main_count, measure_gradients)
+
+    def _bind(self, terms: Mapping[str, Term], teacher: Any, *options: Any) -> None:
+        bound, children = BoundTerms(), torch_private.children(self)
+        bind(terms, self.net, bound)
+        children["terms"] = bound
+        step = self._step = Step(Evaluator(children, "net", bound, teacher), *options)
+        buffers = torch_private.own_buffers(self)
+        if step.is_scheduled() and "step" not in buffers:
             # DDP broadcasts it with the model's buffers. On the meta device it would have no value.
-            device = self._evaluator.device()
-            device = torch.device("cpu") if device.type == "meta" else device
-            self.register_buffer("step", torch.zeros((), dtype=torch.int64, device=device))
+            device = step.evaluator.device()
+            self.register_buffer(
+                "step", step.count if device.type == "meta" else step.count.to(device)
+            )
+        step.count_place = buffers if "step" in buffers else step.count_place
+        self.state = SavedState(step)
         self._after_change()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -92,89 +103,59 @@ class WithAuxLosses(torch_private.FollowsConversions, Controls):
         return mixed_precision.with_uncast_inputs(kwargs)
 
     def _after_change(self) -> None:
-        self._evaluator.share_registry()
-        torch_private.children(self).pop("state", None)
-        if parts := self._evaluator.parts_with_state():
-            self.state = SavedState(parts)
         synchronised.check_wrappers_inside(Tree(self.net), self.terms)
-
-    @property
-    def teacher(self) -> nn.Module | dict[str, nn.Module] | None:
-        return self._evaluator.teachers.models()
-
-    @property
-    def main_weight(self) -> float | Tensor:
-        return self._evaluator.main_weight
 
     def __setattr__(self, name: str, value: Any) -> None:
         """`nn.Module` would register a teacher as a child, and never ask a property."""
         if name == "teacher":
-            self._evaluator.set_teacher(value)
+            self._step.evaluator.set_teacher(value)
             self._after_change()
         elif name == "main_weight":
-            is_tensor = isinstance(value, Tensor)
-            self._evaluator.main_weight = value if is_tensor else check_number(value, name)
-        elif name == "net" and "_evaluator" in vars(self):
+            self._step.set_main_weight(value)
+        elif name == "net" and "_step" in vars(self):
             synchronised.check_wrappers_inside(Tree(value), self.terms)
             super().__setattr__(name, value)
+            self._step.evaluator.follow_new_model()
             self._after_change()
-        elif name == "terms" and "_evaluator" in vars(self):
+        elif name == "terms" and "_step" in vars(self):
             raise AccessError("terms can't be replaced. Make a new WithAuxLosses around model.net.")
         else:
             super().__setattr__(name, value)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if "_evaluator" not in state:  # It was pickled in format 1; see `accessmix.legacy`.
-            state["_in_training"].upgrade(self)
-        elif "selection" not in vars(self._evaluator):  # It was pickled in format 2.
-            old, place = vars(self._evaluator), torch_private.children(self)
-            teacher = old["_teacher_place"]["teacher"]
-            self._evaluator = Evaluator(place, "net", self.terms, teacher, old["main_weight"])
-        self._evaluator.share_registry()
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        modules = {n: m for n, m in state["_modules"].items() if n not in ("terms", "state")}
+        arguments = {
+            **state.pop("_step").arguments(),
+            "mode_was_chosen": self.terms.mode_was_chosen,
+        }
+        return {**state, "_modules": modules, "arguments": arguments}
 
-    def train(self, mode: bool = True) -> Self:
-        self._mode_was_chosen = True
-        return super().train(mode)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "arguments" not in state:  # See `accessmix.stored.pickles`.
+            state = (state.get("_evaluator") or state["_in_training"]).upgrade(state)
+        arguments = state.pop("arguments")
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._bind(*Step.written(arguments))
+        self._step.restore(arguments)
+        self.terms.training = self.training
+        self.terms.mode_was_chosen = arguments["mode_was_chosen"]
 
     @contextlib.contextmanager
     def converting(self, function: conversion.Conversion, recurse: bool) -> Iterator[None]:
         step = torch_private.own_buffers(self).get("step")
         if recurse:
-            self._evaluator.follow(function)
+            self._step.evaluator.follow(function)
         yield
         if step is not None:
             self.step = conversion.keeping_values(function)(step)
-
-    def set_step(self, step: int) -> None:
-        """Set the step that schedules see next. Each call in training mode adds one to it."""
-        step = check_count(step, "step")
-        if self._evaluator.is_scheduled():
-            self.step = torch.full_like(self._current_step(), step)
-            self._evaluator.note_step(self.step)
-
-    def after_optimizer_step(self) -> None:
-        """Move the teachers' averages, adjust the shares, and start the next global batch."""
-        step = self._current_step() if self._evaluator.is_scheduled() else None
-        if step is not None and not self._counts_calls:
-            step = self.step = step + 1
-        self._evaluator.after_optimizer_step(None if step is None else (step - 1).clamp(min=0))
-        self._evaluator.note_step(step)
-
-    def _current_step(self) -> Tensor:
-        if "step" not in torch_private.own_buffers(self):
-            raise AccessError(
-                "A schedule was set on a term later, and this model has counted no steps. Give "
-                "one term a schedule when you make it; am.Schedule() changes no weight."
-            )
-        return self.step
 
     def materialize(self, *args: Any, aux_inputs: Given | None = None, **kwargs: Any) -> Self:
         """Make and size every head from one batch, and leave the model's buffers as they were.
 
         Call it before you build the optimiser, wrap the model or load a checkpoint.
         """
-        sizing.materialize(self._evaluator, args, kwargs, aux_inputs or {})
+        sizing.materialize(self._step.evaluator, args, kwargs, aux_inputs or {})
         return self
 
     @opens_a_scope
@@ -200,38 +181,33 @@ class WithAuxLosses(torch_private.FollowsConversions, Controls):
 
     @torch_private.no_graph_of_its_own
     def _evaluate(
-        self, args: Args, kwargs: Kwargs, given: Given | None, needs_sizes: bool = False
+        self, args: Args, kwargs: Kwargs, given: Given | None, logs: bool = False
     ) -> tuple[object, Evaluated]:
-        evaluator = self._evaluator
-        self._check_mode()
+        step, evaluator, trains = self._step, self._step.evaluator, torch.is_grad_enabled()
         given = {} if given is None else given
         if not isinstance(given, (dict, Mapping)):
             raise AccessError("aux_inputs must be a dict, such as {'target': y}.")
         given = mixed_precision.restored(given)
-        if is_fully_sharded(self):
-            evaluator.teachers.in_sharded_wrapper = True
-        step = self._current_step() if evaluator.is_scheduled() else None
-        if not is_dynamo_compiling():
-            evaluator.note_step(step)
-        names = evaluator.names(self.training)
-        given = evaluator.selection.with_arguments(names, given, kwargs)
-        output, tensors = evaluator.run_pass(names, args, kwargs, given)
-        if torch.is_grad_enabled():
-            evaluator.remind(schedules_wait=self.training and not self._counts_calls)
-        if (step is not None and self.training) or evaluator.counts_passes():
+        self._check_settings()
+        if trains and (step.depends_on_steps() or step.totals is not None):
             raise_when_run(
                 "A WithAuxLosses with a schedule, or another count of its passes, is being "
                 "recomputed, at a later step than its forward pass. Checkpoint the blocks of the "
                 "model, not the wrapper.",
                 only_in_backward=True,
             )
+        step.before_pass(trains)
+        names = step.names(self.training)
+        given = evaluator.selection.with_arguments(names, given, kwargs)
+        output, tensors = evaluator.run_pass(
+            names, args, kwargs, given, step.watched_gradients(names)
+        )
         first = [] if tensors.records else nested.find(output, ())
-        device = first[0].tensor.device if first else None
-        evaluated = evaluator.evaluate(tensors, given, step, device, needs_sizes=needs_sizes)
+        device = first[0].tensor.device if first else torch.device("cpu")
+        evaluated = losses.evaluate(
+            step, tensors, given, Arguments(args, kwargs), device, logs=logs
+        )
         total, parts, main_weight = evaluated.losses
-        if step is not None and self.training and self._counts_calls:
-            # Backward may still need the old step, and a CUDA graph's next run reuses its outputs.
-            self.step = lasting_copy(step + 1) if is_dynamo_compiling() else step + 1
         if torch_private.inside_ddp() or synchronised.is_replicated(self):
             output, total = data_parallel.join((output, total))
         elif not is_dynamo_compiling():
@@ -241,19 +217,14 @@ class WithAuxLosses(torch_private.FollowsConversions, Controls):
         return output, Evaluated(AuxLosses(total, parts, main_weight), *evaluated[1:])
 
     @torch_private.no_graph_from_here
-    def _check_mode(self) -> None:
-        if self.training or not torch.is_grad_enabled():
-            return
-        if self.net.training or not self._mode_was_chosen:
-            evaluator = self._evaluator
-            if evaluator.is_scheduled() or evaluator.names(True) != evaluator.names(False):
-                _warn_of_eval_mode()
-
-
-@torch_private.run_while_tracing
-def _warn_of_eval_mode() -> None:
-    warn(
-        "WithAuxLosses runs with gradients but is in eval mode, which it takes from the model that "
-        "it is built on. So training_only terms are left out, and schedules stand still. "
-        "Call .train() on it, or .eval() if you mean that."
-    )
+    def _check_settings(self) -> None:
+        if is_fully_sharded(self):
+            self._step.evaluator.teachers.in_sharded_wrapper = True
+        if self._step.is_scheduled() and "step" not in torch_private.own_buffers(self):
+            raise AccessError(
+                "A schedule was set on a term later, and this model saves no steps. Give one term "
+                "a schedule when you make it; am.Schedule() changes no weight."
+            )
+        is_unmeant = self.net.training or not self.terms.mode_was_chosen
+        if torch.is_grad_enabled() and not self.training and is_unmeant:
+            self._step.refuse_eval_mode()

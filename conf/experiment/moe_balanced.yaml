@@ -2,8 +2,3 @@
 defaults:
   - moe_baseline
   - override /aux_loss: [load_balance, router_z]
-
-aux_loss:
-  load_balance:
-    loss:
-      top_k: ${model.top_k}

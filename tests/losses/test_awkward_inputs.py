@@ -71,7 +71,7 @@ def test_a_compiled_model_raises_for_a_wrong_mask():
     call = torch.compile(model, backend="aot_eager", fullgraph=True)
     out, aux = call(X, aux_inputs={"mask": MASK})
     assert_close(aux.total, out[MASK == 1].square().mean())
-    with pytest.raises(am.AccessError, match="L2 needs a mask"):
+    with pytest.raises(am.AccessError, match="mask holds a negative number"):
         call(X, aux_inputs={"mask": MASK - 1})
 
 
@@ -207,7 +207,7 @@ def test_a_sample_of_zeros_has_a_moderate_gradient(name, run):
     assert with_gradient(run(getattr(losses, name)()), student, Y)[1].abs().max() < 10
 
 
-@pytest.mark.parametrize("name", losses.__all__)
+@pytest.mark.parametrize("name", sorted({*losses.__all__} - {"TokenLoss"}))
 def test_an_empty_batch_gives_zero_and_nan_is_not_hidden(name):
     others = {
         "InterCTC": (losses.InterCTC(), [LABELS[:, :1]]),
@@ -248,12 +248,10 @@ def test_a_loss_pickled_by_the_first_release():
     assert_close(pickle.loads(stored)(SCORES, TARGETS, FRAMES, LENGTHS), torch_ctc(SCORES))
 
 
-@pytest.mark.parametrize("settings", [{"hold": 100}, {"final": 0.1}, {"decay": 10, "final": 1}])
-def test_a_schedule_warns_of_a_setting_with_no_effect(settings):
-    with pytest.warns(UserWarning, match="no effect") as caught:
-        schedule = am.Schedule(**settings)
-    assert caught[0].filename == __file__
-    assert schedule(torch.arange(1000)).eq(1).all()
+@pytest.mark.parametrize("settings", [{"warmup": 2, "hold": 3}, {"final": 0.1}])
+def test_a_schedule_that_would_never_end_as_written_is_refused(settings):
+    with pytest.raises(am.AccessError, match="no effect without decay"):
+        am.Schedule(**settings)
 
 
 def test_other_schedules_are_silent():

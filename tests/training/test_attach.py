@@ -91,7 +91,7 @@ def test_a_block_with_no_pass_has_no_losses():
         losses.combine(torch.zeros(()))
 
 
-def test_the_heads_are_parameters_and_nothing_else():
+def test_the_heads_are_parameters_and_no_sites():
     net = Net()
     keys, sites, size = (
         list(net.state_dict()),
@@ -101,8 +101,8 @@ def test_the_heads_are_parameters_and_nothing_else():
     head = nn.Linear(WIDTH, 2)
     aux = am.attach(net, probe_term(head))
     assert any(parameter is head.weight for parameter in net.parameters())
-    assert list(net.state_dict()) == keys
-    assert list(nn.Sequential(net).state_dict()) == [f"0.{key}" for key in keys]
+    assert [key for key in net.state_dict() if "_aux_losses" not in key] == keys
+    assert_close(nn.Sequential(net).state_dict()["0._aux_losses.probe.head.weight"], head.weight)
     assert len(am.trace(net, batch())) == sites
     with am.capture(net, "**.<Linear>") as run, aux.collect():
         net(batch())
@@ -111,7 +111,7 @@ def test_the_heads_are_parameters_and_nothing_else():
         net.load_state_dict(Net().state_dict(), strict=True, assign=assign)
     with pytest.raises(RuntimeError, match=r"Missing key.*head\.bias"):
         net.load_state_dict({k: v for k, v in net.state_dict().items() if k != "head.bias"})
-    assert list(pickle.loads(pickle.dumps(net)).state_dict()) == keys
+    assert_close(pickle.loads(pickle.dumps(net)).state_dict(), net.state_dict())
     net.double().eval()
     assert (head.weight.dtype, head.training) == (torch.float64, False)
     aux.remove()
@@ -143,7 +143,9 @@ def test_the_heads_never_run_as_a_layer(make):
     with aux.collect() as losses:
         assert_close(model(x), expected)
     assert_close(losses.total, aux.terms.t.head(expected).sum())
-    assert (list(model.state_dict()), len([*model.parameters()])) == (keys, 4)
+    assert len([*model.parameters()]) == 4
+    aux.remove()
+    assert list(model.state_dict()) == keys
 
 
 def test_nothing_is_left_behind():
@@ -193,19 +195,13 @@ def test_schedules_advance_with_the_optimiser():
     assert factors == [0, 0, 0.25, 0.25, 0.5, 0.5]
 
 
-def test_a_loop_that_never_steps_is_told():
-    net = nn.Sequential(nn.Linear(1, 1))
-    aux = am.attach(net, {"t": am.Term("0", torch.sum, schedule={"warmup": 5})})
-    for _ in range(255):
-        aux.collect()
-    with pytest.warns(UserWarning, match=r"without after_optimizer_step\(\), which a schedule"):
-        aux.collect()
-
-
-def test_eval_mode_with_gradients_warns_of_the_terms_that_it_leaves_out():
+def test_an_eval_mode_that_nobody_chose_is_refused_if_it_leaves_terms_out():
     net = Net().eval()
     aux = am.attach(net, probe_term(None, training_only=True))
-    with pytest.warns(UserWarning, match="'probe' are left out"), aux.collect() as losses:
+    with pytest.raises(am.AccessError, match="'probe' would be left out"):
+        aux.collect()
+    net.eval()
+    with aux.collect() as losses:
         net(batch())
     assert (losses.parts, losses.total) == ({}, 0)
 

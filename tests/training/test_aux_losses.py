@@ -139,6 +139,8 @@ def scheduled():
 
 def weight_used(model):
     aux = model(batch())[1]
+    if model.training:
+        model.after_optimizer_step()
     return round((aux.total / aux.parts["late"]).item(), 4)
 
 
@@ -158,7 +160,7 @@ def test_a_checkpoint_of_the_first_release_loads():
     stored = load_file(ROOT / "tests/stored/with_aux_losses_v1.safetensors")
     model = scheduled()
     model.load_state_dict(stored)
-    assert_close(dict(model.state_dict()), stored)
+    assert_close({key: model.state_dict()[key] for key in stored}, stored)
     assert weight_used(model) == 1.5
 
 

@@ -1,7 +1,6 @@
 """Terms on models, and in hands, that do the unexpected."""
 
 import copy
-import warnings
 
 import numpy as np
 import pytest
@@ -76,7 +75,7 @@ def test_what_is_assigned_later_takes_effect(compiled):
     aux = call(batch())[1]
     assert_close((aux.total, aux.main_weight), (before["h"] + 10 * before["size"], 0.5))
     model.teacher = copy.deepcopy(net)
-    assert (call(batch())[1].parts["h"], list(model.state_dict())) == (0, keys)
+    assert (call(batch())[1].parts["h"], list(model.state_dict())[:-1]) == (0, keys)
     model.terms.size.training_only = True
     assert list(call.eval()(batch())[1].parts) == ["h"]
     assert model.terms.size.weight == 10
@@ -186,19 +185,17 @@ def test_materialize_keeps_a_layer_that_the_first_pass_builds():
 
 
 @both_ways
-def test_a_wrapper_that_was_left_in_eval_mode_warns(compiled):
+def test_a_wrapper_that_was_left_in_eval_mode_is_refused(compiled):
     def wrapper():
         return am.WithAuxLosses(
             Net(1).eval(), {"size": am.Term("head", penalty, training_only=True)}
         )
 
-    with pytest.warns(UserWarning, match=r"Call \.train\(\)"):
+    with pytest.raises(am.AccessError, match=r"Call \.train\(\)"):
         maybe_compiled(wrapper(), compiled)(batch())
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*eval mode")
-        wrapper().eval()(batch())
-        with torch.no_grad():
-            wrapper()(batch())
+    assert wrapper().eval()(batch())[1].parts == {}
+    with torch.no_grad():
+        assert wrapper()(batch())[1].parts == {}
 
 
 @pytest.mark.parametrize("root", ["wrapper", "net"])
@@ -229,7 +226,7 @@ def test_a_stored_pickle_loads_and_trains(version):
         aux.combine(out.square().mean()).backward()
         assert_close(aux.parts, stored["parts"])
         assert_close({name: p.grad for name, p in model.named_parameters()}, stored["gradients"])
-        assert model.step == 4
+        assert model.step == 3
     assert list(model.eval()(stored["x"])[1].parts) == ["hint", "tied"]
     assert_close(stored["captures"](stored["x"])[1]["0"], model.net[0](stored["x"]))
 
@@ -257,6 +254,7 @@ def test_the_parameters_of_a_loss_that_is_nan_while_its_weight_is_zero(compiled)
     call = maybe_compiled(model, compiled)
     call(batch())[1].total.backward()
     assert loss.temperature.grad == 0
+    model.after_optimizer_step()
     call(batch())[1].total.backward()
     assert loss.temperature.grad.isnan()
 

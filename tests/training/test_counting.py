@@ -13,7 +13,6 @@ from torch import nn
 
 import accessmix as am
 
-pytestmark = pytest.mark.filterwarnings("error:.*micro-batches")
 SPLITS = (slice(0, 1), slice(1, 2), slice(2, 7))
 
 
@@ -112,12 +111,12 @@ def test_tokens_and_a_mask_that_only_the_model_is_given(kind):
     net, ids = Embedded(), [torch.randint(9, shape) for shape in ((2, 3), (1, 8))]
     parts = [{"input_ids": each, "attention_mask": each != each[0, 0]} for each in ids]
     masked = am.Term("embed", am.losses.L1(), inputs=[{"site": ":input.attention_mask"}])
-    front = Front(kind, net, {"all": am.Term("embed", am.losses.L2()), "masked": masked})
+    front = Front(kind, net, {"auto": am.Term("embed", am.losses.L2()), "masked": masked})
     front.aux.begin_step(parts)
     total = sum(front(*part.values())[1].total for part in parts) / 2
     front.aux.after_optimizer_step()
     tokens, mask = (torch.cat([part[key].flatten() for part in parts]) for key in parts[0])
-    expected = net.embed(tokens).square().mean() + net.embed(tokens[mask]).abs().mean()
+    expected = net.embed(tokens[mask]).square().mean() + net.embed(tokens[mask]).abs().mean()
     torch.testing.assert_close(total, expected)
 
 
@@ -138,9 +137,10 @@ def test_micro_batches_that_the_terms_are_given_may_come_in_any_order(kind):
 @eager_fronts
 def test_other_numbers_of_examples_than_were_announced_are_an_error(kind):
     front, x = Front(kind, Net(), {"l2": am.Term("embed", am.losses.L2())}), torch.ones(4, WIDTH)
-    front.aux.begin_step([{"x": x}])
+    front.aux.begin_step([{"x": x}, {"x": x}])
+    front(x, x=x)
     front(x[:2], x=x[:2])
-    with pytest.raises(am.AccessError, match=r"a count of 2 .* and not 4"):
+    with pytest.raises(am.AccessError, match=r"a count of 6 .* and not 8"):
         front.aux.after_optimizer_step()
 
 
@@ -160,16 +160,14 @@ def test_labels_that_were_not_announced_under_their_key(kind, with_labels):
 
 
 @eager_fronts
-def test_a_mask_that_was_not_announced_is_weighted_by_examples_and_reported(kind):
+def test_a_mask_that_was_not_announced_is_refused(kind):
     front = Front(kind, Net(), {"l1": am.Term("embed", am.losses.L1(), inputs=["mask"])})
     whole = data()
     front.aux.begin_step(split({"x": whole["x"]}))
-    losses = front(whole["x"][SPLITS[0]], mask=whole["mask"][SPLITS[0]])[1]
-    torch.testing.assert_close(losses.total, losses.parts["l1"] * 3 / 7)
-    for part in split(whole)[1:]:
-        assert front(part["x"], mask=part["mask"])[1].total.isfinite()
-    with pytest.warns(UserWarning, match="Give begin_step the labels and masks"):
-        front.aux.after_optimizer_step()
+    with pytest.raises(
+        am.AccessError, match=r"'mask' is not in each of them.*Set the term's count"
+    ):
+        front(whole["x"][SPLITS[0]], mask=whole["mask"][SPLITS[0]])
 
 
 @pytest.mark.parametrize(
@@ -194,8 +192,6 @@ def test_a_count_function_whose_key_the_terms_are_not_given():
     front.aux.begin_step([{"x": x}, {"x": x[:1]}])
     losses = front(x)[1]
     torch.testing.assert_close(losses.total, losses.parts["t"] * 1.5)
-    with torch.no_grad(), pytest.raises(am.AccessError, match=r"term 't'.*in evaluation too"):
-        front(x)
 
 
 def test_accelerate():
@@ -267,15 +263,16 @@ def test_a_loss_with_no_mask_counts_the_rows_of_its_site(kind):
 
 
 @eager_fronts
-@pytest.mark.parametrize("inputs", [[], [{"site": ":input.attention_mask"}]])
-def test_a_count_that_was_inferred_wrongly_is_reported(kind, inputs):
-    """The batches don't show the lengths."""
-    front = Front(kind, Tokens(), {"l2": am.Term("embed", am.losses.L2(), inputs=inputs)})
+def test_batches_that_hide_their_lengths_are_refused_before_the_update(kind):
+    front = Front(kind, Tokens(), {"l2": am.Term("embed", am.losses.L2())})
+    optimizer = torch.optim.SGD(front.module.parameters(), lr=1)
+    before = copy.deepcopy(list(front.module.parameters()))
     front.aux.begin_step([{"y": torch.ones(2)}] * 2)
     for length in (2, 5):
-        front(torch.randint(9, (2, length)), torch.ones(2, length), y=torch.ones(2))
-    with pytest.warns(UserWarning, match="'l2' were means over other numbers of tokens"):
-        front.aux.after_optimizer_step()
+        front(torch.randint(9, (2, length)), y=torch.ones(2))[1].total.backward()
+    with pytest.raises(am.AccessError, match=r"a count of 14 \(In the term 'l2'\), and not 8"):
+        optimizer.step()
+    torch.testing.assert_close(list(front.module.parameters()), before)
 
 
 @eager_fronts
@@ -287,14 +284,6 @@ def test_other_batches_than_were_announced_are_an_error(kind):
             front(part["x"], **part)
         with pytest.raises(am.AccessError, match=message):
             front.aux.after_optimizer_step()
-
-
-def test_accumulating_without_begin_step_warns():
-    front = Front("attach", Net(), terms())
-    for part in split(data()):
-        front(part["x"], **part)
-    with pytest.warns(UserWarning, match=r"Call aux\.begin_step"):
-        front.aux.after_optimizer_step()
 
 
 @pytest.mark.parametrize(
@@ -312,3 +301,140 @@ def test_a_wrong_count(count, message):
         aux.begin_step([data()])
     with pytest.raises(am.AccessError, match="a list with a dict for each"):
         aux.begin_step(data())
+
+
+def accumulated(front, parts, call=lambda part: part["x"]):
+    front.aux.begin_step(parts)
+    total = sum(front(call(part), **part)[1].total for part in parts) / len(parts)
+    front.aux.after_optimizer_step()
+    return total
+
+
+def of_lengths(*lengths):
+    return [{"x": torch.randn(2, length, WIDTH)} for length in lengths]
+
+
+def rows_at(net, parts, site="embed"):
+    return torch.cat([by_hand(net, part["x"])[1][site].flatten(0, 1) for part in parts])
+
+
+@all_fronts
+def test_a_function_of_ones_own_is_a_mean_over_examples_or_a_sum(kind):
+    net, parts = Net(), split({"x": data()["x"]})
+    own = {"mean": am.Term("embed", torch.mean), "sum": am.Term("embed", torch.sum, summed=True)}
+    rows = rows_at(net, parts)
+    torch.testing.assert_close(accumulated(Front(kind, net, own), parts), rows.mean() + rows.sum())
+
+
+@all_fronts
+@pytest.mark.parametrize("why", ["differ in shape", "have padding"])
+def test_a_function_of_ones_own_on_unlike_examples_needs_a_count(kind, why):
+    parts = of_lengths(3, 5 if why == "differ in shape" else 3)
+    for part in parts if why == "have padding" else []:
+        part["attention_mask"] = torch.tensor([[1, 1, 1], [1, 0, 0]])
+    with pytest.raises(am.AccessError, match=f"examples {why}.*count"):
+        accumulated(Front(kind, Net(), {"t": am.Term("embed", torch.mean)}), parts)
+
+
+@eager_fronts
+def test_a_written_count_that_is_wrong_is_an_error(kind):
+    front = Front(kind, Net(), {"t": am.Term("embed", am.losses.L2(), count="examples")})
+    accumulated(front, of_lengths(3, 3))
+    with pytest.raises(am.AccessError, match=r"count gives 2 and 2.*over 6 and 10"):
+        accumulated(front, of_lengths(3, 5))
+
+
+@eager_fronts
+def test_soft_labels_with_the_classes_in_the_middle(kind):
+    net = nn.Sequential(nn.Conv1d(2, 3, 1))
+    parts = [{"x": torch.randn(2, 2, n), "y": torch.rand(2, 3, n).softmax(1)} for n in (9, 2)]
+    found = accumulated(Front(kind, net, {"t": am.Term("0", F.cross_entropy, inputs=["y"])}), parts)
+    x, y = (torch.cat([part[key] for part in parts], -1) for key in "xy")
+    torch.testing.assert_close(found, F.cross_entropy(net(x), y))
+
+
+@eager_fronts
+def test_a_main_loss_with_no_label_in_one_micro_batch(kind):
+    net, whole = Net(), data()
+    reference, parts = copy.deepcopy(net), split(whole)
+    front = Front(kind, net, {}, main_count="mask")
+    front.aux.begin_step(parts)
+    total = 0
+    for part in parts:
+        out, losses = front(part["x"], **part)
+        total = total + losses.combine(F.cross_entropy(out.mT, part["labels"])) / len(parts)
+    expected = F.cross_entropy(reference(whole["x"]).mT, whole["labels"])
+    torch.testing.assert_close(total, expected)
+    (total + expected).backward()
+    assert_same_gradients(net, reference)
+
+
+class Selects(nn.Module):
+    """How many rows reach `chosen`, and how often `again` runs, depends on the batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.drop = nn.BatchNorm1d(WIDTH), nn.Dropout(0.5)
+        self.chosen, self.again, self.calls = nn.Linear(WIDTH, 2), nn.Linear(WIDTH, 2), 0
+
+    def forward(self, x):
+        self.calls += 1
+        self.drop(self.norm(x.mT))
+        return self.chosen(x[x[..., 0] > 0]), [self.again(each) for each in x.unbind(1)]
+
+
+@eager_fronts
+def test_counts_that_need_a_pass_which_leaves_no_trace(kind):
+    net, parts = Selects(), of_lengths(4, 2, 5)
+    reference = copy.deepcopy(net)
+    front = Front(kind, net, {name: am.Term(name, am.losses.L2()) for name in ("chosen", "again")})
+    torch.manual_seed(1)
+    found = accumulated(front, parts), torch.rand(3)
+    torch.manual_seed(1)
+    chosen, again = zip(*(reference(part["x"]) for part in parts), strict=True)
+    calls = [torch.cat([each[t] for each in again if t < len(each)]) for t in range(5)]
+    expected = torch.cat(chosen).square().mean() + sum(each.square().mean() for each in calls) / 5
+    torch.testing.assert_close(found, (expected, torch.rand(3)))
+    torch.testing.assert_close(dict(net.named_buffers()), dict(reference.named_buffers()))
+    assert net.calls == 3
+
+
+@eager_fronts
+def test_counts_that_are_random_never_stop_a_run(kind):
+    class Random(nn.Sequential):
+        def forward(self, x):
+            self[0](x[torch.rand(x.shape[:2]) < 0.7])
+            return self[1](x) if torch.rand(()) < 0.5 else x
+
+    net = Random(nn.Linear(WIDTH, 2), nn.Linear(WIDTH, 2))
+    own = {
+        "rows": am.Term("0", am.losses.L2()),
+        "drop": am.Term("1", am.losses.L2(), optional=True),
+    }
+    front = Front(kind, net, own)
+    totals = torch.stack([accumulated(front, of_lengths(4, 4, 6)) for _ in range(20)])
+    rows = torch.randn(4000, WIDTH)
+    expected = net[0](rows).square().mean() + net[1](rows).square().mean() / 2
+    assert totals.mean().item() == pytest.approx(expected.item(), rel=0.25)
+
+
+def test_where_the_batches_tell_there_is_no_further_pass():
+    net, calls = Embedded(), []
+    ids = [torch.randint(9, shape) for shape in ((2, 3), (1, 8), (4, 2))]
+    parts = [{"input_ids": each, "attention_mask": each != each[0, 0]} for each in ids]
+    net.embed.register_forward_hook(lambda *_: calls.append(1))
+    model = am.WithAuxLosses(net, {"t": am.Term("embed", am.losses.L2())})
+    model.begin_step(parts)
+    for part in parts:
+        model(**part)
+    assert len(calls) == 3
+
+
+def test_in_evaluation_a_reference_pass_without_gradients_is_left_out():
+    aux = am.attach(net := Net(), {"t": am.Term("embed", am.losses.L2())})
+    x = data()["x"]
+    with torch.no_grad(), aux.collect() as losses:
+        net(x)
+        with torch.set_grad_enabled(False):
+            net(5 * x)
+    torch.testing.assert_close(losses.total, net.embed(x).square().mean())

@@ -213,14 +213,6 @@ def test_what_cannot_be_measured_raises(kind):
         Front(kind, Net(), {}).aux.gradient_stats()
 
 
-def test_a_compiled_loop_that_never_steps_is_told():
-    front, _ = shared("compiled module")
-    for _ in range(256):
-        front(batch())
-    with pytest.warns(UserWarning, match="which gradient_share needs"):
-        front(batch())
-
-
 def test_the_sums_over_a_large_site_are_precise():
     x = torch.randn(2**24, generator=torch.Generator().manual_seed(0)).requires_grad_()
     term = am.Term("0", torch.sum, weight=0.1)

@@ -7,6 +7,7 @@ import warnings
 import pytest
 import torch
 from helpers import WIDTH, Net, batch
+from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.optim import SGD
 from torch.optim import optimizer as optimizers
@@ -29,12 +30,30 @@ def train(net, aux, steppers, steps=2):
         net.zero_grad()
 
 
-def test_an_optimiser_from_before_attach_gives_one_warning():
+def test_an_optimiser_from_before_attach_is_refused():
     net = Net()
     optimizer = SGD(net.parameters(), lr=0.01)
-    with pytest.warns(UserWarning, match=r"no optimiser has the heads' 'l2.head.weight'") as caught:
-        train(net, attach(net), [optimizer], steps=4)
-    assert len(caught) == 1
+    with pytest.raises(am.AccessError, match=r"'l2.head.weight'.* are in no optimiser"):
+        train(net, attach(net), [optimizer])
+
+
+def test_an_optimiser_of_the_model_inside_the_wrapper_is_refused():
+    net = Net()
+    term = am.Term("blocks.1", am.losses.L2(), head=nn.Linear(WIDTH, 2))
+    model, optimizer = am.WithAuxLosses(net, {"l2": term}), SGD(net.parameters(), lr=0.01)
+    model(batch())[1].total.backward()
+    optimizer.step()
+    model(batch())[1].total.backward()
+    with pytest.raises(am.AccessError, match="are in no optimiser"):
+        optimizer.step()
+
+
+def test_heads_that_peft_has_frozen_are_refused():
+    net = Net()
+    aux = attach(net)
+    get_peft_model(net, LoraConfig(target_modules=["up"]))
+    with pytest.raises(am.AccessError, match="Attach after get_peft_model"):
+        aux.collect()
 
 
 @pytest.mark.parametrize("case", ["together", "their own", "frozen", "by hand"])
@@ -52,18 +71,17 @@ def test_no_warning_and_no_hook_is_left(case):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         train(net, aux, steppers)
-    if case == "by hand":
-        aux.remove()
+    aux.remove()
     assert optimizers._global_optimizer_post_hooks == hooks
 
 
-def test_the_hook_goes_with_the_terms():
+def test_the_hook_goes_with_the_model():
     gc.collect()
     hooks, net = dict(optimizers._global_optimizer_post_hooks), Net()
     aux = attach(net)
     train(net, aux, [], steps=1)
     assert optimizers._global_optimizer_post_hooks != hooks
-    del aux
+    del aux, net
     gc.collect()
     assert optimizers._global_optimizer_post_hooks == hooks
 

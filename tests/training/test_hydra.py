@@ -5,8 +5,10 @@ import sysconfig
 import venv
 import zipfile
 
+import causal_families
 import pytest
 import torch
+import transformers as hf
 from helpers import ROOT, Net, batch, by_hand, run_python
 from hydra import compose, initialize_config_dir
 from hydra.utils import instantiate
@@ -38,31 +40,54 @@ def test_the_access_group(option, kept):
     assert model.blocks[0].access_cfg.convert_to_cpu == (option == "cpu")
 
 
+ONLY_THE_USER_KNOWS = {
+    "attention_transfer": {"sites": "resnet.encoder", "inputs[0].teacher": "resnet.encoder"},
+    "deep_supervision": {"head.out_features": 96},
+    "hint": {"head.out_features": 32},
+    "interctc": {"sites": "**.0/hidden_states", "head": "lm_head"},
+}
+
+
+def stock_model(name, seed):
+    torch.manual_seed(seed)
+    if name == "attention_transfer":
+        sizes = {"embedding_size": 4, "hidden_sizes": [4], "depths": [1]}
+        return hf.ResNetForImageClassification(hf.ResNetConfig(**sizes))
+    family = "mixtral" if name in ("load_balance", "router_z") else "llama"
+    model = causal_families.build(family, hidden_size=32, vocab_size=96)
+    for parameter in model.parameters():
+        nn.init.normal_(parameter, std=0.3)
+    return model.train()
+
+
 @pytest.mark.parametrize("name", options("aux_loss"))
-def test_every_ready_term_trains(name):
+def test_every_ready_term_trains_a_stock_model_and_ignores_its_padding(name):
     node = config(f"aux_loss={name}").aux_loss
-    node[name].sites = "blocks.0"
-    for entry in node[name].inputs:
-        if not isinstance(entry, str):
-            entry.teacher = "blocks.1"
-    if name == "hint":
-        node.hint.head.out_features = 6
-    net = Net(2)
-    net.decoder = nn.Linear(6, 4)
-    lengths = {"input_lengths": torch.full((4,), 2), "target_lengths": torch.full((4,), 1)}
-    given = {"target": torch.ones(4, 2, dtype=torch.long), **lengths}
-    for terms in (node, instantiate(node)):
-        net.zero_grad()
-        model = am.WithAuxLosses(net, terms, teacher=Net(2))
-        aux = model(batch(), aux_inputs=given)[1]
-        aux.total.backward()
-        assert list(aux.parts) == [name]
-        assert net.embed.weight.grad.any()
+    filled = ONLY_THE_USER_KNOWS.get(name, {})
+    assert OmegaConf.missing_keys(node) == {f"aux_loss.{name}.{key}" for key in filled}
+    for key, value in filled.items():
+        OmegaConf.update(node[name], key, value)
+    ids = torch.randint(3, 96, (3, 6))
+    mask = (torch.arange(6) < torch.tensor([[6], [2], [4]])).long()
+    lengths = {"input_lengths": mask.sum(1), "target_lengths": torch.ones(3).long()}
+    totals, pixels = [], torch.randn(2, 3, 16, 16)
+    for terms, padding in ((node, 1), (instantiate(node), 2)):
+        call = {"input_ids": ids.where(mask == 1, padding), "attention_mask": mask}
+        call["labels"] = ids.where(mask == 1, -100)
+        call = {"pixel_values": pixels} if name == "attention_transfer" else call
+        model = am.WithAuxLosses(stock_model(name, 0), terms, teacher=stock_model(name, 1))
+        torch.manual_seed(0)
+        totals.append(model(**call, aux_inputs={"target": ids[:, :1], **lengths})[1].total)
+        totals[-1].backward()
+        assert next(model.parameters()).grad.any()
+    assert totals[0] > 0
+    torch.testing.assert_close(*totals)
 
 
 def test_one_ready_term_twice_under_two_names():
     twice = [f"+aux_loss/term@aux_loss.{name}=l2" for name in ("early", "late")]
     cfg = config(*twice, "aux_loss.early.sites=embed", "aux_loss.late.weight=0.5")
+    cfg.aux_loss.late.sites = "blocks.*"
     model = am.WithAuxLosses(Net(1), cfg.aux_loss)
     aux, sites = model(batch())[1], by_hand(model.net, batch())[1]
     expected = 1e-3 * sites["embed"].square().mean() + 0.5 * sites["blocks.0"].square().mean()
@@ -71,7 +96,9 @@ def test_one_ready_term_twice_under_two_names():
 
 def test_every_loss_has_a_ready_term():
     text = "".join(path.read_text() for path in (ROOT / "conf/aux_loss").rglob("*.yaml"))
-    assert all(f"accessmix.losses.{name}\n" in text for name in am.losses.__all__)
+    assert all(
+        f"accessmix.losses.{name}\n" in text for name in {*am.losses.__all__} - {"TokenLoss"}
+    )
 
 
 @pytest.mark.parametrize("name", options("experiment"))
@@ -110,7 +137,7 @@ def test_the_short_forms():
         ("+aux_loss.load_balance.detach=maybe", "detach must be true or false"),
         ("aux_loss.load_balance.sites=1.5", "quotes"),
         ("+aux_loss.weight=1", "'weight': expected a Term"),
-        ("aux_loss=linear_cka", "Missing mandatory value: sites"),
+        ("aux_loss=attention_transfer", "Missing mandatory value: sites"),
     ],
 )
 def test_a_mistake_in_a_term_is_named(override, message):

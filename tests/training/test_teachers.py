@@ -89,7 +89,7 @@ def test_a_moving_average(kind, is_separate):
             own.data = 0.8 * own.data + 0.2 * students.data
         for own, students in zip(average.buffers(), start.buffers(), strict=True):
             own.copy_(students)
-    assert_close(net.state_dict(), start.state_dict())
+    assert_close({key: net.state_dict()[key] for key in start.state_dict()}, start.state_dict())
     assert_close(front.aux.teacher.state_dict(), average.state_dict())
     assert len([*front.module.parameters()]) == len([*start.parameters()])
 

@@ -25,20 +25,26 @@ depth = _Depth()
 
 
 @torch_private.no_graph_from_here
-def _enter(original: Callable[..., object], *args: object) -> object:
-    depth.blocks += 1
-    return original(*args)
+def _enter(original: Callable[..., object], block: object) -> object:
+    depth.blocks += _turns_gradients_off(block)
+    return original(block)
 
 
 @torch_private.no_graph_from_here
-def _exit(original: Callable[..., object], *args: object) -> object:
-    depth.blocks -= 1
-    return original(*args)
+def _exit(original: Callable[..., object], block: object, *args: object) -> object:
+    depth.blocks -= _turns_gradients_off(block)
+    return original(block, *args)
+
+
+def _turns_gradients_off(block: object) -> bool:
+    if isinstance(block, torch.set_grad_enabled):
+        return not block.mode
+    return not isinstance(block, torch.inference_mode) or block.mode
 
 
 def _overrides() -> list[Override]:
     steps = {"__enter__": _enter, "__exit__": _exit}
-    classes = (torch.no_grad, torch.inference_mode)
+    classes = (torch.no_grad, torch.inference_mode, torch.set_grad_enabled)
     return [wrap(cls, name, step) for cls in classes for name, step in steps.items()]
 
 

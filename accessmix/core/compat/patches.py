@@ -7,7 +7,8 @@ given no model at all.
 
 Three more stand with the one feature that needs each. A monitor of gradients patches
 `GradScaler.scale`, in `observe/monitor/loss_scale.py`; `calls=` wraps a model's `generate`, in
-`generating.py`; and `attach` hooks the optimisers' first steps, in `training/optimised.py`.
+`generating.py`; and terms follow the optimisers and `GradScaler.step`, in
+`training/step/optimisers.py`.
 """
 
 from __future__ import annotations
@@ -38,8 +39,9 @@ CHECKPOINT = checkpoint.patch
 Once DeepSpeed is imported, its `CheckpointFunction` too. For every scope, and the flag."""
 
 NO_GRAD_DEPTH = no_grad_depth.patch
-"""`__enter__` and `__exit__` of `no_grad` and `inference_mode`: in evaluation, a reference pass is
-known by lying in one more of them. While a block of `aux.collect()` without gradients is open."""
+"""`__enter__` and `__exit__` of `no_grad`, `inference_mode` and `set_grad_enabled`: in evaluation,
+a reference pass is known by lying in one more of them. While a block of `aux.collect()` without
+gradients is open."""
 
 DDP = data_parallel.ddp_patch
 """`DistributedDataParallel._pre_forward` and `._post_forward`: DDP prepares backward from a model's

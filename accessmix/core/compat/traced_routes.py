@@ -126,7 +126,7 @@ class TracedRoutes:
                 self._set(module, "forward", watching)
             table = hook.tables.table
             table.add(route, last=True)
-            if table.inputs:
+            if table.inputs or table.calls:
                 table.signature = self._signatures[index]
 
     def _disconnect(self, asked: bool) -> None:

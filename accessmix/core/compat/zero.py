@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from accessmix.core.compat.tensors import is_dtensor
 from accessmix.core.compat.torch_private import own_parameters
 
 
@@ -46,6 +47,12 @@ def gathers_for_itself(model: nn.Module) -> bool:
 def shape_of(tensor: Tensor) -> torch.Size:
     shape: torch.Size = getattr(tensor, "ds_shape", tensor.shape)
     return shape
+
+
+def local(tensor: Tensor) -> Tensor:
+    """The values that this rank holds, detached."""
+    tensor = getattr(tensor, "ds_tensor", tensor).detach()
+    return tensor.to_local() if is_dtensor(tensor) else tensor  # type: ignore[union-attr]
 
 
 def whole(tensor: Tensor) -> Tensor:

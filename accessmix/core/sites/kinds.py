@@ -1,4 +1,4 @@
-"""The four kinds of site. Each knows how its sites are spelled, and where their tensors are."""
+"""The kinds of site. Each knows how its sites are spelled, and where their tensors are."""
 
 from __future__ import annotations
 
@@ -17,6 +17,11 @@ class SiteKind:
     """The list of a `RouteTable` that has the routes of this kind."""
     fires_in_call = True
     """False if the module can fire the site from any method, without being called."""
+
+    @property
+    def selected_as(self) -> SiteKind:
+        """The kind of the selectors that lead to such a site."""
+        return self
 
     def site(self, path: str, key: str) -> str:
         """The one spelling under which a site is reported."""
@@ -85,6 +90,36 @@ class _Registered(SiteKind):
         return {name}
 
 
+class _Declared(SiteKind):
+    """An output that a transformers model gives a name; see `declared`.
+
+    Only routes have this kind, and their patterns are a name and a position in the output.
+    """
+
+    name, list_name = "declared", "outputs"
+
+    @property
+    def selected_as(self) -> SiteKind:
+        return REGISTERED
+
+    def site(self, path: str, key: str) -> str:
+        return REGISTERED.site(path, key)
+
+    def covers(self, pattern: Pattern, key: str) -> bool:
+        return pattern[0] == key
+
+    def find(self, value: object, name: str, patterns: tuple[Pattern, ...]) -> list[Leaf]:
+        if isinstance(value, Tensor):
+            return [Leaf(key, (), value) for key, _ in patterns]
+        found = []
+        for key, position in patterns:
+            if isinstance(value, tuple) and -len(value) <= int(position) < len(value):
+                index = int(position) % len(value)
+                if isinstance(value[index], Tensor):
+                    found.append(Leaf(key, (index,), value[index]))
+        return found
+
+
 class _Function(SiteKind):
     """The key is all that follows the `@`; see `function_keys`."""
 
@@ -115,4 +150,5 @@ class _Function(SiteKind):
 
 
 INPUT, OUTPUT, REGISTERED, FUNCTION = _Input(), _Output(), _Registered(), _Function()
-KINDS = {kind.name: kind for kind in (INPUT, OUTPUT, REGISTERED, FUNCTION)}
+DECLARED = _Declared()
+KINDS = {kind.name: kind for kind in (INPUT, OUTPUT, REGISTERED, DECLARED, FUNCTION)}

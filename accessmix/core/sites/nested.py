@@ -96,12 +96,20 @@ def tensors(value: object) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else [leaf.tensor for leaf in leaves(value)]
 
 
+def _is_loss_field(value: object, name: str) -> bool:
+    """A transformers model puts its losses first, but only if it is given labels."""
+    is_model_output = any([cls.__name__ == "ModelOutput" for cls in type(value).__mro__])
+    return is_model_output and any([word in ("loss", "losses") for word in name.split("_")])
+
+
 def _first(
     value: object, key: str, address: Address, parents: tuple[object, ...] = ()
 ) -> list[Leaf]:
     if isinstance(value, Tensor):
         return [Leaf(key, address, value)]
-    for _, index, child in _children_once(value, parents):
+    for name, index, child in _children_once(value, parents):
+        if "loss" in name and _is_loss_field(value, name):
+            continue
         found = _first(child, key, (*address, index), (*parents, value))
         if found:
             return found

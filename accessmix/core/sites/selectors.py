@@ -57,6 +57,14 @@ def output_of(path: str) -> Selector:
     return Selector(path, split_path(path), OUTPUT, ())
 
 
+def spelled(selectors: Iterable[Selector]) -> list[Sites]:
+    """What `parse_all` would read as these selectors."""
+    return [
+        each.path[-1] if each.path and isinstance(each.path[-1], type) else each.text
+        for each in selectors
+    ]
+
+
 def split_path(path: str) -> tuple[str, ...]:
     return tuple(path.split(".")) if path else ()
 

@@ -12,6 +12,7 @@ from torch import jit, nn
 
 from accessmix.core.compat import torch_private
 from accessmix.core.compat.module_classes import ENGINE, SpecialClass, inside_engine, special_class
+from accessmix.core.sites import declared
 from accessmix.core.sites.kinds import REGISTERED
 from accessmix.core.sites.selectors import (
     Segment,
@@ -60,6 +61,7 @@ class Tree:
         self._steps: dict[tuple[int, Segment], Modules] = {}
         self._prefixes: dict[tuple[Segment, ...], Modules] = {}
         self._results: dict[tuple[int, ...], Modules] = {}
+        self._recorders: dict[tuple[str, str], tuple[str, list[declared.Recorder]]] = {}
         self._model, self._model_class = model, type(model)
         self.root = self._unwrap(model)
         self._start: Modules = {id(self.root): ("", self.root)}
@@ -236,7 +238,8 @@ class Tree:
             selector = self.resolve(selector)
         found = matched = self.match(selector.path)
         if selector.kind is REGISTERED:
-            found = {key: (path, m) for key, (path, m) in matched.items() if can_register(m)}
+            named = self.declared_positions(matched, selector.pattern[0])
+            found = {key: e for key, e in matched.items() if key in named or can_register(e[1])}
         for special in self.special_classes:
             if special.refusal:
                 raise AccessError(
@@ -246,6 +249,33 @@ class Tree:
             raise self._no_match(selector, lacks_mixin=bool(matched))
         return found
 
+    def declared_positions(self, modules: Modules, name: str) -> dict[int, int]:
+        """For those of `modules` whose output has a part of this name: that part's position.
+
+        A layer with the mixin has only the names that it registers, so no name means two tensors.
+        """
+        if not any(map(declared.can_declare, self._classes)) and ENGINE not in self.special_classes:
+            return {}
+        positions: dict[int, int] = {}
+        for key, (path, module) in modules.items():
+            is_model = declared.can_declare(type(module))
+            start, recorders = self._recorders_at(path if is_model else _parent_of(path), name)
+            for recorder in recorders:
+                if recorder.matches(path[len(start) :], module) and not can_register(module):
+                    positions.setdefault(key, recorder.position)
+        return positions
+
+    def _recorders_at(self, path: str, name: str) -> tuple[str, list[declared.Recorder]]:
+        """The path of the innermost transformers model around `path`, and what that declares."""
+        if (path, name) not in self._recorders:
+            modules = [inside_engine(module) for _, module in self.match(split_path(path)).values()]
+            if modules and declared.can_declare(type(model := self._unwrap(modules[0]))):
+                found = (path, declared.recorders(model, name))
+            else:
+                found = self._recorders_at(_parent_of(path), name) if path else ("", [])
+            self._recorders[path, name] = found
+        return self._recorders[path, name]
+
     def _no_match(self, selector: Selector, lacks_mixin: bool) -> AccessError:
         modules = self.modules().values()
         written = ".".join(s if isinstance(s, str) else f"<{s.__name__}>" for s in selector.path)
@@ -253,7 +283,8 @@ class Tree:
             mixins = [path for path, module in modules if can_register(module)]
             return AccessError(
                 f"{selector.text!r} asks for a registered name, but no module at {written!r} "
-                "inherits from AccessMixin. Add the mixin, or select a module's input or output."
+                "inherits from AccessMixin, or has an output that a transformers model declares "
+                "under that name. Add the mixin, or select a module's input or output."
                 + nearest(written, mixins)
             )
         if "@" in written and not any("@" in path for path, _ in modules):
@@ -298,6 +329,10 @@ def only_holds_modules(module: nn.Module) -> bool:
     """Whether `module` has no `forward`, as a ModuleList has none."""
     forward = getattr(module.forward, "__func__", module.forward)
     return getattr(forward, "__wrapped__", forward) is nn.Module.forward
+
+
+def _parent_of(path: str) -> str:
+    return path.rpartition(".")[0]
 
 
 def _paths(modules: Modules) -> list[str]:

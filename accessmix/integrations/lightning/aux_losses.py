@@ -4,27 +4,25 @@ from __future__ import annotations
 
 import collections
 import functools
+import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from accessmix.errors import AccessError, warn
-from accessmix.integrations.trainers import (
-    WrappedMethods,
-    check_heads_are_trained,
-    terms_for_evaluation,
-)
-from accessmix.observe.common import require
-from accessmix.training.attach import Attachment, attach
-from accessmix.training.running_means import RunningMeans
-from accessmix.training.term import Given
+from accessmix.errors import AccessError
+from accessmix.integrations.trainers import WrappedMethods, begin_run, connect
+from accessmix.training.attach import Attachment
+from accessmix.training.attached.connection import Connection
+from accessmix.training.step.logs import RunningMeans
+from accessmix.training.step.optimisers import refuse_heads_left_out
+from accessmix.training.terms.term import Given
 
 if TYPE_CHECKING:
-    from lightning.pytorch import Callback, LightningModule, Trainer
-else:
-    Callback = require("lightning.pytorch", "lightning", "The Lightning integration").Callback
+    from lightning.pytorch import LightningModule, Trainer
 
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _EVALUATION_STEPS = ("validation_step", "test_step")
 
 
@@ -42,23 +40,41 @@ def add_aux_losses(
     The terms' inputs are the keys of the batch. If a batch is a tuple, `keys` names its items. The
     other arguments are those of `am.attach`, and so is the result.
     """
-    _check_strategy(trainer)
-    aux = attach(model, terms, teacher, **options)
-    callback = AuxLossesCallback(aux, keys)
+    package = _package_of(trainer)
+    _check_strategy(trainer, package.strategies)
+    connection = connect(model, terms, teacher, **options)
+    callback = _callback_class(package.Callback)(connection, keys)
     # It comes first, so that a checkpoint sees the state and the logs of the step that has ended.
-    callbacks: list[Callback] = vars(trainer)["callbacks"]
-    callbacks.insert(0, callback)
-    aux._on_removal.append(functools.partial(callbacks.remove, callback))
-    return aux
+    vars(trainer)["callbacks"].insert(0, callback)
+    connection.on_removal += [
+        lambda: vars(trainer)["callbacks"].remove(callback),
+        callback.teardown,
+    ]
+    if trainer.state.status == "running":  # A module's own `setup` comes after the callbacks'.
+        callback.setup(trainer, trainer.lightning_module, trainer.state.fn)
+    return Attachment(connection)
 
 
-def _check_strategy(trainer: Trainer) -> None:
-    from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
+def _package_of(trainer: object) -> ModuleType:
+    """Lightning is published under two names, whose classes don't mix."""
+    for base in type(trainer).__mro__:
+        for name in _PACKAGES:
+            if base.__name__ == "Trainer" and base.__module__.startswith(name):
+                return importlib.import_module(name)
+    raise AccessError(f"add_aux_losses takes Lightning's Trainer, not a {type(trainer).__name__}.")
 
+
+@functools.cache
+def _callback_class(base: type) -> type[_Hooks]:
+    """Checkpoints hold its state under the name of this class: never change that."""
+    return type("AuxLossesCallback", (_Hooks, base), {})
+
+
+def _check_strategy(trainer: Trainer, strategies: ModuleType) -> None:
     strategy = trainer.strategy
-    is_known = isinstance(strategy, (SingleDeviceStrategy, DDPStrategy))
+    is_known = isinstance(strategy, (strategies.SingleDeviceStrategy, strategies.DDPStrategy))
     copies_the_model = getattr(strategy, "_start_method", "popen") != "popen"
-    if not is_known or isinstance(strategy, DeepSpeedStrategy) or copies_the_model:
+    if not is_known or isinstance(strategy, strategies.DeepSpeedStrategy) or copies_the_model:
         raise AccessError(
             "add_aux_losses serves one device and strategy='ddp', but not "
             f"{'spawned or forked workers' if copies_the_model else type(strategy).__name__}. "
@@ -101,92 +117,113 @@ def _next_batches(trainer: Trainer, count: int) -> list[Any]:
     return [batch for batch, *_ in fetched if batch is not None]
 
 
-class AuxLossesCallback(Callback):
-    """Checkpoints hold its state under the name of this class: never change that."""
+class _Named(Mapping[str, Any]):
+    """A batch that is no dict, by the names of its items. It shows what the step writes into it."""
 
-    def __init__(self, aux: Attachment, keys: Sequence[str] | None) -> None:
-        self._aux = aux
+    def __init__(self, batch: Any, keys: Sequence[str] | None) -> None:
+        self._items = batch if isinstance(batch, (tuple, list)) else [batch]
+        self._places = {
+            keys[i] if keys else str(i): i
+            for i in range(min(len(keys or self._items), len(self._items)))
+        }
+
+    def __getitem__(self, key: str) -> Any:
+        return self._items[self._places[key]]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+
+class _Hooks:
+    """Those of the callback."""
+
+    def __init__(self, connection: Connection, keys: Sequence[str] | None) -> None:
+        self._connection, self._step = connection, connection.step
         self._keys = keys
         self._methods = WrappedMethods()
-        self._training_means = RunningMeans(aux._evaluator)
+        self._training_means = RunningMeans(self._step)
         self._evaluation_means: dict[str, RunningMeans] = {}
         self._loader = 0
-        self._has_begun = self._has_skipped = False
+        self._has_begun = self._has_skipped = self._has_stepped = False
         self._scale = 1.0
 
     def _given(self, batch: Any) -> Given:
-        if isinstance(batch, Mapping):
-            return dict(batch)
-        items = batch if isinstance(batch, (tuple, list)) else [batch]
-        keys = list(map(str, range(len(items)))) if self._keys is None else self._keys
-        return dict(zip(keys, items, strict=False))
+        """A step may write into its batch, or take a key out of it."""
+        named: Any = batch if isinstance(batch, Mapping) else _Named(batch, self._keys)
+        return collections.ChainMap(named, dict(named))
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        from lightning.pytorch.utilities.model_helpers import is_overridden
-
-        if not any(module is self._aux.terms for module in pl_module.modules()):
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: object) -> None:
+        if not any(module is self._connection.terms for module in pl_module.modules()):
             raise AccessError("The model with the terms is no part of this LightningModule.")
-        if any(map(nn.parameter.is_lazy, self._aux.terms.parameters())):
-            raise AccessError("A lazy head has no size yet. Call aux.materialize(x, ...) first.")
         if stage == "fit" and not pl_module.automatic_optimization:
             raise AccessError(
                 "Under manual optimisation the terms can't be added to your loss. Use am.attach."
             )
         self._methods.restore()
-        self._methods.wrap(pl_module, "training_step", self._training_step)
+        self._methods.wrap(
+            pl_module, "training_step", functools.partial(self._training_step, trainer)
+        )
+        base = _package_of(trainer).LightningModule
         for name in _EVALUATION_STEPS:
-            if is_overridden(name, pl_module):
+            if name in vars(pl_module) or getattr(type(pl_module), name) is not getattr(base, name):
                 self._methods.wrap(pl_module, name, self._evaluation_step)
 
     def teardown(self, *_: object, **__: object) -> None:
         self._methods.restore()
 
-    def on_exception(self, *_: object, **__: object) -> None:
-        self._methods.restore()
+    on_exception = teardown
+
+    def on_fit_start(self, *_: object) -> None:
+        if any(map(nn.parameter.is_lazy, self._connection.terms.parameters())):
+            raise AccessError("A lazy head has no size yet. Call aux.materialize(x, ...) first.")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        check_heads_are_trained(self._aux, trainer.optimizers)
-        self._aux._evaluator.forget_step()
-        self._aux.set_step(trainer.global_step)
-        self._has_begun = False
+        refuse_heads_left_out(self._connection.terms, trainer.optimizers)
+        begin_run(self._step, trainer.global_step)
+        self._has_begun = self._has_skipped = self._has_stepped = False
 
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
-    ) -> None:
-        if self._has_begun:
-            return
-        self._has_begun, size = True, trainer.accumulate_grad_batches
-        count = int(min(size - batch_idx % size, trainer.num_training_batches - batch_idx))
+    def _begin(self, trainer: Trainer, batch: Any, index: int) -> None:
+        size = trainer.accumulate_grad_batches
+        count = int(min(size - index % size, trainer.num_training_batches - index))
         batches = [batch, *_next_batches(trainer, count - 1)]
-        self._aux.begin_step(map(self._given, batches))
+        self._step.begin([dict(self._given(each)) for each in batches], None)
+        self._has_begun, self._has_skipped = True, False
         # Lightning divides by the full number of micro-batches, also in an epoch's short last step.
-        self._scale = 1.0 if self._aux._evaluator.main_count is None else size / len(batches)
+        self._scale = 1.0 if self._step.main_count is None else size / len(batches)
 
     def _training_step(
-        self, step: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any
+        self, trainer: Trainer, step: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        with self._aux.collect(**self._given(batch)) as losses:
+        if trainer.fit_loop._skip_backward:  # This epoch only gathers batch norms' statistics.
+            return step(batch, *args, **kwargs)
+        index = trainer.fit_loop.epoch_loop.batch_idx
+        if not self._has_begun or index % trainer.accumulate_grad_batches == 0:
+            self._begin(trainer, batch, index)
+        with self._connection.collect(self._given(batch), self._step.names(True)) as losses:
             output = step(batch, *args, **kwargs)
         if output is None:
             self._has_skipped = True
             return None
         main = output if isinstance(output, Tensor) else output["loss"]
         loss = losses.combine(main) * self._scale
-        self._training_means.add_parts(losses.parts, losses._sizes())
+        self._training_means.add_rows(losses.rows())
         return loss if isinstance(output, Tensor) else {**output, "loss": loss}
 
     def on_before_optimizer_step(self, *_: object, **__: object) -> None:
         if self._has_skipped:  # As for the main loss, the others keep the weights that they had.
-            self._has_skipped = False
-            self._aux._evaluator.forget_step()
-        self._aux._evaluator.end_counting()
+            self._step.totals = None
+        self._has_begun, self._has_stepped = False, True
+        self._step.check()
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, *_: object, **__: object
     ) -> None:
-        if trainer.global_step > self._aux.step:
-            self._has_begun = False
-            self._aux.after_optimizer_step()
+        if self._has_stepped:
+            self._has_stepped = False
+            self._step.end_if_open()
             self._training_means.add_gradients()
             pl_module.log_dict(self._training_means.take(), on_step=True, on_epoch=False)
 
@@ -206,16 +243,14 @@ class AuxLossesCallback(Callback):
         self, step: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any
     ) -> Any:
         given = self._given(batch)
-        names = terms_for_evaluation(self._aux, given)
-        means = self._evaluation_means.setdefault(
-            str(self._loader), RunningMeans(self._aux._evaluator)
-        )
+        names = self._connection.names_for_evaluation(given)
+        means = self._evaluation_means.setdefault(str(self._loader), RunningMeans(self._step))
         if not names:
             return step(batch, *args, **kwargs)
-        with self._aux._collect(names, given) as losses:
+        with self._connection.collect(given, names) as losses:
             output = step(batch, *args, **kwargs)
-        if losses._has_passes():
-            means.add_parts(losses.parts, losses._sizes())
+        if losses.has_passes():
+            means.add_rows(losses.rows())
         return output
 
     def _log_evaluation(self, pl_module: LightningModule, prefix: str) -> None:
@@ -233,16 +268,8 @@ class AuxLossesCallback(Callback):
         self._log_evaluation(pl_module, "test")
 
     def state_dict(self) -> dict[str, Any]:
-        return self._aux.state_dict()
+        """Terms with a head or other state are in the module's own `state_dict()`."""
+        return {} if self._step.has_state() else self._connection.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._aux.load_state_dict(state_dict)
-
-    def on_load_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        if self.state_key not in checkpoint.get("callbacks", {}):
-            warn(
-                "This checkpoint holds no state of the auxiliary losses, so their heads stay as "
-                "they are. It was saved without them, or with save_weights_only."
-            )
+        self._connection.load_state_dict(state_dict)

@@ -18,8 +18,8 @@ from accessmix.core.state import here
 from accessmix.errors import AccessError
 from accessmix.losses.check_operator import checked
 from accessmix.losses.maths import widen
-from accessmix.training.counters import Number
-from accessmix.training.evaluator import AuxLosses, Evaluated
+from accessmix.training.step.losses import AuxLosses, Evaluated
+from accessmix.training.terms.criteria import Number
 
 _SHAPE = (1, 6)
 _MODULI = (251, 241)  # Numbers below 256 are exact even if something casts them to bfloat16.

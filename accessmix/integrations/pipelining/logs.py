@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterable
 from typing import Any
 
-from accessmix.core.compat import data_parallel
 from accessmix.errors import AccessError
 from accessmix.integrations.pipelining.stage import CarryAuxLosses
-from accessmix.training import ranks
+from accessmix.training.parallel import ranks
+from accessmix.training.step.logs import means_of
 
 
 def pop_logs(stages: Any) -> dict[str, float]:
@@ -26,14 +27,11 @@ def pop_logs(stages: Any) -> dict[str, float]:
                 "pop_logs takes a PipelineStage whose module is a CarryAuxLosses, or a list of "
                 f"them, and not this {type(stage).__name__}."
             )
-        own += [(key, stage.stage_index, *sums) for key, sums in carrier._sums.take().items()]
-    of_ranks = ranks.gather_objects(own) if data_parallel.is_distributed() else [own]
-    by_stage: dict[tuple[str, int], tuple[float, float]] = {}
-    for key, index, total, size in [row for rows in of_ranks for row in rows]:
-        before = by_stage.get((key, index), (0.0, 0.0))
-        by_stage[key, index] = (before[0] + total, before[1] + size)
+        own.append((stage.stage_index, carrier.take_sums()))
+    by_stage = collections.defaultdict(list)
+    for index, sums in [each for of_rank in ranks.gather_objects(own) for each in of_rank]:
+        by_stage[index].append(sums)
     logs: dict[str, float] = {}
-    for (key, _), (total, size) in sorted(by_stage.items()):
-        if size:
-            logs[key] = logs.get(key, 0.0) + total / size
+    for key, mean in sorted(item for each in by_stage.values() for item in means_of(each).items()):
+        logs[key] = logs.get(key, 0.0) + mean
     return logs

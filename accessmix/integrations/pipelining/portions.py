@@ -11,10 +11,10 @@ from torch import nn
 from accessmix.core.sites.kinds import FUNCTION, INPUT, REGISTERED
 from accessmix.core.sites.selectors import Selector, parse_required
 from accessmix.core.sites.wildcards import has_wildcard
-from accessmix.errors import AccessError, errors_start_with, warn
+from accessmix.errors import AccessError, errors_start_with
 from accessmix.integrations.pipelining.carried import Claim
 from accessmix.integrations.pipelining.cut import Cut
-from accessmix.training.term import TEACHER, SiteInput, Term, head_parts, read_weight
+from accessmix.training.terms.term import TEACHER, SiteInput, Term, head_parts, read_weight
 
 Weight = float | tuple[float, ...]
 
@@ -68,17 +68,17 @@ def split(terms: Mapping[str, Term], cut: Cut, first: bool) -> Split:
             positions = [index for index, site in enumerate(sites) if cut.has(site.module)]
             own = copy.copy(term)
             if len(positions) == len(sites):
-                own._selectors = _in_stage(cut, term._selectors, _OWN_STAGE)
+                own.selectors = _in_stage(cut, term.selectors, _OWN_STAGE)
             else:
                 if positions:
                     _refuse_what_cannot_be_split(term)
                 divisor = len(sites) if term.reduction == "mean" else 1
                 portions[name] = Portion(positions, len(sites), divisor)
                 own.weight, own.reduction = portions[name].weight(term.weight), "sum"
-                own._selectors = []
+                own.selectors = []
                 for site in [sites[position] for position in positions]:
                     cut.require(site.module, _OWN_STAGE)
-                    own._selectors.append(cut.at(site.selector, site.module))
+                    own.selectors.append(cut.at(site.selector, site.module))
             if positions:
                 _point_into_stage(own, cut, first)
                 local[name] = own
@@ -90,7 +90,7 @@ def split(terms: Mapping[str, Term], cut: Cut, first: bool) -> Split:
 def _sites(cut: Cut, term: Term) -> list[_Site]:
     """In the order of `weight`. A site that is selected twice counts once."""
     sites: dict[str, _Site] = {}
-    for selector in map(cut.whole.resolve, term._selectors):
+    for selector in map(cut.whole.resolve, term.selectors):
         for path, module in cut.sites(selector):
             if not path:
                 raise AccessError(
@@ -116,14 +116,16 @@ def _point_into_stage(term: Term, cut: Cut, first: bool) -> None:
             term.head = [each for part in parts for each in _head_in_stage(cut, part)]
             term.head = term.head[0] if len(term.head) == 1 else term.head
     loss: Any = cut.counterpart(term.loss, _OWN_COPY)
-    term.loss, term._inputs = loss, list(term._inputs)
-    for index, entry in enumerate(term._inputs):
+    term.loss, sources = loss, list(term.sources())
+    for index, entry in enumerate(sources):
         with errors_start_with(f"inputs[{index}]"):
             fn: Any = cut.counterpart(entry.fn, _OWN_COPY)
             if isinstance(entry, SiteInput) and not entry.from_teacher:
                 found = [_input_in_stage(cut, selector, first) for selector in entry.selectors]
                 entry = entry._replace(selectors=[each for some in found for each in some])
-            term._inputs[index] = entry._replace(fn=fn)
+            sources[index] = entry._replace(fn=fn)
+    term.inputs, masks = sources[: len(term.inputs)], sources[len(term.inputs) :]
+    term.mask = masks[0] if masks else term.mask
 
 
 def _head_in_stage(cut: Cut, part: object) -> list[Any]:
@@ -150,7 +152,7 @@ def _input_in_stage(cut: Cut, selector: Selector, first: bool) -> list[Selector]
 def check_teachers_of_stage(terms: Mapping[str, Term], cut: Cut, names: Collection[str]) -> None:
     """The teachers `names` are made from the stage, and so lack the other stages' modules."""
     for name, term in terms.items():
-        inputs = [each for each in term._inputs if isinstance(each, SiteInput)]
+        inputs = [each for each in term.sources() if isinstance(each, SiteInput)]
         selectors = [s for each in inputs if each.from_teacher for s in each.selectors]
         for part in head_parts(term.head):
             selectors += parse_required(part[TEACHER]) if isinstance(part, Mapping) else []
@@ -165,8 +167,8 @@ def check_teachers_of_stage(terms: Mapping[str, Term], cut: Cut, names: Collecti
 
 def selectors_in_model(term: Term) -> list[Selector]:
     """The term's sites, and those of its inputs that don't come from a teacher."""
-    inputs = [e for e in term._inputs if isinstance(e, SiteInput) and not e.from_teacher]
-    return [*term._selectors, *(selector for each in inputs for selector in each.selectors)]
+    inputs = [e for e in term.sources() if isinstance(e, SiteInput) and not e.from_teacher]
+    return [*term.selectors, *(selector for each in inputs for selector in each.selectors)]
 
 
 def _refuse_what_cannot_be_split(term: Term) -> None:
@@ -177,18 +179,18 @@ def _refuse_what_cannot_be_split(term: Term) -> None:
             "its sites lie in several stages, which would each train a copy of its head or its "
             f"loss. {_ONE_FOR_EACH_STAGE}, or set per_site=True."
         )
-    if term.gradient_share is not None or any(isinstance(e, SiteInput) for e in term._inputs):
+    if term.gradient_share is not None or any(isinstance(e, SiteInput) for e in term.sources()):
         what = "a gradient_share" if term.gradient_share else "inputs from other sites"
         raise AccessError(
             f"its sites lie in several stages, so it can't have {what}. {_ONE_FOR_EACH_STAGE}."
         )
-    is_countable = not term.optional and not any(has_wildcard(s.pattern) for s in term._selectors)
+    is_countable = not term.optional and not any(has_wildcard(s.pattern) for s in term.selectors)
     if not is_countable and (term.reduction == "mean" or isinstance(term.weight, tuple)):
         raise AccessError(
             "its sites lie in several stages, and only a pass shows how many there are. Set "
             "reduction='sum' with one weight, or name sites that always fire."
         )
-    for selector in term._selectors:
+    for selector in term.selectors:
         if selector.kind in (FUNCTION, REGISTERED) and "**" in selector.path and not term.optional:
             raise AccessError(
                 f"only a pass shows which modules have {selector.text!r}. Name those modules, as "
@@ -196,13 +198,13 @@ def _refuse_what_cannot_be_split(term: Term) -> None:
             )
 
 
-def warn_of_means_by_stage(terms: Mapping[str, Term]) -> None:
+def refuse_means_by_stage(terms: Mapping[str, Term]) -> None:
     for name, term in terms.items():
-        segments = [segment for selector in term._selectors for segment in selector.path]
+        segments = [segment for selector in term.selectors for segment in selector.path]
         has_wildcards = any(not isinstance(each, str) or "*" in each for each in segments)
         if has_wildcards and term.reduction == "mean":
-            warn(
+            raise AccessError(
                 f"The term {name!r} is a mean over this stage's sites, and the stages' totals add "
-                "up, so its weight grows with the number of stages. For a mean over the whole "
+                "up, so its weight would grow with the number of stages. For a mean over the whole "
                 "model, pass whole=model. Otherwise set reduction='sum', or list the sites."
             )

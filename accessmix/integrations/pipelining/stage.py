@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,19 +15,21 @@ from torch.compiler import is_dynamo_compiling
 from accessmix.collector import Args, Kwargs
 from accessmix.core.compat import data_parallel, patches, pipelines, torch_private
 from accessmix.core.compat.module_classes import is_fully_sharded
+from accessmix.core.compat.operators import drain_when_run, lasting_copy
+from accessmix.core.records import Record
 from accessmix.core.sites import nested
 from accessmix.core.sites.tree import Tree
 from accessmix.core.state import here
 from accessmix.errors import AccessError, check_flag, errors_start_with
 from accessmix.integrations.pipelining import carried, portions
 from accessmix.integrations.pipelining.cut import Cut, refuse_what_tracing_changed
-from accessmix.integrations.pipelining.sums import Sums
-from accessmix.training import balance, ranks, synchronised
-from accessmix.training.evaluator import Evaluated
-from accessmix.training.mixed_precision import Unseen
-from accessmix.training.shares import GradientStats
-from accessmix.training.term import Count, Given
-from accessmix.training.term_config import read_terms
+from accessmix.training.parallel import ranks, synchronised
+from accessmix.training.parallel.mixed_precision import Unseen
+from accessmix.training.step.logs import RunningMeans, Sums
+from accessmix.training.step.losses import Evaluated, Row
+from accessmix.training.step.shares import GradientStats
+from accessmix.training.terms.config import read_terms
+from accessmix.training.terms.term import Count, Given
 from accessmix.training.with_aux_losses import WithAuxLosses
 
 _UNCAST = "_accessmix_carried"
@@ -43,8 +45,7 @@ class CarryAuxLosses(WithAuxLosses):
     >>> output = last(*first(torch.ones(3, 4)))
     >>> with_aux_loss(F.cross_entropy)(output, torch.tensor([0, 1, 0])).backward()
 
-    Wrap the module of every stage. It has the methods of `WithAuxLosses`, but its schedules advance
-    in `after_optimizer_step()`.
+    Wrap the module of every stage. It has the methods of `WithAuxLosses`.
 
     Args:
         terms: Name -> a `Term` or its config node, or None for none.
@@ -54,7 +55,7 @@ class CarryAuxLosses(WithAuxLosses):
         group: The ranks that hold replicas of this stage, if any do.
     """
 
-    _counts_calls = False
+    package = "accessmix.integrations.pipelining"
 
     def __init__(
         self,
@@ -72,7 +73,7 @@ class CarryAuxLosses(WithAuxLosses):
         split = portions.Split(read_terms(terms), {}, None)
         cut = None if whole is None else Cut(part, whole)
         if cut is None:
-            portions.warn_of_means_by_stage(split.terms)
+            portions.refuse_means_by_stage(split.terms)
         else:
             split = portions.split(split.terms, cut, first)
         own, self._portions, self._claim = split
@@ -80,17 +81,20 @@ class CarryAuxLosses(WithAuxLosses):
             with errors_start_with(f"In the term {name!r}"):
                 refuse_what_tracing_changed(part, portions.selectors_in_model(term))
         self._group: ranks.Group = ranks.ALONE if group is None else group
-        self._sums = Sums()
         super().__init__(
             part, own, teacher=teacher, main_count=main_count, measure_gradients=measure_gradients
         )
-        self._evaluator.group = self._group
-        for name in self._portions.keys() & own:
-            self._evaluator.term(name).is_portion = True
         if cut is not None:
             portions.check_teachers_of_stage(own, cut, self._teachers_of_stage())
         self._refuse_balance_over_stages()
         self._follow_schedules()
+
+    def _bind(self, *arguments: Any) -> None:
+        super()._bind(*arguments)
+        self._step.group = self._step.replicas = self._group
+        self._means = RunningMeans(self._step)
+        for name in self._portions.keys() & self._step.evaluator.all_names():
+            self._step.evaluator.term(name).is_portion = True
 
     @torch_private.no_graph_from_here
     def _with_uncast(self, args: Args, kwargs: Kwargs) -> Kwargs:
@@ -107,8 +111,17 @@ class CarryAuxLosses(WithAuxLosses):
             )
         super().__setattr__(name, value)
 
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        del state["_means"]
+        state["_portions"] = {name: tuple(each) for name, each in self._portions.items()}
+        group = None if self._group is ranks.ALONE else self._group
+        return {**state, "_claim": self._claim and tuple(self._claim), "_group": group}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        state["_portions"] = {n: portions.Portion(*each) for n, each in state["_portions"].items()}
+        state["_claim"] = state["_claim"] and carried.Claim(*state["_claim"])
+        super().__setstate__({**state, "_group": state["_group"] or ranks.ALONE})
         self._follow_schedules()
 
     def _follow_schedules(self) -> None:
@@ -121,7 +134,7 @@ class CarryAuxLosses(WithAuxLosses):
 
     def _after_change(self) -> None:
         super()._after_change()
-        teachers = self._evaluator.teachers
+        teachers = self._step.evaluator.teachers
         for average in teachers.averages().values():
             average.group = self._group
         if self._has_whole and not self._first and self._teachers_of_stage():
@@ -139,29 +152,24 @@ class CarryAuxLosses(WithAuxLosses):
 
     def _teachers_of_stage(self) -> list[str]:
         """The names of the moving averages, and of a teacher that is the student itself."""
-        teacher, averages = self.teacher, self._evaluator.teachers.averages()
+        teacher, averages = self.teacher, self._step.evaluator.teachers.averages()
         models = {"": teacher} if isinstance(teacher, nn.Module) else teacher or {}
         student = Tree(self.net).root
         return [name for name in models if name in averages or Tree(models[name]).root is student]
 
     def _refuse_balance_over_stages(self) -> None:
-        for name in self._evaluator.all_names():
-            loss: Any = self._evaluator.term(name).loss_function()
-            if balance.is_synced(loss) and loss.group is None:
+        for name in self._step.evaluator.all_names():
+            bound = self._step.evaluator.term(name)
+            if bound.syncs_balance() and bound.loss_function().group is None:
                 raise AccessError(
                     f"In the term {name!r}: LoadBalance(sync=True) would wait for the ranks of "
                     "other stages. Give it the group of the ranks that hold replicas of this stage."
                 )
 
-    def begin_step(self, batches: Iterable[Given], group: dist.ProcessGroup | None = None) -> None:
-        """Count the coming step's micro-batches, on this stage and its replicas."""
-        self._begin_step(batches, self._group if group is None else group)
-
-    def set_step(self, step: int) -> None:
-        """Set the step that schedules see next. `after_optimizer_step` adds one to it."""
-        super().set_step(step)
-        if not self._evaluator.waits_for_steps():
-            self._evaluator.reminder.has_stepped = True
+    def take_sums(self) -> Sums:
+        """For `pop_logs`."""
+        here.state.log.drain()
+        return self._means.take_sums()
 
     def gradient_stats(self) -> dict[str, GradientStats]:
         """Over the whole step, as the schedule decides which micro-batch's backward comes last."""
@@ -190,11 +198,11 @@ class CarryAuxLosses(WithAuxLosses):
             output = self.net(*args, **kwargs)
         else:
             self._refuse_unknown_replicas()
-            output, evaluated = self._evaluate(args, kwargs, given, needs_sizes=not self.training)
+            output, evaluated = self._evaluate(args, kwargs, given, logs=True)
             self._note(evaluated)
         outputs = tuple(output) if isinstance(output, (tuple, list)) else (output,)
         tensors = nested.tensors(outputs)
-        device = tensors[0].device if tensors else self._evaluator.device()
+        device = tensors[0].device if tensors else self._step.evaluator.device()
         so_far = carried.start(device) if so_far is None else so_far.to(device)
         if evaluated is not None and not is_dynamo_compiling() and _follows_frozen(args, so_far):
             losses = evaluated.losses
@@ -223,9 +231,9 @@ class CarryAuxLosses(WithAuxLosses):
         return args[:-1], last
 
     def _refuse_unknown_replicas(self) -> None:
-        evaluator = self._evaluator
-        has_shares = evaluator.gradients is not None and bool(evaluator.gradients.shares)
-        if evaluator.group is ranks.ALONE and (has_shares or evaluator.counting.step is not None):
+        step = self._step
+        has_shares = step.gradients is not None and bool(step.gradients.shares)
+        if step.group is ranks.ALONE and (has_shares or step.totals is not None):
             is_wrapped = torch_private.inside_ddp() or synchronised.is_replicated(self)
             if is_wrapped or is_fully_sharded(self):
                 raise AccessError(
@@ -235,13 +243,25 @@ class CarryAuxLosses(WithAuxLosses):
 
     def _note(self, evaluated: Evaluated) -> None:
         """In training, a micro-batch counts in the logs as much as it counts in the loss."""
-        values = {}
-        is_sized = not self.training or self._evaluator.counting.step is not None
-        for name, part in evaluated.losses.parts.items():
-            divisor = self._portions[name].divisor if name in self._portions else 1
-            key = f"aux/{name}" if self.training else f"eval_aux/{name}"
-            values[key] = (part / divisor, evaluated.sizes[name] if is_sized else 1.0)
-        self._sums.note(values)
+        rows, prefix = [], "aux/" if self.training else "eval_aux/"
+        for key, value, size in evaluated.rows:
+            value = value / (self._portions[key[0]].divisor if key[0] in self._portions else 1)
+            is_traced = is_dynamo_compiling() and isinstance(value, Tensor)
+            rows.append((key, lasting_copy(value) if is_traced else value, size))  # type: ignore[arg-type]
+        if is_dynamo_compiling():
+            drain_when_run()
+        here.state.log.write(_Logged(self._means, rows, prefix))
+
+
+class _Logged(Record):
+    """A record adds a pass to the logs, as compiled code would be guarded on their sums."""
+
+    def __init__(self, means: RunningMeans, rows: list[Row], prefix: str) -> None:
+        self.means, self.rows, self.prefix = means, rows, prefix
+
+    def deliver(self, log: object, is_repeat: bool) -> None:
+        if not is_repeat:
+            self.means.add_rows(self.rows, prefix=self.prefix)
 
 
 def _follows_frozen(args: Args, so_far: Tensor) -> bool:

@@ -11,29 +11,31 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 from torch.utils.data import IterableDataset
 
 from accessmix.core.compat import zero
 from accessmix.core.compat.module_classes import DDP, ENGINE
 from accessmix.core.sites.tree import Tree
 from accessmix.errors import AccessError, warn
-from accessmix.integrations.trainers import WrappedMethods
+from accessmix.integrations.trainers import WrappedMethods, connect
 from accessmix.integrations.transformers.checkpoints import Checkpoints
 from accessmix.integrations.transformers.columns import Columns, model_arguments
 from accessmix.integrations.transformers.evaluation import Evaluation
+from accessmix.integrations.transformers.optimisers import join_optimisers
 from accessmix.integrations.transformers.steps import TrainingSteps
 from accessmix.observe.common import require
-from accessmix.training.attach import Attachment, attach
-from accessmix.training.passes import CallRules
+from accessmix.training.attach import Attachment
+from accessmix.training.attached.connection import Connection
 from accessmix.untouched import untouched
 
 _WRAPPED = (
     *("get_batch_samples", "training_step", "compute_loss", "log", "prediction_step"),
     *("evaluation_loop", "save_model", "_load_from_checkpoint", "_load_best_model"),
     *("_set_signature_columns_if_needed", "_prepare_input", "_save"),
-    "_load_optimizer_and_scheduler",
+    *("_load_optimizer_and_scheduler", "_save_optimizer_and_scheduler"),
 )
+_PAIR_PARAMETERS = {"SyncRefModelCallback": "on_step_end", "BEMACallback": "on_train_begin"}
+"""These callbacks of TRL pair the model's parameters with those of a model that has no heads."""
 _NOT_FOR_TEACHERS = ("fused_lm_head", "num_items_in_batch")
 """With TRL's `fused_lm_head`, a teacher that is the model itself would compute no logits."""
 
@@ -48,15 +50,14 @@ def add_aux_losses(
     _check_trainer(trainer)
     if options.get("main_count") is not None:
         raise AccessError("The trainer weighs its main loss itself. Leave out main_count.")
-    aux = attach(trainer.model, terms, teacher, **options)
-    methods = WrappedMethods()
-    aux._on_removal.append(methods.restore)
+    connection, methods = connect(trainer.model, terms, teacher, **options), WrappedMethods()
+    connection.on_removal.append(methods.restore)
     try:
-        _connect(trainer, aux, methods)
+        _connect(trainer, connection, methods)
     except BaseException:
-        aux.remove()
+        connection.remove()
         raise
-    return aux
+    return Attachment(connection)
 
 
 def _check_trainer(trainer: Any) -> None:
@@ -93,59 +94,55 @@ def _why_unserved(trainer: Any) -> str | None:
     return None
 
 
-def _connect(trainer: Any, aux: Attachment, methods: WrappedMethods) -> None:
-    # With `predict_with_generate`, the pass that counts is the one after generation.
-    generates = getattr(trainer.args, "predict_with_generate", False)
-    aux._rules = CallRules(_NOT_FOR_TEACHERS, "labels" if generates else None)
-    aux._precision = trainer.accelerator.autocast
-    columns = Columns(trainer, aux)
-    steps = TrainingSteps(trainer, aux, methods, columns)
+def _connect(trainer: Any, connection: Connection, methods: WrappedMethods) -> None:
+    connection.rules = connection.rules._replace(not_for_teachers=_NOT_FOR_TEACHERS)
+    connection.precision = trainer.accelerator.autocast
+    columns = Columns(trainer, connection)
+    steps = TrainingSteps(trainer, connection, methods, columns)
     trainer.add_callback(steps.callback)
-    aux._on_removal.append(lambda: trainer.remove_callback(steps.callback))
-    Evaluation(trainer, aux, methods, columns)
-    Checkpoints(trainer, aux, methods)
-    _place(trainer, aux)
-    if _needs_a_pass(aux):
-        _materialize(trainer, aux)
+    connection.on_removal.append(lambda: trainer.remove_callback(steps.callback))
+    Evaluation(trainer, connection, methods, columns)
+    Checkpoints(trainer, connection, methods)
+    _place(trainer, connection)
+    if _needs_a_pass(connection):
+        _materialize(trainer, connection)
     if trainer.is_deepspeed_enabled:
-        _cast_as_deepspeed_does(trainer, aux)
-    if trainer.optimizer is not None:
-        _add_heads_to(trainer.optimizer, aux)
-    for callback in trainer.callback_handler.callbacks:
-        if type(callback).__name__ == "SyncRefModelCallback":
-            # TRL pairs the model's parameters with its reference's, which has no heads.
-            methods.wrap(callback, "on_step_end", functools.partial(_without_heads, aux))
+        _cast_as_deepspeed_does(trainer, connection)
+    join_optimisers(trainer, connection, methods)
+    handler, hide = trainer.callback_handler, functools.partial(_without_heads, connection)
+
+    def on_train_begin(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        for callback in handler.callbacks:
+            for base in type(callback).__mro__:
+                event = _PAIR_PARAMETERS.get(base.__name__)
+                if event is not None and event not in vars(callback):
+                    methods.wrap(callback, event, hide)
+        return method(*args, **kwargs)
+
+    methods.wrap(handler, "on_train_begin", on_train_begin)
     metric = str(trainer.args.metric_for_best_model).removeprefix("eval_")
     if "aux/" in metric and trainer.args.greater_is_better:
         warn(f"The highest {metric} will count as the best. Set greater_is_better=False.")
 
 
-def _without_heads(aux: Attachment, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with aux._without_heads():
+def _without_heads(
+    connection: Connection, method: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    with connection.without_heads():
         return method(*args, **kwargs)
 
 
-def _add_heads_to(optimizer: Optimizer, aux: Attachment) -> None:
-    """They join the group that learns fastest. A scheduler wouldn't know of a new one."""
-    groups = optimizer.param_groups
-    known = {id(parameter) for group in groups for parameter in group["params"]}
-    fastest = max(groups, key=lambda group: group.get("initial_lr", group.get("lr")) or 0.0)
-    fastest["params"] += [
-        p for p in aux.terms.parameters() if p.requires_grad and id(p) not in known
-    ]
-
-
-def _place(trainer: Any, aux: Attachment) -> None:
+def _place(trainer: Any, connection: Connection) -> None:
     """Move heads and teachers to the trainer's device. A `device_map` has placed its model."""
     if not trainer.is_fsdp_enabled:  # FSDP moves the heads as it shards them.
-        for module in aux.terms.children():
+        for module in connection.terms.children():
             module.to(trainer.args.device)
-    for teacher in aux._evaluator.teachers.separate_models():
+    for teacher in connection.evaluator.teachers.separate_models():
         if not getattr(teacher, "hf_device_map", None):
             teacher.to(trainer.args.device)
 
 
-def _cast_as_deepspeed_does(trainer: Any, aux: Attachment) -> None:
+def _cast_as_deepspeed_does(trainer: Any, connection: Connection) -> None:
     """In half precision, DeepSpeed casts the model's parameters and the batch, with no autocast.
 
     It doesn't know of the teachers, and after `zero.Init` it leaves the heads as they are.
@@ -154,22 +151,22 @@ def _cast_as_deepspeed_does(trainer: Any, aux: Attachment) -> None:
     if not (config.is_true("bf16.enabled") or config.is_true("fp16.enabled")):
         return
     dtype = torch.bfloat16 if config.is_true("bf16.enabled") else torch.float16
-    for module in (aux.terms, *aux._evaluator.teachers.separate_models()):
+    for module in (connection.terms, *connection.evaluator.teachers.separate_models()):
         for parameter in module.parameters():
             if parameter.dtype == torch.float32 and not zero.is_partitioned(parameter):
                 parameter.data = parameter.data.to(dtype)
 
 
-def _needs_a_pass(aux: Attachment) -> bool:
-    evaluator = aux._evaluator
+def _needs_a_pass(connection: Connection) -> bool:
+    evaluator = connection.evaluator
     has_copies = any(evaluator.term(name).term.per_site for name in evaluator.all_names())
-    tensors = itertools.chain(aux.terms.parameters(), aux.terms.buffers())
+    tensors = itertools.chain(connection.terms.parameters(), connection.terms.buffers())
     return has_copies or any(map(nn.parameter.is_lazy, tensors))
 
 
-def _materialize(trainer: Any, aux: Attachment) -> None:
+def _materialize(trainer: Any, connection: Connection) -> None:
     """Size the heads on two examples. Iterating over the loader would move its random state."""
-    model = aux._evaluator.net
+    model = connection.evaluator.net
     if trainer.train_dataset is not None:
         loader = trainer.get_train_dataloader()
     elif trainer.eval_dataset is not None and not isinstance(trainer.eval_dataset, dict):
@@ -204,4 +201,4 @@ def _materialize(trainer: Any, aux: Attachment) -> None:
     takes_any = all(p.kind is inspect.Parameter.VAR_KEYWORD for p in named.values())
     arguments = {key: value for key, value in batch.items() if key in named or takes_any}
     with trainer.accelerator.autocast():
-        aux.materialize(aux_inputs=batch, **arguments)
+        connection.materialize((), arguments, batch)

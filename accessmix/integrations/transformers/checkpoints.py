@@ -7,21 +7,24 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from accessmix.core.sites.tree import ATTACHED_CHILD, Tree
+from accessmix.core.sites.tree import Tree
 from accessmix.errors import AccessError
 from accessmix.integrations.trainers import WrappedMethods
 from accessmix.training.attach import Attachment
+from accessmix.training.attached.child import without_terms
+from accessmix.training.attached.connection import Connection
+from accessmix.training.step.state_file import FILE_NAME
 
 Method = Callable[..., Any]
-FILE_NAME = "aux_losses.safetensors"
 
 
 class Checkpoints:
-    def __init__(self, trainer: Any, aux: Attachment, methods: WrappedMethods) -> None:
-        self._trainer, self._aux = trainer, aux
+    def __init__(self, trainer: Any, connection: Connection, methods: WrappedMethods) -> None:
+        self._trainer, self._connection, self._aux = trainer, connection, Attachment(connection)
         methods.wrap(trainer, "save_model", self._save_model)
         methods.wrap(trainer, "_load_from_checkpoint", self._load_from_checkpoint)
         methods.wrap(trainer, "_load_best_model", self._load_best_model)
+        methods.wrap(trainer, "_save_optimizer_and_scheduler", self._as_plain_model)
         if trainer.is_deepspeed_enabled:
             methods.wrap(trainer, "_save", self._save_without_heads)
             methods.wrap(trainer, "_load_optimizer_and_scheduler", self._load_after_engine)
@@ -32,15 +35,17 @@ class Checkpoints:
         # It is written first, so that it goes along when the folder is pushed to a hub.
         folder = Path(self._trainer.args.output_dir if output_dir is None else output_dir)
         self._aux.save(folder / FILE_NAME, write=self._trainer.args.should_save)
-        return method(output_dir, *args, **kwargs)
+        return self._as_plain_model(method, output_dir, *args, **kwargs)
+
+    def _as_plain_model(self, method: Method, *args: Any, **kwargs: Any) -> Any:
+        with self._connection.terms.left_out_of_state_dict():
+            return method(*args, **kwargs)
 
     def _save_without_heads(
         self, method: Method, output_dir: str | None = None, state_dict: Any = None
     ) -> Any:
         """ZeRO-3 gathers the weights from the model's children, and not from its `state_dict()`."""
-        for key in [key for key in state_dict or () if ATTACHED_CHILD in key.split(".")]:
-            del state_dict[key]
-        return method(output_dir, state_dict=state_dict)
+        return method(output_dir, state_dict=state_dict and without_terms(state_dict))
 
     def _load_after_engine(self, method: Method, checkpoint: str | None) -> None:
         """Under DeepSpeed, this is the one method of the trainer that resuming calls."""
@@ -66,7 +71,8 @@ class Checkpoints:
         trainer, model = self._trainer, self._trainer.model
         trainer.model = Tree(model).root if trainer.is_fsdp_enabled else model
         try:
-            yield
+            with self._connection.terms.left_out_of_state_dict():
+                yield
         finally:
             trainer.model = model
 
@@ -74,7 +80,7 @@ class Checkpoints:
         path = Path(folder, FILE_NAME)
         if path.exists():
             self._aux.load(path)
-        elif any(key != "step" for key in self._aux.state_dict()):
+        elif any(key != "step" and "weight:" not in key for key in self._aux.state_dict()):
             raise AccessError(
                 f"{str(path)!r} is missing, so the heads and the state of the terms can't be "
                 "restored. If that run had no terms, load its model, and start a new run."

@@ -17,9 +17,10 @@ from accessmix.integrations.transformers.collating import (
     is_stock,
     sequences_followed,
 )
-from accessmix.training import adapters
-from accessmix.training.attach import Attachment
-from accessmix.training.counters import EXAMPLES
+from accessmix.model import adapters
+from accessmix.model.towers import PACKED_MASK
+from accessmix.training.attached.connection import Connection
+from accessmix.training.step.batches import EXAMPLES
 from accessmix.untouched import untouched
 
 _SAMPLE = 32
@@ -31,8 +32,8 @@ def model_arguments(model: nn.Module) -> Mapping[str, inspect.Parameter]:
 
 
 class Columns:
-    def __init__(self, trainer: Any, aux: Attachment) -> None:
-        evaluator = aux._evaluator
+    def __init__(self, trainer: Any, connection: Connection) -> None:
+        evaluator = connection.evaluator
         read = [key for n in evaluator.all_names() for key in evaluator.selection.given_keys(n)]
         counts = [evaluator.term(name).term.count for name in evaluator.all_names()]
         read += [count for count in counts if isinstance(count, str) and count != EXAMPLES]
@@ -49,22 +50,24 @@ class Columns:
         # Where the user has kept all columns, a compute_loss of their own may expect them.
         self._hides = trainer.args.remove_unused_columns or is_stock(type(trainer).compute_loss)
         collator = trainer.data_collator
+        self._pad_token_id = getattr(collator, "pad_token_id", None)
         # A teacher that got such a mask would let the sequences of a row see each other.
         taught = evaluator.selection.teacher_positions(evaluator.all_names())
-        needs_mask = packing.MASK in {*read} - {*evaluator.teachers.given_keys(taught)}
-        self._pad_token_id = getattr(collator, "pad_token_id", None) if needs_mask else None
+        self._names_mask = packing.MASK in {*read} - {*evaluator.teachers.given_keys(taught)}
         if self._keys:
             trainer._signature_columns = [*kept, *self._keys]
             columns = [Column(key, key in counts or "mask" in key) for key in self._keys]
             if examples:  # One batch may not tell a vector of one size from a value for each token.
                 columns = [c._replace(follows=sequences_followed(c.key, examples)) for c in columns]
             trainer.data_collator = Collator(collator, columns)
-            aux._on_removal.append(
+            connection.on_removal.append(
                 lambda: vars(trainer).update(_signature_columns=kept, data_collator=collator)
             )
 
     def for_terms(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
-        return batch if self._pad_token_id is None else packing.with_mask(batch, self._pad_token_id)
+        mask = None if self._pad_token_id is None else packing.mask_of(batch, self._pad_token_id)
+        names = [PACKED_MASK, *[packing.MASK] * self._names_mask] if mask is not None else []
+        return {**batch, **dict.fromkeys(names, mask)}
 
     def for_model(self, batch: Any) -> Any:
         if not (self._hides and any(key in batch for key in self._keys)):

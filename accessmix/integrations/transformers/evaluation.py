@@ -8,27 +8,33 @@ from typing import Any
 
 import torch
 
-from accessmix.integrations.trainers import WrappedMethods, terms_for_evaluation
+from accessmix.core.scope import paused
+from accessmix.integrations.trainers import WrappedMethods
 from accessmix.integrations.transformers.columns import Columns
-from accessmix.training.attach import Attachment
-from accessmix.training.running_means import RunningMeans
+from accessmix.training.attached.connection import Connection
+from accessmix.training.step.logs import RunningMeans
 
 Method = Callable[..., Any]
 
 
+def _paused(method: Method, *args: Any, **kwargs: Any) -> Any:
+    with paused():
+        return method(*args, **kwargs)
+
+
 class Evaluation:
     def __init__(
-        self, trainer: Any, aux: Attachment, methods: WrappedMethods, columns: Columns
+        self, trainer: Any, connection: Connection, methods: WrappedMethods, columns: Columns
     ) -> None:
-        self._trainer, self._aux, self._columns = trainer, aux, columns
-        self._means = RunningMeans(aux._evaluator)
+        self._trainer, self._connection, self._columns = trainer, connection, columns
+        self._means = RunningMeans(connection.step)
         methods.wrap(trainer, "evaluation_loop", self._evaluation_loop)
         methods.wrap(trainer, "prediction_step", self._prediction_step)
 
     def _evaluation_loop(self, method: Method, *args: Any, **kwargs: Any) -> Any:
         arguments = inspect.signature(method).bind(*args, **kwargs).arguments
         prefix = {**arguments, **kwargs}.get("metric_key_prefix", "eval")
-        self._means = RunningMeans(self._aux._evaluator)
+        self._means = RunningMeans(self._connection.step)
         output = method(*args, **kwargs)
         output.metrics.update({f"{prefix}_{key}": mean for key, mean in self._means.take().items()})
         return output
@@ -38,16 +44,24 @@ class Evaluation:
     ) -> Any:
         if not isinstance(inputs, Mapping):
             return method(model, inputs, *args, **kwargs)
-        given = dict(self._columns.for_terms(self._trainer._prepare_input(inputs)))
-        names, inputs = terms_for_evaluation(self._aux, given), self._columns.for_model(inputs)
+        given = self._columns.for_terms(self._trainer._prepare_input(inputs))
+        names, inputs = (
+            self._connection.names_for_evaluation(given),
+            self._columns.for_model(inputs),
+        )
         if not names:
             return method(model, inputs, *args, **kwargs)
-        has_gradients = torch.is_grad_enabled()
-        with torch.no_grad(), self._aux._collect(names, given) as losses:
-            with torch.set_grad_enabled(has_gradients):
-                result = method(model, inputs, *args, **kwargs)
-        if losses._has_passes():
-            self._means.add_parts(losses.parts, losses._sizes(), self._part_that_is_real())
+        has_gradients, methods = torch.is_grad_enabled(), WrappedMethods()
+        if hasattr(self._trainer.model, "generate"):  # The pass that counts comes after it.
+            methods.wrap(self._trainer.model, "generate", _paused)
+        try:
+            with torch.no_grad(), self._connection.collect(given, names) as losses:
+                with torch.set_grad_enabled(has_gradients):
+                    result = method(model, inputs, *args, **kwargs)
+        finally:
+            methods.restore()
+        if losses.has_passes():
+            self._means.add_rows(losses.rows(), self._part_that_is_real())
         return result
 
     def _part_that_is_real(self) -> float:

@@ -11,17 +11,17 @@ MASK = "attention_mask"
 _KEYS = ("input_ids", "labels", "position_ids")
 
 
-def with_mask(batch: Mapping[str, Any], pad_token_id: int) -> Mapping[str, Any]:
+def mask_of(batch: Mapping[str, Any], pad_token_id: int) -> Tensor | None:
     """The padding of a row is its last sequence, if that has only pad tokens and no label."""
     ids, labels, positions = tensors = [batch.get(key) for key in _KEYS]
     if batch.get(MASK) is not None or "cu_seq_lens_q" not in batch:
-        return batch
+        return None
     if not (isinstance(ids, Tensor) and isinstance(positions, Tensor)):
-        return batch
+        return None
     if any(getattr(each, "shape", None) != ids.shape for each in tensors):
-        return batch
+        return None
     sequences = (positions == 0).cumsum(-1)
     is_last = sequences == sequences[..., -1:]
     looks_padded = (ids == pad_token_id) & (labels == -100)
     is_padding = is_last & (looks_padded | ~is_last).all(-1, keepdim=True)
-    return {**batch, MASK: (~is_padding).long()}
+    return (~is_padding).long()

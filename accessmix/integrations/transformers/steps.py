@@ -8,17 +8,19 @@ may still divide them there.
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
 
 from accessmix.errors import AccessError
-from accessmix.integrations.trainers import WrappedMethods, check_heads_are_trained
+from accessmix.integrations.trainers import WrappedMethods, begin_run
 from accessmix.integrations.transformers.columns import Columns
-from accessmix.training.attach import Attachment
-from accessmix.training.collection import Collection
-from accessmix.training.running_means import RunningMeans
+from accessmix.training.attached.collection import Collection
+from accessmix.training.attached.connection import Connection
+from accessmix.training.step.logs import RunningMeans
+from accessmix.training.step.optimisers import refuse_heads_left_out
 
 Method = Callable[..., Any]
 _MAIN = "main_loss"
@@ -35,10 +37,10 @@ class _MicroBatch:
 
 class TrainingSteps:
     def __init__(
-        self, trainer: Any, aux: Attachment, methods: WrappedMethods, columns: Columns
+        self, trainer: Any, connection: Connection, methods: WrappedMethods, columns: Columns
     ) -> None:
-        self._trainer, self._aux, self._columns = trainer, aux, columns
-        self._means = RunningMeans(aux._evaluator, (_MAIN,))
+        self._trainer, self._connection, self._columns = trainer, connection, columns
+        self._means = RunningMeans(connection.step)
         self._micro_batch: _MicroBatch | None = None
         self._announced = self._trained = 0
         self.callback = _callback(self)
@@ -55,10 +57,9 @@ class TrainingSteps:
 
     def on_train_begin(self) -> None:
         if not self._trainer.is_deepspeed_enabled:  # Its optimiser holds copies of the parameters.
-            check_heads_are_trained(self._aux, [self._trainer.optimizer])
-        self._aux._evaluator.forget_step()
-        self._aux.set_step(self._trainer.state.global_step)
-        self._means = RunningMeans(self._aux._evaluator, (_MAIN,))
+            refuse_heads_left_out(self._connection.terms, [self._trainer.optimizer])
+        begin_run(self._connection.step, self._trainer.state.global_step)
+        self._means = RunningMeans(self._connection.step)
         self._announced = self._trained = 0
 
     def _get_batch_samples(self, method: Method, *args: Any, **kwargs: Any) -> Any:
@@ -68,8 +69,7 @@ class TrainingSteps:
             raise self._unserved("it makes its batches during the step, so they can't be counted")
         self._announced, self._trained = len(batches), 0
         if batches:
-            self._aux._evaluator.forget_step()  # A callback may have cut the last one short.
-            self._aux.begin_step(map(self._columns.for_terms, batches))
+            self._connection.step.begin([self._columns.for_terms(each) for each in batches], None)
         return result
 
     def _training_step(self, method: Method, *args: Any, **kwargs: Any) -> Any:
@@ -91,9 +91,12 @@ class TrainingSteps:
     ) -> Any:
         if self._micro_batch is None:
             return method(model, inputs, *args, **kwargs)
-        with self._aux.collect(**self._columns.for_terms(inputs)) as losses:
-            result = method(model, self._columns.for_model(inputs), *args, **kwargs)
-        if losses._has_passes():
+        # The trainer may replace a key of its batch, or take one out, before it calls the model.
+        own = self._columns.for_model(inputs)
+        given = ChainMap(own, self._columns.for_terms(inputs))  # type: ignore[arg-type]
+        with self._connection.collect(given, self._connection.step.names(True)) as losses:
+            result = method(model, own, *args, **kwargs)
+        if losses.has_passes():
             self._micro_batch.blocks.append(losses)
         return result
 
@@ -109,10 +112,10 @@ class TrainingSteps:
             )
         losses, count = micro_batch.blocks.pop(), max(self._announced, 1)
         divisor = self._divisor_in_backward(kwargs)
-        combined = losses.main_weight * loss + losses.total.to(loss.device) / (count / divisor)
+        total, weight = losses.total.to(loss.device), losses.main_weight
+        combined = weight * loss + total / (count / divisor)
         micro_batch.added = (combined - loss).detach()
-        sizes = {name: size / count for name, size in losses._sizes().items()}
-        self._means.add_parts(losses.parts, sizes)
+        self._means.add_rows(losses.rows(), 1 / count)
         self._means.add(_MAIN, loss.detach() * (count / divisor), 1 / count)
         return method(combined, *args, **kwargs)
 
@@ -128,10 +131,10 @@ class TrainingSteps:
                 f"{self._trained} micro-batches had the terms, of the {self._announced} that "
                 "get_batch_samples gave"
             )
-        self._aux._evaluator.end_counting()
+        self._connection.step.check()
 
     def on_optimizer_step(self) -> None:
-        self._aux.after_optimizer_step()
+        self._connection.step.end_if_open()
         self._means.add_gradients()
 
     def _log(self, method: Method, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:

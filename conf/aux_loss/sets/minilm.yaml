@@ -1,6 +1,5 @@
 # @package aux_loss
 # MiniLM's relations among queries, keys and values, between the last layers of two BERTs.
-# The model has to be called with an attention_mask.
 attention_relations:
   sites: "**.layer.-1.attention.self@attention:input.{query,key,value}"
   loss:
@@ -8,7 +7,6 @@ attention_relations:
     heads: 48  # It has to divide the student's width and the teacher's.
   inputs:
     - teacher: "**.layer.-1.attention.self@attention:input.{query,key,value}"
-    - site: ":input.attention_mask"
   reduction: sum
   weight: 1.0
   training_only: true

@@ -1,13 +1,11 @@
 # @package aux_loss
 # TinyBERT's losses on the layers, for a BERT of 4 layers and a teacher of 12 of width 768.
-# The model has to be called with an attention_mask.
 attention_scores:
   sites: "**.layer.{0..3}.attention.self@attention/scores"
   loss:
     _target_: accessmix.losses.AttentionScores
   inputs:
     - teacher: "**.layer.{2..11..3}.attention.self@attention/scores"
-    - site: ":input.attention_mask"
   reduction: sum
   weight: 1.0
   training_only: true
@@ -20,7 +18,6 @@ hint:
     out_features: 768
   inputs:
     - teacher: ["**.embeddings", "**.layer.{2..11..3}"]
-    - site: ":input.attention_mask"
   reduction: sum
   weight: 1.0
   training_only: true

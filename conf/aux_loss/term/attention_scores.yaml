@@ -1,8 +1,8 @@
-# Match a teacher's attention scores, at sites such as "layers.*.self_attn@attention/scores".
-sites: ???
+# Match a teacher's attention scores in the last block.
+sites: "**.-1.**@attention/scores"
 loss:
   _target_: accessmix.losses.AttentionScores
 inputs:
-  - teacher: ???
+  - teacher: "**.-1.**@attention/scores"
 weight: 1.0
 training_only: true

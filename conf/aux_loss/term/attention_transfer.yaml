@@ -1,5 +1,5 @@
 # Match where a teacher's feature maps are active.
-sites: ???
+sites: ???  # Convolutional maps.
 loss:
   _target_: accessmix.losses.AttentionTransfer
 inputs:

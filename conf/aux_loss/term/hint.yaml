@@ -1,5 +1,5 @@
 # Regress a teacher's hidden layers (FitNets).
-sites: ???
+sites: "**.-1/hidden_states"  # The last block.
 loss:
   _target_: accessmix.losses.Hint
 head:
@@ -7,6 +7,6 @@ head:
   out_features: ???  # The width of the teacher.
 per_site: true
 inputs:
-  - teacher: ???
+  - teacher: "**.-1/hidden_states"
 weight: 1.0
 training_only: true

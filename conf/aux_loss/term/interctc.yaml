@@ -1,9 +1,9 @@
 # CTC through the model's own decoder. Train on aux.combine(main_loss).
-sites: blocks.3
+sites: ???  # Blocks of the encoder.
 loss:
   _target_: accessmix.losses.InterCTC
   blank: 0
-head: decoder  # A path in the model.
+head: ???  # The path of the model's output layer.
 inputs: [target, input_lengths, target_lengths]
 weight: 0.3  # For each site.
 reduction: sum

@@ -1,6 +1,6 @@
 # Make activations sparse.
-sites: "blocks.*"
+sites: "**/hidden_states"  # Every block.
 loss:
   _target_: accessmix.losses.L1
-inputs: []  # For padded batches: [mask]
+inputs: []
 weight: 1e-3

@@ -1,6 +1,6 @@
 # Keep activations small.
-sites: "blocks.*"
+sites: "**/hidden_states"  # Every block.
 loss:
   _target_: accessmix.losses.L2
-inputs: []  # For padded batches: [mask]
+inputs: []
 weight: 1e-3

@@ -2,6 +2,6 @@
 sites: "**/router_logits"
 loss:
   _target_: accessmix.losses.LoadBalance
-  top_k: 2  # As in the router.
-inputs: []  # For padded batches: [mask]
+  top_k: null  # The router's own choice is read.
+inputs: []
 weight: 1e-2

@@ -2,5 +2,5 @@
 sites: "**/router_logits"
 loss:
   _target_: accessmix.losses.RouterZ
-inputs: []  # For padded batches: [mask]
+inputs: []
 weight: 1e-3

@@ -6,6 +6,7 @@ defaults:
 
 deep_supervision:
   sites: "{1,3}"
+  inputs: [target]
   weight: 3e-1
   head:
     out_features: 2

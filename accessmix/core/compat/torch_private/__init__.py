@@ -86,6 +86,7 @@ from accessmix.core.compat.torch_private.modules import (
     own_parameters,
 )
 from accessmix.core.compat.torch_private.tensors import (
+    assert_on_device,
     base_of,
     is_batched,
     is_view,
@@ -115,6 +116,7 @@ __all__ = [
     "BeforeWrites",
     "FollowsConversions",
     "KeepsOwnEntries",
+    "assert_on_device",
     "assign_item_through_modes",
     "backward_id",
     "base_of",

@@ -74,26 +74,63 @@ class FollowsConversions(nn.Module):
 class KeepsOwnEntries(nn.Module):
     """A module whose entries in a `state_dict()` are neither parameters nor buffers."""
 
-    def entries(self) -> dict[str, Tensor]:
+    optional_entries: str
+    """The start of the keys that even a strict load may lack."""
+
+    def state_entries(self) -> dict[str, Tensor]:
+        """They share their memory with the state, which a distributed checkpoint loads into."""
         raise NotImplementedError
+
+    def saved_entries(self) -> dict[str, Tensor]:
+        return self.state_entries()
 
     def load_entries(self, entries: dict[str, Tensor]) -> None:
-        """They have the right shapes. Unless loading is strict, some may be missing."""
+        """They have the right shapes. Some may be missing."""
         raise NotImplementedError
 
+    def before_load(self, keys: list[str], prefix: str) -> bool:
+        """Whether entries are expected, if these are the keys of the module and its children."""
+        return True
+
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + key: tensor for key, tensor in self.entries().items()})
+        destination.update({prefix + key: tensor for key, tensor in self.saved_entries().items()})
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *lists: Any) -> None:
         *_, missing_keys, unexpected_keys, errors = lists
-        own = self.entries()
+        if not self.before_load([key for key in state_dict if key.startswith(prefix)], prefix):
+            return
+        own, children = self.state_entries(), vars(self)["_modules"]
         given = {k.removeprefix(prefix): t for k, t in state_dict.items() if k.startswith(prefix)}
-        missing_keys += [prefix + key for key in own if key not in given]
+        given = {key: tensor for key, tensor in given.items() if key.split(".")[0] not in children}
+        missing = [key for key in self.saved_entries() if key not in given]
+        missing_keys += [
+            prefix + key for key in missing if not key.startswith(self.optional_entries)
+        ]
         unexpected_keys += [prefix + key for key in given if key not in own]
         wrong = [key for key in own if key in given and given[key].shape != own[key].shape]
+        wrong = [key for key in wrong if not key.startswith(self.optional_entries)]
         errors += [f"size mismatch for {prefix}{key}." for key in wrong]
         if not wrong:
             self.load_entries(given)
+
+    def __getattr__(self, name: str) -> Any:
+        """Distributed checkpoints look each key up as an attribute."""
+        if "/" in name and name in (entries := self.state_entries()):
+            return entries[name]
+        return super().__getattr__(name)
+
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Distributed checkpoints ask each module so for the keys that need a wrapper's prefix."""
+        if recurse:
+            return super().named_buffers(prefix, recurse, *args, **kwargs)
+        return iter(
+            [(f"{prefix}.{k}".removeprefix("."), t) for k, t in self.saved_entries().items()]
+        )
+
+    def buffers(self, recurse: bool = True) -> Any:
+        return super().buffers() if recurse else iter(())
 
 
 def own_parameters(module: nn.Module) -> dict[str, Tensor | None]:

@@ -62,6 +62,11 @@ def set_version(tensor: Tensor, version: int | None) -> None:
         torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
 
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Fail unless `condition` holds, without waiting for the device to compute it."""
+    torch._assert_async(condition, message)
+
+
 def storage_id(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 

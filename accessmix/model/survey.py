@@ -1,0 +1,72 @@
+"""`Survey`: what has been read of one model, for the terms on it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch import nn
+
+from accessmix.core.compat.tensors import is_dtensor
+from accessmix.core.sites.selectors import split_path
+from accessmix.core.sites.tree import Tree
+from accessmix.errors import AccessError
+from accessmix.model import axes, labels, logits
+from accessmix.model.towers import Towers
+
+
+class LanguageModel(NamedTuple):
+    path: tuple[str, ...]
+    way: logits.WayToLogits
+
+
+class Survey:
+    """Each probe is made once. Compiled code can't make one, so they come before the first pass."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.tree = Tree(model)
+        self.towers = Towers(self.tree)
+        self.has_time_first_layers = axes.says_time_first(self.tree.root)
+        self.ranks_of_maps = axes.ranks_of_maps(self.tree.root)
+        self.label_shifts: dict[str, int | None] = {}
+        """By a module's path. It is None where the model takes labels, and can't be probed."""
+        self.language_models: dict[str, LanguageModel] = {}
+        """By a module's path, the one that it is in."""
+        self.output_layers: dict[str, LanguageModel] = {}
+        """The same, for those of the modules asked about that are output layers."""
+        self._shifts: dict[int, int | None] = {}
+        self._ways: dict[int, LanguageModel] = {}
+
+    def can_probe(self) -> bool:
+        """A model with no values yet, or one that is being sharded, has to wait for its pass."""
+        parameters = list(self.tree.root.parameters())
+        return not any(p.is_meta or is_dtensor(p) or nn.parameter.is_lazy(p) for p in parameters)
+
+    def modules_down_to(self, path: str) -> list[nn.Module]:
+        return logits.modules_around(self.tree.root, path)[::-1]
+
+    def read_label_shift(self, path: str) -> None:
+        owner = labels.owner_of_labels(self.tree.root, path)
+        if id(owner) not in self._shifts:
+            shift = 0 if owner is None else labels.label_shift(owner, self.tree.root)
+            self._shifts[id(owner)] = shift
+        self.label_shifts[path] = self._shifts[id(owner)]
+
+    def read_way_to_logits(self, path: str) -> LanguageModel:
+        root = self.tree.root
+        model = logits.language_model(root, path)
+        model = root if model is None else model
+        if id(model) not in self._ways:
+            own_path = split_path(self.tree.modules()[id(model)][0])
+            self._ways[id(model)] = LanguageModel(own_path, logits.read_way(model, root))
+        self.language_models[path] = self._ways[id(model)]
+        return self.language_models[path]
+
+    def read_model_head(self, path: str) -> None:
+        if isinstance(refusal := self.read_way_to_logits(path).way.from_block, str):
+            raise AccessError(refusal)
+
+    def read_if_output_layer(self, path: str) -> None:
+        model = logits.language_model(self.tree.root, path)
+        layer = None if model is None else logits.output_layer(model)
+        if layer is not None and id(Tree(layer).root) in self.tree.match(split_path(path)):
+            self.output_layers[path] = self.read_way_to_logits(path)

@@ -1,0 +1,185 @@
+"""Opens pickles of formats 1 to 3, which name internal classes by paths that they have since left.
+
+`install` makes those paths importable. A public class there is today's. Any other is a plain holder
+of attributes, from which the arguments and the state of format 4 are read.
+"""
+
+from __future__ import annotations
+
+import copy
+import sys
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from accessmix.collector import Collector
+from accessmix.core.compat import torch_private
+from accessmix.core.sites.kinds import KINDS
+from accessmix.core.sites.selectors import Segment, Selector
+from accessmix.core.sites.wildcards import Pattern
+from accessmix.training.attached.child import AttachedTerms
+from accessmix.training.parallel import ranks
+from accessmix.training.step import state as entries
+from accessmix.training.step.losses import AuxLosses
+from accessmix.training.teachers import moving_average
+from accessmix.training.teachers.teacher import UNNAMED, Teacher
+from accessmix.training.terms import heads
+from accessmix.training.terms.schedule import Schedule
+from accessmix.training.terms.term import GivenInput, SiteInput, Term
+from accessmix.training.with_aux_losses import WithAuxLosses
+from accessmix.with_captures import WithCaptures
+
+
+class _Selector:
+    """In format 1 its kind was text."""
+
+    def __new__(cls, text: str, path: tuple[Segment, ...], kind: str, pattern: Pattern) -> Any:
+        return Selector(text, path, KINDS[kind], pattern)
+
+
+class _Input:
+    """In format 1, one class stood for all sources of a term's input."""
+
+    def __new__(cls, source: str, key: str, selectors: list[Selector], detach: bool) -> Any:
+        if source == "aux_inputs":
+            return GivenInput(key)
+        return SiteInput(selectors, source == "teacher", detach)
+
+
+class _Holder:
+    def __new__(cls, *fields: object) -> Any:
+        holder = super().__new__(cls)
+        vars(holder)["fields"] = fields  # Those of a named tuple.
+        return holder
+
+
+class _Fields:
+    def __new__(cls, *fields: object) -> Any:
+        return fields
+
+
+class _Part:
+    """Anything with state."""
+
+    def __init__(self, state: dict[str, Any]) -> None:
+        self.state = lambda: state
+
+
+class _BoundTerm(nn.Module):
+    def saved(self) -> dict[str, Any]:
+        old: Any = self
+        term, own = copy.copy(old.term), old.templates[0] if old.templates else old.head
+        single = [old.head_path] if old.head_path is not None else [] if own is None else [0]
+        term.head = heads.as_written(getattr(old, "chain", ()) or single, own)
+        term.loss = term.loss if old.loss is None else old.loss
+        return {"term": term, "heads": dict(old.heads), "training": self.training}
+
+
+class _Evaluator(_Holder):
+    """In format 1, a `WithAuxLosses` had a `_Pass` for each mode in the place of this."""
+
+    def upgrade(self, state: dict[str, Any]) -> dict[str, Any]:
+        """The state of a `WithAuxLosses` in format 4."""
+        modules = state["_modules"]
+        terms, _ = modules.pop("terms"), modules.pop("state", None)
+        if "_teachers" in state:
+            # A teacher that was assigned later became a child by mistake, and was never used.
+            teacher = modules.pop("teacher", next(iter(state["_teachers"]), None))
+            vars(self).update(main_weight=state["main_weight"], _teacher_place={"teacher": teacher})
+        arguments = {
+            **self._arguments(terms),
+            "mode_was_chosen": state.get("_mode_was_chosen", False),
+        }
+        return {key: each for key, each in state.items() if key not in _GONE} | {
+            "arguments": arguments
+        }
+
+    def of_attachment(self, state: dict[str, Any]) -> dict[str, Any]:
+        own = {"model": state["_way"][0], "child": state["terms"], "count": state["_step"]}
+        return {**self._arguments(state["terms"]), **own, "is_attached": state["_is_attached"]}
+
+    def _arguments(self, terms: Any) -> dict[str, Any]:
+        old, parts = vars(self), dict[str, Any]()
+        gradients = old.get("gradients")
+        for name, share in gradients.shares.items() if gradients else ():
+            keys = ("factor", "trend", "measurements")
+            parts[f"share:{name}"] = _Part({key: getattr(share, key) for key in keys})
+        teachers = old["selection"].teachers._by_name if "selection" in old else {}
+        for name, teacher in teachers.items():
+            if (average := teacher.average) is not None:
+                has_started = torch.tensor(average._has_started, device="cpu")
+                own = moving_average.state_of(average.teacher, average._wide, has_started)
+                parts[f"teacher:{name}"] = _Part(own)
+        declared = {name: teacher.options for name, teacher in teachers.items()}
+        only = old["_teacher_place"]["teacher"] if "_teacher_place" in old else None
+        measured = gradients is not None and set(gradients.measured) != set(gradients.shares)
+        return {
+            "terms": {name: term.saved() for name, term in torch_private.children(terms).items()},  # type: ignore[union-attr, operator]
+            "teacher": declared.get(UNNAMED, declared or only),
+            "main_weight": old["main_weight"],
+            "main_count": old.get("main_count"),
+            "measure_gradients": measured,
+            "entries": entries.entries_of(parts),
+        }
+
+
+def _nothing(*_: object) -> None:
+    pass
+
+
+_GONE = (
+    *("_in_training", "_in_eval", "_is_scheduled", "_teachers", "main_weight"),
+    *("_evaluator", "_mode_was_chosen", "_sums"),
+)
+_MOVED: dict[str, dict[str, Any]] = {
+    "collect": {"Collector": Collector, "WithCaptures": WithCaptures},
+    "core.selectors": {"Selector": _Selector},
+    "losses.bound_term": {"BoundTerm": _BoundTerm},
+    "losses.schedule": {"Schedule": Schedule},
+    "losses.term": {"Term": Term, "Input": _Input},
+    "losses.with_aux_losses": {
+        "AuxLosses": AuxLosses,
+        "WithAuxLosses": WithAuxLosses,
+        "_Pass": _Evaluator,
+    },
+    "training.announced": {"Announced": _Holder},
+    "training.attached_terms": {"AttachedTerms": AttachedTerms, "_miss_no_heads": _nothing},
+    "training.balance": {"Assignments": _Holder},
+    "training.bound_term": {"BoundTerm": _BoundTerm, "BoundTerms": nn.Module},
+    "training.counting": {"Counting": _Holder, "Step": _Holder},
+    "training.evaluator": {
+        "Evaluator": _Evaluator,
+        "_TermSelectors": _Fields,
+        "AuxLosses": AuxLosses,
+    },
+    "training.gradient_meter": {"GradientMeter": _Holder},
+    "training.moving_average": {"MovingAverage": _Holder},
+    "training.optimised": {
+        "OptimiserCheck": type("OptimiserCheck", (_Holder,), {"stop": _nothing})
+    },
+    "training.passes": {"CallRules": _Fields},
+    "training.ranks": {"Alone": ranks.Alone},
+    "training.reminder": {"Reminder": _Holder},
+    "training.saved_state": {"SavedState": nn.Module},
+    "training.schedule": {"Schedule": Schedule},
+    "training.selection": {"Selection": _Holder, "TermSelectors": _Fields},
+    "training.shares": {"Gradients": _Holder, "Share": _Holder, "GradientStats": _Fields},
+    "training.teacher": {
+        "Teacher": Teacher,
+        "Teachers": _Holder,
+        "_BoundTeacher": _Holder,
+        "_Place": _Fields,
+    },
+    "training.teacher_config": {"Teacher": Teacher},
+    "training.term": {"Term": Term, "GivenInput": GivenInput, "SiteInput": SiteInput},
+    "integrations.pipelining.sums": {"Sums": _Holder},
+}
+
+
+def install() -> None:
+    """Importing any of these paths imports `accessmix` first, and so finds them in place."""
+    for path, classes in _MOVED.items():
+        module = sys.modules[f"accessmix.{path}"] = ModuleType(f"accessmix.{path}", __doc__)
+        vars(module).update(classes)

@@ -1,0 +1,1 @@
+"""Terms on a model that stays itself."""

@@ -1,0 +1,167 @@
+"""`Connection`: terms that are attached to a model. It is what a trainer's integration works with.
+
+Users get an `Attachment`, which is a front on it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from accessmix.core.compat import torch_private, zero
+from accessmix.core.compat.module_classes import inside_engine, is_fully_sharded
+from accessmix.core.compat.tensors import is_dtensor
+from accessmix.core.sites.tree import ATTACHED_CHILD, Tree
+from accessmix.errors import AccessError, listed
+from accessmix.model import adapters
+from accessmix.training.attached.child import AttachedTerms, PlainSave, way_to_host
+from accessmix.training.attached.collection import Collection, Context, Setting
+from accessmix.training.attached.passes import CallRules
+from accessmix.training.parallel import synchronised
+from accessmix.training.step.saved_state import SavedState
+from accessmix.training.step.step import Step
+from accessmix.training.terms import sizing
+from accessmix.training.terms.config import read_terms
+from accessmix.training.terms.evaluator import Evaluator, bind
+from accessmix.training.terms.term import Given
+
+
+class Connection:
+    def __init__(
+        self,
+        model: nn.Module,
+        terms: Mapping[str, Any] | None,
+        teacher: Any,
+        *args: Any,
+        **options: Any,
+    ) -> None:
+        """The further arguments are those of `Step`."""
+        with_wrappers = Tree(model)
+        tree = Tree(inside_engine(with_wrappers.root))
+        self.model, self.terms = tree.root, AttachedTerms()
+        self._way = way_to_host(self.model)
+        bind(read_terms(terms), self.model, self.terms, adapters.base_path(tree))
+        synchronised.check_wrappers_inside(with_wrappers, self.terms, synchronised.ATTACH_FIRST)
+        self._was_sharded = any(map(is_fully_sharded, self._way))
+        self.evaluator = Evaluator({"model": self.model}, "model", self.terms, teacher)
+        self.step = self.terms.owning_step = Step(self.evaluator, *args, **options)
+        self.rules = CallRules()
+        self.precision: Context = contextlib.nullcontext
+        """The trainer's autocast."""
+        self.is_attached = True
+        self.on_removal: list[Callable[[], object]] = []
+        """What undoes the changes that were made elsewhere, as to a trainer."""
+        self._trained = [name for name, p in self.terms.named_parameters() if p.requires_grad]
+        torch_private.children(self._way[-1])[ATTACHED_CHILD] = self.terms
+        for module in [each for each in self._way if hasattr(type(each), "save_pretrained")]:
+            vars(module)["save_pretrained"] = PlainSave(module)
+
+    def collect(self, given: Given, names: list[str] | None = None) -> Collection:
+        """A trainer knows which terms it wants, and logs them. Otherwise the model's mode says."""
+        if not self.is_attached:
+            raise AccessError("These terms have been removed from the model. Attach them again.")
+        trains = torch.is_grad_enabled()
+        if trains:
+            self._check_heads()
+        if trains and names is None and not (self.model.training or self.terms.mode_was_chosen):
+            self.step.refuse_eval_mode()
+        self.step.before_pass(trains)
+        setting = Setting(self.step, self._way, self.rules, self.precision, names is not None)
+        return Collection(
+            setting, self.step.names(self.model.training) if names is None else names, given
+        )
+
+    def _check_heads(self) -> None:
+        if self._was_sharded:
+            synchronised.refuse_loose_heads(self.terms, "fully_shard", synchronised.ATTACH_FIRST)
+        synchronised.check_under_zero(self.model, self.terms, synchronised.ATTACH_FIRST)
+        now = dict(self.terms.named_parameters()) if self._trained else {}
+        if frozen := [
+            name for name in self._trained if name in now and not now[name].requires_grad
+        ]:
+            raise AccessError(
+                f"The heads' parameters {listed(frozen)} were frozen after they were attached, so "
+                "they would never learn. Attach after get_peft_model, and after you freeze the "
+                "model. To keep a head as it is, freeze it before you attach it."
+            )
+        self._trained = []
+
+    def names_for_evaluation(self, batch: Given) -> list[str]:
+        """Data for prediction has no labels, so the terms that need them are left out."""
+        needs = {
+            n: self.evaluator.selection.given_keys(n, required=True) for n in self.step.names(False)
+        }
+        return [name for name, keys in needs.items() if all(batch.get(k) is not None for k in keys)]
+
+    def materialize(self, args: tuple[Any, ...], kwargs: dict[str, Any], given: Given) -> None:
+        # The model is put back as it was afterwards, and the new heads must not be.
+        with self.without_heads(), zero.runnable(self.model):
+            sizing.materialize(self.evaluator, args, kwargs, given)
+
+    @contextlib.contextmanager
+    def without_heads(self) -> Iterator[None]:
+        host = torch_private.children(self._way[-1])
+        terms = host.pop(ATTACHED_CHILD, None)
+        try:
+            yield
+        finally:
+            if terms is not None:
+                host[ATTACHED_CHILD] = terms
+
+    def _as_module(self) -> nn.Module:
+        """All that is saved, under the keys that `WithAuxLosses` has for it."""
+        terms, module = nn.Module(), nn.Module()
+        torch_private.children(terms).update(torch_private.children(self.terms))
+        module.terms, module.state = terms, SavedState(self.step, has_all_keys=True)
+        module.register_buffer("step", self.step.count.clone())
+        return module
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self._as_module().state_dict(keep_vars=True)
+        for key, tensor in state.items():
+            if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor):
+                state[key] = zero.whole(tensor)
+        return state
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
+        module = self._as_module()
+        own = module.state_dict(keep_vars=True)
+        state = {key: _placed_as(own.get(key), tensor) for key, tensor in state_dict.items()}
+        for key in [key for key in own if key in state and _belongs_to_zero(own[key])]:
+            if state[key].shape == zero.shape_of(own[key]):
+                zero.overwrite(own[key], state[key])
+                state[key] = own[key].detach()
+        result = module.load_state_dict(state, strict)
+        self.step.set_count(int(module.get_buffer("step")))
+        return result
+
+    def remove(self) -> None:
+        if self.is_attached:
+            self.is_attached = False
+            while self.on_removal:
+                self.on_removal.pop()()
+            self.step.stop_following()
+            take_out(self.model)
+
+
+def take_out(model: nn.Module) -> None:
+    for module in list(model.modules()):
+        torch_private.children(module).pop(ATTACHED_CHILD, None)
+        if isinstance(vars(module).get("save_pretrained"), PlainSave):
+            del vars(module)["save_pretrained"]
+
+
+def _belongs_to_zero(own: Any) -> bool:
+    return zero.is_partitioned(own) or zero.is_trained_by_zero(own)
+
+
+def _placed_as(own: Any, tensor: Any) -> Any:
+    if own is None or not is_dtensor(own) or is_dtensor(tensor) or own.shape != tensor.shape:
+        return tensor
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor, own.device_mesh, own.placements, src_data_rank=None)

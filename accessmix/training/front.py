@@ -1,0 +1,67 @@
+"""`Front`: the methods that every way of using terms offers to a training loop."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from accessmix.errors import AccessError, nearest
+from accessmix.training.step.shares import Gradients, GradientStats
+from accessmix.training.step.step import Step
+from accessmix.training.terms.term import Given
+
+
+class Front:
+    _step: Step
+
+    @property
+    def teacher(self) -> nn.Module | dict[str, nn.Module] | None:
+        return self._step.evaluator.teachers.models()
+
+    @property
+    def main_weight(self) -> float | torch.Tensor:
+        return self._step.main_weight
+
+    def begin_step(self, batches: Iterable[Given], group: dist.ProcessGroup | None = None) -> None:
+        """Announce the micro-batches of the coming optimiser step, on all ranks of `group`.
+
+        Each is a dict, and they come in the order in which they will run. The mean of the
+        micro-batches' losses is then the loss of all of them as one batch.
+        """
+        listed = [] if isinstance(batches, Mapping) else list(batches)
+        if not listed or not all(isinstance(batch, Mapping) for batch in listed):
+            raise AccessError(
+                "begin_step takes a list with a dict for each micro-batch, such as "
+                "[{'target': y1}, {'target': y2}]."
+            )
+        self._step.begin(listed, self._step.replicas if group is None else group)
+
+    def after_optimizer_step(self) -> None:
+        """End a step by hand. Once it has been called, the optimiser no longer ends any."""
+        self._step.end_by_hand()
+
+    def set_step(self, step: int) -> None:
+        """Set the number of optimiser steps that the schedules see."""
+        self._step.set_count(step)
+
+    def gradient_stats(self) -> dict[str, GradientStats]:
+        """For each measured term, its gradient beside the rest, in this rank's last backward."""
+        return self._gradients().stats()
+
+    def _gradients(self) -> Gradients:
+        if self._step.gradients is None:
+            raise AccessError("No gradients are measured. Pass measure_gradients=True.")
+        return self._step.gradients
+
+    def set_weight(self, name: str, weight: float | Sequence[float]) -> None:
+        """Set a term's weight. A new number compiles no new graph."""
+        names = self._step.evaluator.all_names()
+        if name not in names:
+            raise AccessError(f"There is no term {name!r}.{nearest(str(name), names)}")
+        bound = self._step.evaluator.term(name)
+        if bound.term.gradient_share is not None:
+            raise AccessError(f"The term {name!r} has a gradient_share, which sets its weight.")
+        bound.change("weight", weight.tolist() if isinstance(weight, torch.Tensor) else weight)

@@ -1,0 +1,1 @@
+"""What terms need under DDP, FSDP, tensor parallelism and ZeRO."""

@@ -1,0 +1,52 @@
+"""FSDP's mixed precision casts a call's floats. It is meant for the model's, and not the terms'."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from accessmix.core.compat import torch_private
+from accessmix.core.sites import nested
+from accessmix.training.terms.term import Given
+
+T = TypeVar("T")
+
+UNCAST = "_accessmix_uncast"
+"""The key in `aux_inputs` under which they pass FSDP a second time, unseen."""
+
+
+class Unseen(Generic[T]):
+    """FSDP looks into containers and dataclasses for tensors, but not into other objects."""
+
+    def __init__(self, value: T) -> None:
+        self.value = value
+
+
+def before_fsdp(call: Callable[..., object]) -> Callable[..., object]:
+    """Wrap a `__call__`. FSDP's hook runs before any other, so a hook would come too late."""
+
+    @torch_private.no_graph_of_its_own
+    def __call__(self: Any, /, *args: object, **kwargs: Any) -> object:
+        return call(self, *args, **self._with_uncast(args, kwargs))
+
+    return __call__
+
+
+def with_uncast_inputs(kwargs: dict[str, Any]) -> dict[str, Any]:
+    given = kwargs.get("aux_inputs")
+    if not isinstance(given, dict) or UNCAST in given:
+        return kwargs
+    return {**kwargs, "aux_inputs": {**given, UNCAST: Unseen(given)}}
+
+
+def restored(given: Given) -> Given:
+    """The inputs in the dtypes that they were given in, on the device to which FSDP moved them."""
+    if UNCAST not in given:
+        return given
+    result = {key: value for key, value in given.items() if key != UNCAST}
+    before = {leaf.key: leaf.tensor for leaf in nested.leaves(given[UNCAST].value)}
+    for leaf in nested.leaves(result):
+        original = before.get(leaf.key, leaf.tensor)
+        if original.dtype != leaf.tensor.dtype:
+            result = nested.replace(result, leaf.address, original.to(leaf.tensor.device))
+    return result

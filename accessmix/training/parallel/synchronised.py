@@ -1,0 +1,149 @@
+"""Refuse heads that no data-parallel wrapper keeps alike on all ranks, while the model is."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from accessmix.core.compat import data_parallel, torch_private, zero
+from accessmix.core.compat.module_classes import (
+    DDP,
+    ENGINE,
+    REPLICATED,
+    is_fully_sharded,
+    special_class,
+)
+from accessmix.core.compat.tensors import is_dtensor
+from accessmix.core.sites.tree import Tree
+from accessmix.errors import AccessError
+from accessmix.training.parallel import ranks
+from accessmix.training.terms.pairing import Paired
+
+_WRAPPERS = {
+    DDP: "DistributedDataParallel",
+    REPLICATED: "replicate",
+    ENGINE: "deepspeed.initialize",
+}
+WRAP_THE_MODULE = "Apply {} to the WithAuxLosses module."
+ATTACH_FIRST = "Attach the terms, and materialize them, before you apply {}."
+
+_known_to_ddp: weakref.WeakKeyDictionary[nn.Module, tuple[set[int], set[int]]]
+_known_to_ddp = weakref.WeakKeyDictionary()
+"""The ids of each wrapper's modules and parameters, so that no pass has to walk the model."""
+_checked_engines: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+def is_replicated(module: nn.Module) -> bool:
+    """Whether `replicate`, the form of DDP that has no wrapper module, was applied to `module`."""
+    return hasattr(type(module), "set_requires_gradient_sync") and not is_fully_sharded(module)
+
+
+def is_under_zero(net: nn.Module) -> bool:
+    trained = (parameter for parameter in net.parameters() if parameter.requires_grad)
+    return zero.is_in_use() and any(map(zero.is_trained_by_zero, itertools.islice(trained, 1)))
+
+
+def _trains_on_several_ranks(module: Any) -> bool:
+    """Whether `module` is such an engine. One without an optimiser holds a frozen model."""
+    is_engine = special_class(type(module)) is ENGINE
+    return is_engine and module.basic_optimizer is not None and module.world_size > 1
+
+
+def check_wrappers_inside(net: Tree, terms: nn.Module, fix: str = WRAP_THE_MODULE) -> None:
+    modules = [module for _, module in net.modules().values()]
+    for special, wrapper in _WRAPPERS.items():
+        if special not in net.special_classes:
+            continue
+        if special is not ENGINE or any(map(_trains_on_several_ranks, modules)):
+            refuse_loose_heads(terms, wrapper, fix)
+    for name, term in terms.named_children():
+        if any(map(zero.has_partitioned_parameters, getattr(term, "templates", ()))):
+            raise AccessError(
+                f"In the term {name!r}: per_site can't copy a head that ZeRO-3 has partitioned. "
+                "Make a new head, outside zero.Init."
+            )
+
+
+def check_after_pass(net: nn.Module, terms: nn.Module) -> None:
+    """The model may have been wrapped in place, or in part, since the terms were bound."""
+    if torch_private.is_fsdp_root(net):
+        refuse_loose_heads(terms, "fully_shard", WRAP_THE_MODULE)
+    elif data_parallel.is_distributed():
+        check_wrappers_inside(Tree(net), terms)
+        check_under_zero(net, terms, WRAP_THE_MODULE)
+
+
+def check_under_zero(net: nn.Module, terms: nn.Module, fix: str) -> None:
+    """If ZeRO trains the model, it has to train the heads too."""
+    if not is_under_zero(net):
+        return
+    for name, parameter in terms.named_parameters("terms"):
+        if parameter.requires_grad and not zero.is_trained_by_zero(parameter):
+            raise AccessError(
+                f"ZeRO trains the model but not {name!r}, which would never learn. "
+                f"{fix.format(_WRAPPERS[ENGINE])} Give its optimiser all of the parameters."
+            )
+
+
+def check_optional_heads(net: nn.Module, terms: nn.Module, paired: Mapping[str, Paired]) -> None:
+    """ZeRO reduces gradients, and gathers parameters, in the order in which it meets them.
+
+    So all ranks have to run the same heads. They compare their sites before any head runs.
+    """
+    if not (zero.is_in_use() and data_parallel.is_distributed()):
+        return
+    own = {}
+    for name, each in paired.items():
+        bound: Any = torch_private.children(terms)[name]
+        if bound.term.optional and (bound.term.head is not None or list(bound.parameters())):
+            own[name] = [evaluation.calls.site for evaluation in each.evaluations]
+    # Before stage 3, one rank may evaluate alone.
+    if not (own and (torch.is_grad_enabled() or zero.has_partitioned_parameters(net))):
+        return
+    by_rank = ranks.gather_objects(own) if is_under_zero(net) else []
+    for name in [name for name in own if any(each.get(name) != own[name] for each in by_rank)]:
+        raise AccessError(
+            f"The term {name!r} is optional, and its sites have fired on some ranks and not on "
+            "others, but under ZeRO all ranks have to run its head alike. Select sites that fire "
+            "on all ranks or on none, or use DDP."
+        )
+
+
+def check_heads_are_in(ddp: nn.Module, net: nn.Module, terms: nn.Module) -> None:
+    """DDP knows the parameters that the model had when it was wrapped, and no later ones."""
+    if ddp not in _known_to_ddp:
+        parameters = torch_private.parameters_of_ddp(ddp)
+        _known_to_ddp[ddp] = set(map(id, ddp.modules())), set(map(id, parameters))
+    modules, known = _known_to_ddp[ddp]
+    if id(net) in modules and any(
+        p.requires_grad and id(p) not in known for p in terms.parameters()
+    ):
+        refuse_loose_heads(terms, _WRAPPERS[DDP], ATTACH_FIRST)
+
+
+def check_heads_are_in_engine(engine: Any, net: nn.Module, terms: nn.Module) -> None:
+    """A DeepSpeed engine knows the parameters that it was built with."""
+    if engine in _checked_engines or not any(module is net for module in engine.modules()):
+        return
+    heads = [parameter for parameter in terms.parameters() if parameter.requires_grad]
+    if not set(map(id, heads)) <= set(map(id, engine.param_names)):
+        refuse_loose_heads(terms, _WRAPPERS[ENGINE], ATTACH_FIRST)
+    _checked_engines.add(engine)
+
+
+def refuse_loose_heads(module: nn.Module, wrapper: str, fix: str, path: str = "terms") -> None:
+    if special_class(type(module)) in _WRAPPERS:
+        return  # These heads have a wrapper of their own.
+    for name, parameter in module.named_parameters(path, recurse=False):
+        if parameter.requires_grad and not is_dtensor(parameter):
+            raise AccessError(
+                f"The model is under {wrapper} but {name!r} is not, so the ranks' "
+                f"heads would drift apart. {fix.format(wrapper)}"
+            )
+    for name, child in module.named_children():
+        refuse_loose_heads(child, wrapper, fix, f"{path}.{name}")

@@ -1,0 +1,1 @@
+"""One optimiser step: its counts, its end and its state."""

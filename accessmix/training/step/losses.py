@@ -1,0 +1,270 @@
+"""The losses of one pass: each term's values, weighted by its settings, share and counts."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from accessmix.core.compat import torch_private
+from accessmix.core.compat.operators import lasting_copy
+from accessmix.core.compat.tensors import is_dtensor, replicated, whole
+from accessmix.errors import AccessError, warn
+from accessmix.losses.check_operator import checked
+from accessmix.training import devices
+from accessmix.training.parallel import synchronised
+from accessmix.training.step.counting_pass import Key, Part, key_of
+from accessmix.training.step.step import Step
+from accessmix.training.step.totals import ROWS, Pass
+from accessmix.training.teachers.arguments import Arguments
+from accessmix.training.terms import criteria, weighing
+from accessmix.training.terms.criteria import Number
+from accessmix.training.terms.gates import Gates, gate_of
+from accessmix.training.terms.masking import WRONG_MASK
+from accessmix.training.terms.pairing import Paired
+from accessmix.training.terms.selection import PassTensors
+from accessmix.training.terms.term import Given
+from accessmix.training.terms.value import Value
+from accessmix.training.terms.weighing import Weights
+
+Row = tuple[Key, Number, Number]
+"""For the logs: a value, and how much it counts in a mean over batches."""
+
+
+class AuxLosses(NamedTuple):
+    """The auxiliary losses of one call."""
+
+    total: Tensor
+    """The weighted sum of the terms, with its graph."""
+    parts: dict[str, Tensor]
+    """Each term's value, unweighted and detached."""
+    main_weight: float | Tensor
+    """The weight that the main loss is meant to have."""
+
+    def combine(self, main_loss: Tensor) -> Tensor:
+        """The loss to train on: `main_weight * main_loss + total`."""
+        weight, total = self.main_weight, whole(self.total)
+        if isinstance(main_loss, Tensor):  # The model may end on another device than its terms.
+            weight, total = devices.moved((weight, total), main_loss.device)
+        # In a sum of both kinds, a DTensor would come back as the gradient of the plain tensor.
+        if is_dtensor(main_loss):
+            return weight * main_loss + replicated(total, like=main_loss)
+        loss = weighing.unless_zero(weight, main_loss) + total
+        return replicated(loss, like=self.total) if is_dtensor(self.total) else loss
+
+
+AuxLosses.__module__ = "accessmix"  # A pickle then names it by a path that stays.
+
+
+class Evaluated(NamedTuple):
+    losses: AuxLosses
+    rows: list[Row]
+    dtensors: dict[str, Tensor]
+    """For each term whose loss returned a DTensor, one on that mesh. All of `losses` is plain."""
+    from_main: Number | None = None
+    """What the terms have taken from the main loss's weight, if any does."""
+    main_factor: Number | None = None
+    """What that weight was then multiplied by, if the main loss is counted."""
+
+    def on_their_meshes(self) -> AuxLosses:
+        """`losses`, with replicated DTensors where the terms' losses returned DTensors."""
+        if not self.dtensors:
+            return self.losses
+        total, parts, main_weight = self.losses
+        parts = parts | {n: replicated(parts[n], like=each) for n, each in self.dtensors.items()}
+        first = next(iter(self.dtensors.values()))
+        return AuxLosses(replicated(total, like=first), parts, main_weight)
+
+
+class _Term(NamedTuple):
+    """One term in one pass."""
+
+    paired: Paired
+    as_written: Weights
+    weights: Weights
+    gates: list[Gates]
+    values: list[Value]
+
+
+def evaluate(
+    step: Step,
+    tensors: PassTensors,
+    given: Given,
+    call: Arguments | None,
+    device: torch.device,
+    number: int = 0,
+    logs: bool = False,
+) -> Evaluated:
+    """`number` is that of the pass within its micro-batch. `device` serves if no site fired."""
+    evaluator, trains = step.evaluator, torch.is_grad_enabled()
+    paired = evaluator.selection.pair(tensors, given)
+    if not is_dynamo_compiling():
+        synchronised.check_optional_heads(evaluator.net, evaluator.terms, paired)
+    device = tensors.records[0].tensor.device if tensors.records else device
+    is_announced, sizes = trains and step.totals is not None, {}
+    if is_announced or (logs and not trains):
+        # A loss that counts for itself is logged by that count.
+        names = [n for n in paired if trains or _averaging(step, n) != criteria.COUNTED]
+        sizes = step.sizes(names, given, call, number == 0, device)
+    terms = {n: _values(step, n, paired[n], tensors, given, sizes.get(n), device) for n in paired}
+    parts = [_part(step, n, term, i) for n, term in terms.items() for i in range(len(term.values))]
+    flags = [t.to(device) for term in terms.values() for value in term.values for t in value.wrong]
+    wrong = torch.stack(flags).any() if flags else None
+    total: Number = 0.0
+    factors, main_factor = None, None
+    if is_announced:
+        factors = step.factors(Pass(number, given, call, parts, wrong), device)
+        main_factor = None if step.main_count is None else factors[-1]
+    elif wrong is not None:
+        total = checked(torch.zeros((), device=device), wrong, WRONG_MASK)
+
+    rows: list[Row] = []
+    values, dtensors, start = {}, {}, 0
+    from_main: Number | None = None
+    for name, term in terms.items():
+        own = parts[start : start + len(term.values)]
+        numbers = [devices.moved(value.tensor, device) for value in term.values]
+        scales = [_factor(factors, start + i, own[i].count, numbers[i]) for i in range(len(own))]
+        start += len(own)
+        of_site = [term.weights.of_site(each.position) for each in term.paired.evaluations]
+        reduced = functools.partial(
+            weighing.reduced, evaluator.term(name).term.reduction, term.paired.evaluations
+        )
+        counted = [weighing.counted(numbers[i], term.gates[i], of_site[i]) for i in range(len(own))]
+        weighted = term.weights.common * reduced(
+            [_times(scales[i], counted[i]) for i in range(len(own))]
+        )
+        total = total + weighted if isinstance(total, Tensor) else weighted
+        detached = [each.detach() for each in numbers]
+        values[name] = _as_tensor(reduced(detached), device)
+        if is_dynamo_compiling():  # It may equal the total, and inductor 2.14 would detach both.
+            values[name] = lasting_copy(values[name])
+        if logs and trains:
+            shares = [weighing.unless_zero(scales[i], detached[i]) for i in range(len(own))]
+            rows.append(((name, "", ""), reduced(shares), 1.0))
+        elif logs:
+            rows += [(own[i].key, detached[i], _size(step, own[i], sizes)) for i in range(len(own))]
+        for value in [each for each in term.values if each.dtensor is not None][:1]:
+            dtensors[name] = value.dtensor
+        if evaluator.term(name).term.takes_from_main:
+            from_main = term.as_written.common * reduced(of_site) + (
+                0.0 if from_main is None else from_main
+            )
+    for name in evaluator.all_names():
+        if name in step.ended or (name in paired and evaluator.term(name).term.optional):
+            total = total + devices.moved(weighing.touching_heads(evaluator.term(name)), device)
+    weighing.check_main_weight(
+        {n: evaluator.term(n).term for n in paired}, paired, step.main_weight
+    )
+    main_weight = step.main_weight if from_main is None else step.main_weight - from_main
+    main_weight = main_weight if main_factor is None else main_weight * main_factor
+    total = _as_tensor(total, device)
+    if trains and not is_dynamo_compiling():
+        step.watch_backward(total)
+    losses = AuxLosses(total, values, main_weight)
+    return Evaluated(losses, rows, dtensors, from_main, main_factor)  # type: ignore[arg-type]
+
+
+def _averaging(step: Step, name: str) -> str:
+    return step.evaluator.term(name).criterion.averaging
+
+
+def _values(
+    step: Step,
+    name: str,
+    paired: Paired,
+    tensors: PassTensors,
+    given: Given,
+    written_count: Number | None,
+    device: torch.device,
+) -> _Term:
+    bound, gradients = step.evaluator.term(name), step.gradients
+    weights = as_written = weighing.weights_of(bound, paired, step.count, device)
+    if gradients is not None and name in gradients.shares:
+        share = gradients.shares[name]
+        weights = Weights(
+            weights.common * share.factor, weights.by_site, gate_of(share.measurements)
+        )
+    gates = weights.gates(paired.evaluations, devices.moved(written_count, device))
+    measures: dict[int, Callable[[Tensor], Tensor]] = {}
+    if (
+        gradients is not None
+        and (last := _measured(step, name, paired, weights, tensors)) is not None
+    ):
+        site = paired.evaluations[last].calls.site
+        measures[last] = functools.partial(
+            gradients.meter.measured_copy, name, site, tensors.call_ids
+        )
+    in_step = None
+    # Ranks may evaluate different numbers of batches, so there none can wait for another.
+    if bound.syncs_balance() and torch.is_grad_enabled():
+        in_step = functools.partial(step.assignments_so_far, bound.loss_function())
+    values = step.evaluator.values(
+        name, paired.evaluations, tensors, given, gates, measures, in_step
+    )
+    return _Term(paired, as_written, weights, gates, values)
+
+
+def _part(step: Step, name: str, term: _Term, index: int) -> Part:
+    evaluation, value = term.paired.evaluations[index], term.values[index]
+    shape = tuple(evaluation.tensor.shape) if _averaging(step, name) == criteria.EXAMPLES else ()
+    return Part(key_of(name, evaluation), value.count, shape, value.basis)
+
+
+def _factor(factors: list[Number] | None, index: int, count: Number, like: Tensor) -> Number:
+    if factors is None:
+        return 1.0
+    constant, slope = factors[2 * index], factors[2 * index + 1]
+    if not isinstance(slope, Tensor) and not slope:
+        return devices.moved(constant, like.device)
+    count = count.to(like.device, like.dtype) if isinstance(count, Tensor) else count
+    return slope * count + constant if isinstance(constant, Tensor) else slope * count
+
+
+def _times(factor: Number, value: Tensor) -> Tensor:
+    return value if not isinstance(factor, Tensor) and factor == 1 else factor * value
+
+
+def _size(step: Step, part: Part, sizes: dict[str, Number]) -> Number:
+    name, averaging = part.key[0], _averaging(step, part.key[0])
+    if averaging in (criteria.COUNTED, criteria.SUM):
+        return part.count if averaging == criteria.COUNTED else 1.0
+    return sizes[name] if name in sizes else sizes[ROWS]
+
+
+def _as_tensor(number: Number, device: torch.device) -> Tensor:
+    return number if isinstance(number, Tensor) else torch.zeros((), device=device)
+
+
+def _measured(
+    step: Step, name: str, paired: Paired, weights: Weights, tensors: PassTensors
+) -> int | None:
+    """The index of the evaluation whose gradient is measured: the last one to have fired."""
+    if not (step.gradients and name in step.gradients.measured and torch.is_grad_enabled()):
+        return None
+    order = {record.site: index for index, record in enumerate(tensors.records)}
+    last, site = None, ""
+    for index, each in enumerate(paired.evaluations):
+        is_later = last is None or order[each.calls.site] >= order[site]
+        if is_later and weights.of_site(each.position):
+            last, site = index, each.calls.site
+    other = None if last is None else step.evaluator.selection.trains_after(name, site, tensors)
+    if other is None:
+        return last
+    message = (
+        f"In the term {name!r}: its gradient can't be told from the rest, as it reaches "
+        f"{site!r} through the input {other!r} too. To have it measured, detach that input."
+    )
+    if step.evaluator.term(name).term.gradient_share is not None:
+        raise AccessError(message)
+    _warn(message)
+    return None
+
+
+@torch_private.run_while_tracing
+def _warn(message: str) -> None:
+    warn(message)

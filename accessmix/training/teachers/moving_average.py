@@ -1,0 +1,170 @@
+"""A teacher whose weights are a moving average of the student's."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Container, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from accessmix.core.compat import torch_private, zero
+from accessmix.core.compat.module_classes import inside_engine, is_fully_sharded
+from accessmix.core.compat.tensors import elements
+from accessmix.core.sites.tree import ATTACHED_CHILD, Tree
+from accessmix.errors import AccessError, listed
+from accessmix.training.parallel import ranks
+from accessmix.training.teachers.teacher import Teacher, read_decay
+
+
+def copy_of(student: nn.Module) -> nn.Module:
+    if any(is_fully_sharded(m) or zero.gathers_for_itself(m) for m in student.modules()):
+        raise AccessError("A sharded model can't be copied. Give it its teacher before you shard.")
+    partitioned = [p for p in student.parameters() if zero.is_partitioned(p)]
+    ready: dict[int, object] = {id(p): nn.Parameter(zero.whole(p), False) for p in partitioned}
+    for module in student.modules():  # Attached terms are no part of a teacher.
+        if ATTACHED_CHILD in torch_private.children(module):
+            ready[id(getattr(module, ATTACHED_CHILD))] = None
+        if "save_pretrained" in vars(module):
+            ready[id(module.save_pretrained)] = None
+    twin = copy.deepcopy(student, ready)
+    for module in list(twin.modules()):
+        torch_private.children(module).pop(ATTACHED_CHILD, None)
+        vars(module).pop("save_pretrained", None)
+        # Trainers put a `forward` on the instance, whose copy would still call the student's.
+        if not hasattr(module, "_hf_hook"):
+            vars(module).pop("forward", None)
+    return twin.requires_grad_(False)
+
+
+def _tensors(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Parameters and buffers, by names that no wrapper changes."""
+    modules = Tree(inside_engine(model)).modules().values()
+    parameters = [pair for path, m in modules for pair in m.named_parameters(path, recurse=False)]
+    buffers = [pair for path, m in modules for pair in m.named_buffers(path, recurse=False)]
+    return dict(parameters), dict(buffers)
+
+
+def _once_each(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A weight that is tied has two names, and must move only once."""
+    first_names = {id(tensor): name for name, tensor in reversed(tensors.items())}
+    return {name: tensor for name, tensor in tensors.items() if first_names[id(tensor)] == name}
+
+
+def _whole(tensor: Tensor, like: Tensor) -> Tensor:
+    return elements(zero.whole(tensor)).to(like.device, like.dtype)
+
+
+class MovingAverage:
+    group: ranks.Group = None
+    """The ranks that hold the same teacher."""
+
+    def __init__(
+        self, teacher: nn.Module, student: nn.Module, options: Teacher, is_copy: bool
+    ) -> None:
+        self.teacher = teacher
+        self._options = options
+        self._is_copy = is_copy
+        with torch.inference_mode(False):
+            self._has_started = torch.tensor(False, device="cpu")
+        self._wide: dict[str, Tensor] = {}
+        """The averages of half-precision weights, in which a step of 0.001 would be rounded off."""
+        if zero.has_partitioned_parameters(teacher):
+            raise AccessError(
+                "A teacher with ema can't be partitioned by ZeRO-3. Build it outside zero.Init, "
+                "or leave out its model, to have the student copied."
+            )
+        self._pairs(student)
+
+    @property
+    def decay(self) -> float:
+        """Users set `ema` on the `Teacher` that they wrote, or on the model that `.teacher` is."""
+        return read_decay(vars(self.teacher).get("ema", self._options.ema))
+
+    def start_again(self) -> None:
+        self._has_started.fill_(False)
+
+    def _pairs(self, student: nn.Module) -> list[list[tuple[str, Tensor, Tensor]]]:
+        """For the parameters and for the buffers: the name, the teacher's and the student's."""
+        groups = []
+        for own, students in zip(_tensors(self.teacher), _tensors(student), strict=True):
+            own = _once_each(own)
+            wrong = [n for n in own if n not in students or _differ(own[n], students[n])]
+            if wrong:
+                raise AccessError(
+                    f"A teacher with ema needs the student's architecture, but {listed(wrong)} "
+                    "differ. Leave out its model, to have the student copied."
+                )
+            groups.append([(name, tensor, students[name]) for name, tensor in own.items()])
+        return groups
+
+    @torch.no_grad()
+    def start(self, student: nn.Module, training: bool) -> None:
+        """Call it before each pass. Until training starts, the student may be loaded or synced."""
+        if self._has_started:
+            return
+        self._has_started.fill_(training)
+        if self._is_copy:
+            self._wide.clear()  # They may be of weights that the student has replaced since.
+        for _, own, students in [pair for group in self._pairs(student) for pair in group]:
+            if self._is_copy:
+                own.copy_(_whole(students, own))
+            if training:
+                ranks.take_from_first(own.detach(), self.group)
+
+    @torch.no_grad()
+    def update(self, student: nn.Module) -> None:
+        parameters, buffers = self._pairs(student)
+        for name, own, students in parameters:
+            if not own.is_floating_point():
+                continue  # A quantised weight isn't trained.
+            average = self._average(name, own)
+            average.lerp_(_whole(students, average), 1 - self.decay)
+            if average is not own:
+                own.copy_(average)
+        for _, own, students in buffers:
+            own.copy_(_whole(students, own))
+            # Each rank has running statistics of its own. DDP keeps those of the first, too.
+            ranks.take_from_first(own, self.group)
+
+    @torch.no_grad()
+    def add_share(self, student: nn.Module, sign: int, parameters: Container[int]) -> None:
+        """Take back, or put in again, what the last update took from some of the parameters."""
+        for name, own, students in self._pairs(student)[0]:
+            if id(students) in parameters and own.is_floating_point():
+                average = self._average(name, own)
+                average.add_(_whole(students, average), alpha=sign * (1 - self.decay))
+                if average is not own:
+                    own.copy_(average)
+
+    def _average(self, name: str, own: Tensor) -> Tensor:
+        if not own.is_floating_point() or own.element_size() >= 4:
+            self._wide.pop(name, None)
+            return own
+        self._wide[name] = self._wide.get(name, own).detach().to(own.device, torch.float32)
+        return self._wide[name]
+
+    def state(self) -> dict[str, Tensor]:
+        for name, own in _once_each(_tensors(self.teacher)[0]).items():
+            self._average(name, own)
+        return state_of(self.teacher, self._wide, self._has_started)
+
+    @torch.no_grad()
+    def load(self, state: Mapping[str, Tensor]) -> None:
+        self._has_started.copy_(state["@has_started"])
+        for group in _tensors(self.teacher):
+            for name, own in _once_each(group).items():
+                self._average(name, own).copy_(state[name])
+                own.copy_(state[name])
+
+
+def state_of(
+    teacher: nn.Module, wide: Mapping[str, Tensor], has_started: Tensor
+) -> dict[str, Tensor]:
+    parameters, buffers = map(_once_each, _tensors(teacher))
+    averages = {name: wide.get(name, own).detach() for name, own in parameters.items()}
+    return {**averages, **buffers, "@has_started": has_started}
+
+
+def _differ(own: Tensor, students: Tensor) -> bool:
+    return not nn.parameter.is_lazy(own) and own.shape != zero.shape_of(students)

@@ -1,0 +1,125 @@
+"""`Teacher`: the declaration of a teacher, and reading one or several from a config."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from accessmix.config import plain
+from accessmix.errors import (
+    AccessError,
+    check_flag,
+    check_keys,
+    check_number,
+    errors_start_with,
+    misspelt,
+)
+from accessmix.pickling import Pickled
+from accessmix.training.terms.config import instantiate_node
+
+UNNAMED = ""
+"""The name of a teacher that was given alone."""
+_KEYS = ("model", "inputs", "ema", "adapters")
+
+
+class Teacher(Pickled):
+    """A model that terms take inputs from, with options. Without any, pass the model itself.
+
+    >>> noisy_student = am.Teacher(ema=0.999, inputs=["clean"])
+
+    Args:
+        model: The teacher. None stands for the student, which needs `ema` or `adapters=False`.
+        inputs: Keys of the batch to call it with, in the place of the student's arguments. A dict
+            from keyword to key passes them by name.
+        ema: After each optimiser step, it keeps this part of its weights and takes the rest from
+            the student's. If `model` is the student, a copy of it is made.
+        adapters: False runs a PEFT model with its adapters off, at no second copy of the weights.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | None = None,
+        inputs: Sequence[str] | Mapping[str, str] | str | None = None,
+        ema: float | None = None,
+        adapters: bool = True,
+    ) -> None:
+        if not (model is None or isinstance(model, nn.Module)):
+            raise AccessError(f"A teacher's model must be an nn.Module, not {model!r}.")
+        self.model = model
+        self.inputs = _read_inputs(plain(inputs, "the teacher's inputs"))
+        self.ema = ema
+        self.adapters = check_flag(adapters, "adapters")
+        if self.ema is not None and not self.adapters:
+            raise AccessError("With its adapters off a teacher doesn't change. Leave out ema.")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "ema":
+            value = None if value is None else read_decay(value)
+            if "ema" in vars(self) and (value is None) != (self.ema is None):
+                raise AccessError("A teacher can't gain or lose its ema. Make a new am.Teacher.")
+        super().__setattr__(name, value)
+
+    def given_keys(self) -> list[str]:
+        """The keys of the batch that it reads."""
+        inputs = self.inputs or []
+        return list(inputs.values()) if isinstance(inputs, dict) else inputs
+
+
+def read_decay(ema: object) -> float:
+    decay = check_number(ema, "ema")
+    if not 0 <= decay <= 1:
+        raise AccessError(f"ema must be between 0 and 1, such as 0.999, not {decay}.")
+    return decay
+
+
+def _read_inputs(inputs: object) -> list[str] | dict[str, str] | None:
+    inputs = [inputs] if isinstance(inputs, str) else inputs
+    if inputs is None:
+        return None
+    if isinstance(inputs, (Mapping, Sequence)):
+        keys = inputs.values() if isinstance(inputs, Mapping) else inputs
+        if all(isinstance(key, str) for key in keys):
+            return dict(inputs) if isinstance(inputs, Mapping) else list(inputs)
+    raise AccessError(
+        f"A teacher's inputs are a list of the batch's keys, or a dict of them, not {inputs!r}."
+    )
+
+
+def read_teachers(given: Any) -> dict[str, Teacher]:
+    """From None, one teacher, or a mapping of several. Each is a model, a `Teacher` or a node."""
+    given = plain(given, "the teacher")
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping) or any(key in given for key in (*_KEYS, "_target_")):
+        with errors_start_with("teacher"):
+            return {UNNAMED: _read_teacher(given)}
+    teachers = {}
+    for name, node in given.items():
+        if not (isinstance(name, str) and name.isidentifier()):
+            raise AccessError(f"A teacher's name starts selectors, so it must be a word: {name!r}.")
+        if not isinstance(node, (Mapping, nn.Module, Teacher)) and misspelt(name, _KEYS):
+            check_keys([name], _KEYS, "the teacher")
+        if node is not None:
+            with errors_start_with(f"In the teacher {name!r}"):
+                teachers[name] = _read_teacher(plain(node, "it"))
+    return teachers
+
+
+def _read_teacher(node: object) -> Teacher:
+    if isinstance(node, Mapping) and "_target_" in node:
+        node = instantiate_node(node, "teacher", "teacher")
+    if isinstance(node, Teacher):
+        return node
+    if isinstance(node, nn.Module):
+        return Teacher(node)
+    if not isinstance(node, Mapping):
+        raise AccessError(
+            f"expected an nn.Module, an am.Teacher or its keys ({', '.join(_KEYS)}), not {node!r}."
+        )
+    check_keys(node, _KEYS, "the teacher")
+    options = dict(node)
+    if isinstance(options.get("model"), Mapping):
+        options["model"] = instantiate_node(options["model"], "model", "teacher")
+    return Teacher(**options)

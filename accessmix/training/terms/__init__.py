@@ -1,0 +1,1 @@
+"""What a term is, and how one pass evaluates it."""

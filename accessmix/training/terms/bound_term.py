@@ -1,0 +1,265 @@
+"""`BoundTerm`: a term bound to a model. It owns the term's heads, and holds its settings."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import Self
+
+from accessmix.core.compat import by_number
+from accessmix.core.sites.selectors import parse_required, split_path
+from accessmix.core.sites.tree import Tree
+from accessmix.errors import AccessError, check_flag, errors_start_with
+from accessmix.heads import ModelHead
+from accessmix.model import adapters
+from accessmix.training.terms import heads
+from accessmix.training.terms.criteria import criterion_of
+from accessmix.training.terms.saved_weight import SavedWeight, as_tuple
+from accessmix.training.terms.term import (
+    AUTO,
+    TEACHER,
+    SiteInput,
+    Term,
+    check_reduction,
+    head_parts,
+    read_schedule,
+    read_weight,
+)
+
+_SETTINGS: dict[str, Callable[[object], object]] = {
+    "weight": read_weight,
+    "schedule": read_schedule,
+    "reduction": check_reduction,
+    "training_only": lambda value: check_flag(value, "training_only"),
+    "detach": lambda value: check_flag(value, "detach"),
+    "takes_from_main": lambda value: check_flag(value, "takes_from_main"),
+}
+"""What a user may read and set as `model.terms.<name>.weight`, each with its check."""
+_FIXED = (
+    *("sites", "inputs", "per_site", "optional", "count", "mask", "summed"),
+    *("recompute", "gradient_share", "skip_when_ended"),
+)
+
+Link = int | tuple[str, ...] | str | ModelHead
+"""One part of a head: the position of a module of the term's own, a path in the model, the text of
+a path in a teacher, who may be replaced, or the model's way to its logits."""
+
+
+def _setting(name: str) -> property:
+    return property(lambda self: getattr(self.term, name))
+
+
+class BoundTerm(nn.Module):
+    weight, schedule, reduction, training_only, detach, takes_from_main = map(_setting, _SETTINGS)
+
+    def __init__(
+        self, name: str, term: Term, tree: Tree, paths: dict[int, str], base_path: str
+    ) -> None:
+        """`paths` are those of the model's modules. `base_path` is left out of heads' names."""
+        super().__init__()
+        self.is_portion = False
+        """Whether it is one stage's part of a term, with a weight and a reduction to suit that."""
+        self.name, self.base_path = name, base_path
+        self.number = by_number.number_of(self)
+        self.training = tree.root.training
+        self.term = copy.copy(term)
+        self.written_weight = term.weight
+        self.weight_as_tensor: Tensor | None = None
+        """It holds a weight that was set, as compiled code guards on a number's value."""
+        self.has_changed = True
+        """Whether the model has yet to be read for this loss and this head."""
+        # A head or a loss that is part of the model is not registered here a second time.
+        self.head: nn.Module | None = None
+        self.heads = nn.ModuleDict()
+        self.loss = None if id(term.loss) in paths else term.loss
+        self._choose_criterion(term.loss)
+        with errors_start_with("head"):
+            head = self._bind_head(tree, paths)
+        self.head = None if term.per_site else head
+        selectors = adapters.in_base_model(tree, term.selectors)
+        most_sites = sum(len(tree.select(each)) for each in selectors)
+        self.saved_weight = SavedWeight(self, max(most_sites, len(as_tuple(term.weight))))
+        # A list doesn't register what it holds.
+        self.templates: list[nn.Module] = [head] if term.per_site and head is not None else []
+        for site in heads.foreseeable_sites(tree, selectors) if term.per_site else []:
+            self.add_head(site)
+        for index, entry in enumerate(term.sources()):
+            if isinstance(entry.fn, nn.Module) and id(entry.fn) not in paths:
+                self.add_module(f"fn{index}", entry.fn)
+
+    def _choose_criterion(self, loss: Any) -> None:
+        criterion, term = criterion_of(loss, self.term.summed), self.term
+        if not criterion.follows_masks and term.mask not in (AUTO, None):
+            raise AccessError(
+                "mask can't be applied to this loss, which gets the whole tensors. Subclass "
+                "am.losses.TokenLoss, or give your function the mask among its inputs."
+            )
+        if criterion.mask_index is not None:
+            wanted = criterion.mask_index
+            if not wanted <= len(term.inputs) <= wanted + 1:
+                raise AccessError(
+                    f"{type(loss).__name__} takes {wanted} inputs after the site, and then an "
+                    f"optional mask, but the term has {len(term.inputs)}."
+                )
+        if term.optional and getattr(loss, "sync", False) is True and criterion.reads_router:
+            raise AccessError(
+                "with sync=True all ranks have to run the same routers, so none is optional."
+            )
+        self.criterion = criterion
+
+    def _bind_head(self, tree: Tree, paths: dict[int, str]) -> nn.Module | None:
+        """Note where the head's parts are, and return what the term has to own."""
+        own: list[nn.Module] = []
+        links: list[Link] = []
+        parts = head_parts(self.term.head)
+        # A module of the model is copied for each site only if it is the whole head.
+        copies_any = self.term.per_site and len(parts) == 1
+        for part in parts:
+            if isinstance(part, str):
+                links += heads.paths_of_head(tree, parse_required(part))
+            elif isinstance(part, ModelHead):
+                links.append(part)
+            elif not isinstance(part, nn.Module):
+                links.append(str(part[TEACHER]))
+            elif id(part) in paths and not copies_any:
+                links.append(split_path(paths[id(part)]))
+            else:
+                links.append(len(own))
+                own.append(part)
+        if self.term.per_site and not own:
+            raise AccessError("per_site copies new modules, but all of these are the model's.")
+        if () in links:
+            raise AccessError("it must be one module's path, and not the whole model.")
+        self.chain = tuple(links)
+        return None if not own else own[0] if len(links) == 1 else nn.ModuleList(own)
+
+    def saved(self) -> dict[str, Any]:
+        """What a pickle holds of it. `Evaluator.restore` takes that."""
+        term = copy.copy(self.term)
+        own = self.templates[0] if self.templates else self.head
+        term.head = heads.as_written(self.chain, own)
+        term.loss, term.weight = self.loss_function(), self.written_weight
+        return {"term": term, "heads": dict(self.heads), "training": self.training}
+
+    def change(self, name: str, value: object) -> None:
+        """Set one of the `_SETTINGS`."""
+        with errors_start_with(f"In the term {self.name!r}"):
+            changed = copy.copy(self.term)
+            setattr(changed, name, _SETTINGS[name](value))
+            changed.check_settings()
+        vars(self.term).update(vars(changed))
+        if name == "weight":
+            self.saved_weight.note(changed.weight)
+
+    def use_weight(self, weight: float | tuple[float, ...] | None) -> None:
+        """None is the weight that the term was written with."""
+        self.term.weight = self.written_weight if weight is None else weight
+        is_number = isinstance(weight, float)
+        self.weight_as_tensor = torch.tensor(weight, device="cpu") if is_number else None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_built = "templates" in vars(self)
+        # Another stage may have counted no steps for a first schedule.
+        is_fixed_in_portion = name in ("weight", "reduction", "head", "loss") or (
+            name == "schedule" and self.term.schedule is None
+        )
+        if is_built and self.is_portion and is_fixed_in_portion:
+            raise AccessError(
+                f"The {name} of the term {self.name!r} can't be set here, as its sites lie in "
+                "several stages. Make the stages anew, or for a weight, call set_weight on all."
+            )
+        if name in _SETTINGS:
+            self.change(name, value)
+            return
+        if name in _FIXED or (name == "head" and is_built and self.term.per_site):
+            raise AccessError(
+                f"The {name} of the term {self.name!r} can't be changed once it is bound to a "
+                "model. Make a new WithAuxLosses, or attach again, and load the old state_dict."
+            )
+        if name == "loss" and is_built:
+            with errors_start_with(f"In the term {self.name!r}"):
+                self._choose_criterion(value)
+        if name == "head" and is_built:
+            self.chain = () if value is None else (0,)
+        if name in ("head", "loss") and is_built:
+            self.has_changed = True
+        super().__setattr__(name, value)
+
+    def _head_name(self, site: str) -> str:
+        return heads.head_name(site.removeprefix(self.base_path + ".") if self.base_path else site)
+
+    def add_head(self, site: str) -> nn.Module:
+        name = self._head_name(site)
+        if name not in self.heads:
+            self.heads[name] = copy.deepcopy(self.templates[0])
+        return self.heads[name]
+
+    def own_heads(self) -> list[nn.Module]:
+        return [*([] if self.head is None else [self.head]), *self.heads.values()]
+
+    def paths_in_teachers(self) -> list[str]:
+        return [link for link in self.chain if isinstance(link, str)]
+
+    def reads_teachers(self) -> bool:
+        sites = [each for each in self.term.sources() if isinstance(each, SiteInput)]
+        return any(each.from_teacher for each in sites) or bool(self.paths_in_teachers())
+
+    def count_needs_teachers(self) -> bool:
+        """Whether a teacher gives its mask or its target, or decides which of its sites count."""
+        sources, criterion = self.term.sources(), self.criterion
+        has_target = criterion.target_decides or getattr(self.loss_function(), "ignore_index", None)
+        deciding = [criterion.mask_index, len(self.term.inputs), *([0] if has_target else [])]
+        is_taught = any(
+            getattr(e, "from_teacher", False) for i, e in enumerate(sources) if i in deciding
+        )
+        return is_taught or self.term.optional or criterion.counts_scores
+
+    def loss_function(self) -> Any:
+        return self.term.loss if self.loss is None else self.loss
+
+    def syncs_balance(self) -> bool:
+        return self.criterion.reads_router and getattr(self.loss_function(), "sync", False)
+
+    def _own_head(self, site: str) -> Any:
+        if not self.term.per_site:
+            return self.head
+        if self._head_name(site) not in self.heads:
+            raise AccessError(
+                f"The term {self.name!r} has no head for {site!r} yet. Call "
+                "model.materialize(x, ...) once, before you build the optimiser."
+            )
+        return self.heads[self._head_name(site)]
+
+    def links(self, site: str, net: nn.Module) -> list[nn.Module | str | ModelHead]:
+        """The parts of the head at `site`. One that is a teacher's is the text of its path."""
+        own = self._own_head(site)
+        found: list[nn.Module | str | ModelHead] = []
+        for link in self.chain:
+            if isinstance(link, int):
+                found.append(own if len(self.chain) == 1 else own.get_submodule(str(link)))
+            else:
+                found.append(heads.module_at(net, link) if isinstance(link, tuple) else link)
+        return found
+
+
+class BoundTerms(nn.Module):
+    """`model.terms`: one child for each term, by its name."""
+
+    mode_was_chosen = False
+    """Until `train()` or `eval()` is called, the mode is the one that the model came in."""
+
+    def train(self, mode: bool = True) -> Self:
+        self.mode_was_chosen = True
+        return super().train(mode)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if isinstance(value, (Term, nn.Module)):
+            raise AccessError(
+                f"The term {name!r} can't be added or replaced once the terms are bound to a "
+                "model. Set its weight or another setting, or make a new WithAuxLosses."
+            )
+        super().__setattr__(name, value)  # type: ignore[arg-type]

@@ -1,0 +1,324 @@
+"""`Criterion`: what one kind of loss averages over, and how it is called with a mask."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from accessmix import losses
+from accessmix.core.compat.tensors import whole
+from accessmix.errors import AccessError
+from accessmix.losses.maths import features_last, tokens
+from accessmix.losses.routing import Routing
+from accessmix.losses.token_loss import Aligned, both
+from accessmix.model import routers
+
+COUNTED, SUM, EXAMPLES, MICRO_BATCH = "counted", "sum", "examples", "micro-batch"
+"""A loss is a mean that gives its own count, a sum, or a mean over examples by contract. Or it
+compares the examples of one micro-batch with each other, and so has no value for a larger batch."""
+
+Number = Tensor | float
+Call = Callable[..., Any]
+"""It calls the loss, with the gradients of its parameters behind the term's gate."""
+
+
+class Counted(NamedTuple):
+    """The positions that one call of a loss averages over."""
+
+    dim: int = -1
+    """That of the features. It is one past the last if each element is a position."""
+    real: Tensor | None = None
+    documents: Tensor | None = None
+    shifts: tuple[int, ...] = ()
+    """For each input, how far along `axis` it is moved."""
+    axis: int = -1
+    routed: routers.Routed | None = None
+    in_step: Callable[[Tensor], Tensor] | None = None
+    """It adds an expert's assignments up over the ranks and the step so far."""
+
+
+class Criterion:
+    """This base is for any function that the library doesn't know. It gets the whole tensors."""
+
+    averaging = EXAMPLES
+    follows_masks = False
+    mask_index: int | None = None
+    """Which of the term's inputs is a mask, if there are that many."""
+    target_decides = False
+    """Whether the count depends on the values of the first input."""
+    needs_dim = False
+    keeps_arguments = True
+    """False if it may change them in place."""
+    reads_router = False
+    pairs_tokens = False
+    counts_scores = False
+    """Whether `value` gives the count too, as that depends on what the site holds."""
+
+    def written_dim(self, loss: Any) -> int | None:
+        return getattr(loss, "dim", None)
+
+    def positions(self, shape: Sequence[int], dim: int) -> list[int]:
+        """The dimensions that they are in."""
+        return [
+            index for index in range(len(shape)) if index != (dim if dim >= 0 else dim + len(shape))
+        ]
+
+    def count(self, loss: Any, shape: Sequence[int], inputs: Sequence[Any], at: Counted) -> Number:
+        if at.real is not None:
+            return at.real.sum()
+        return math.prod([shape[index] for index in self.positions(shape, at.dim)])
+
+    def value(self, loss: Any, call: Call, tensors: Sequence[Any], at: Counted) -> Any:
+        return call(*tensors)
+
+
+class _Function(Criterion):
+    keeps_arguments = False
+
+    def __init__(self, summed: bool) -> None:
+        self.averaging = SUM if summed else EXAMPLES
+
+
+class _PerToken(Criterion):
+    averaging, follows_masks = COUNTED, True
+
+    def __init__(self, loss: losses.TokenLoss) -> None:
+        self.mask_index, self.needs_dim = len(loss.argument_names) - 1, loss.needs_dim
+        self.keeps_arguments = type(loss).per_token.__module__.startswith("accessmix.")
+        self.reads_router = isinstance(loss, losses.RouterZ)
+
+    def value(self, loss: Any, call: Call, tensors: Sequence[Any], at: Counted) -> Any:
+        first, *inputs = _with_features_last(tensors[: len(loss.argument_names)], at.dim)
+        loss.check_shapes([first, *inputs])
+        axis = at.axis % max(first.dim() - 1, 1)
+        inputs = [t.roll(-at.shifts[i], axis) if at.shifts[i] else t for i, t in enumerate(inputs)]
+        return call(Aligned([first, *inputs], at.real))
+
+
+def _with_features_last(tensors: Sequence[Any], dim: int) -> list[Any]:
+    shape = tensors[0].shape
+    if dim != len(shape):
+        return features_last(tensors, dim)
+    return [t[..., None] if isinstance(t, Tensor) and t.shape == shape else t for t in tensors]
+
+
+class _AmongExamples(Criterion):
+    averaging, follows_masks, mask_index = MICRO_BATCH, True, 1
+
+    def __init__(self, needs_dim: bool) -> None:
+        self.needs_dim = needs_dim
+
+    def value(self, loss: Any, call: Call, tensors: Sequence[Any], at: Counted) -> Any:
+        if self.needs_dim:
+            return loss.along_last(*_with_features_last(tensors[:2], at.dim), at.real)
+        return call(
+            *(tensors[:2] if at.real is None else _with_features_last(tensors[:2], at.dim)), at.real
+        )
+
+
+class _Balance(Criterion):
+    follows_masks, mask_index, reads_router = True, 0, True
+
+    def __init__(self, sync: bool) -> None:
+        self.averaging = COUNTED if sync else MICRO_BATCH
+
+    def written_dim(self, loss: Any) -> int:
+        return -1
+
+    def value(self, loss: Any, call: Call, tensors: Sequence[Any], at: Counted) -> Any:
+        logits, routed = tokens(tensors[0], at.real), at.routed
+        if routed is not None and routed.top_k and loss.top_k not in (None, routed.top_k):
+            raise AccessError(
+                f"top_k is {loss.top_k}, but the model sends each token to {routed.top_k} of its "
+                "experts. Leave top_k out."
+            )
+        chosen = loss.largest(logits) if routed is None or routed.chosen is None else routed.chosen
+        scores = routers.probabilities(logits, "softmax" if routed is None else routed.scoring)
+        routing = Routing.of(whole(chosen), scores, at.real)
+        if at.in_step is None:
+            return routing.balance(routing.assignments)
+        numbers = at.in_step(routing.assignments)
+        return routing.balance(numbers[:-1]) * numbers[-1]
+
+
+class _PairsOfTokens(Criterion):
+    averaging, follows_masks, mask_index, pairs_tokens = COUNTED, True, 1, True
+
+    def __init__(self, counts_scores: bool) -> None:
+        self.counts_scores = counts_scores
+
+    def written_dim(self, loss: Any) -> int:
+        return -1
+
+    def positions(self, shape: Sequence[int], dim: int) -> list[int]:
+        return [0, len(shape) - 2] if len(shape) > 2 else []
+
+    def value(self, loss: Any, call: Call, tensors: Sequence[Any], at: Counted) -> Any:
+        method = loss.mean_and_count if self.counts_scores else loss.in_documents
+        return method(*tensors[:2], at.real, at.documents)
+
+
+class _Rows(Criterion):
+    """A mean over some whole dimensions of its first argument."""
+
+    averaging = COUNTED
+
+    def __init__(self, dims: Callable[[int], list[int]], reduction: str = "mean") -> None:
+        self.dims, self.averaging = dims, SUM if reduction == "sum" else COUNTED
+
+    def positions(self, shape: Sequence[int], dim: int) -> list[int]:
+        return self.dims(len(shape))
+
+
+class _Torchs(Criterion):
+    """One of torch's losses that gives a value for each element, or for each row."""
+
+    follows_masks = True
+
+    def __init__(self, function: Callable[..., Tensor], loss: object) -> None:
+        self.function = function
+        known = [name for name in inspect.signature(function).parameters if name != "reduction"]
+        self.names = [name for name in known[2:] if name in _options(loss, known)]
+        self.reduction = _options(loss, ["reduction"]).get("reduction", "mean")
+        self.averaging = SUM if self.reduction == "sum" else COUNTED
+        self.is_by_row = function in _BY_ROW.values()
+
+    def count(self, loss: Any, shape: Sequence[int], inputs: Sequence[Any], at: Counted) -> Number:
+        rows = super().count(loss, shape, inputs, at)
+        if self.reduction == "batchmean":
+            return rows if len(shape) <= 2 and at.dim != len(shape) else shape[0]
+        return rows if self.is_by_row or not shape or at.dim == len(shape) else rows * shape[at.dim]
+
+    def value(self, loss: Any, call: Call, tensors: Sequence[Any], at: Counted) -> Any:
+        shape, real = tensors[0].shape, at.real
+        if real is None:
+            return call(*tensors)
+        # The padding may hold NaN, which its gradient of 0 would hand back.
+        wide = real if at.dim == len(shape) else real.unsqueeze(at.dim)
+        tensors = [
+            torch.where(wide, t, 0) if getattr(t, "shape", None) == shape else t for t in tensors
+        ]
+        values = self.function(*tensors, **_options(loss, self.names), reduction="none")
+        if not self.is_by_row and values.shape != shape:
+            raise AccessError(
+                f"its arguments broadcast from {list(shape)} to {list(values.shape)}, so the mask "
+                "doesn't fit. Give both one shape."
+            )
+        total = torch.where(real if self.is_by_row else wide, values, 0.0).sum()
+        count = self.count(loss, shape, (), at)
+        return total if self.averaging == SUM else total / (count + (count == 0))
+
+
+class _OverClasses(_Torchs):
+    target_decides = True
+
+    def __init__(self, function: Callable[..., Tensor], loss: object) -> None:
+        super().__init__(function, loss)
+        self.is_by_row = True
+
+    def written_dim(self, loss: Any) -> int:
+        return 1
+
+    def positions(self, shape: Sequence[int], dim: int) -> list[int]:
+        return super().positions(shape, min(1, len(shape) - 1))
+
+    def count(self, loss: Any, shape: Sequence[int], inputs: Sequence[Any], at: Counted) -> Number:
+        if not inputs or not isinstance(inputs[0], Tensor) or inputs[0].is_floating_point():
+            return super().count(loss, shape, inputs, at)
+        options, target = _options(loss, self.names), whole(inputs[0]).long()
+        counts: Any = both(target != options.get("ignore_index", -100), at.real)
+        weight = inputs[1] if len(inputs) > 1 else options.get("weight")
+        if weight is None:
+            return counts.sum()  # type: ignore[no-any-return]
+        weight = whole(weight).detach().float()
+        of_targets: Tensor = weight[target.clamp(0, len(weight) - 1).to(weight.device)]
+        return of_targets.where(counts.to(weight.device), 0.0).sum()
+
+    def value(self, loss: Any, call: Call, tensors: Sequence[Any], at: Counted) -> Any:
+        if at.real is None or tensors[1].is_floating_point():
+            return super().value(loss, call, tensors, at)
+        ignored = _options(loss, self.names).get("ignore_index", -100)
+        return call(tensors[0], torch.where(at.real, tensors[1].long(), ignored), *tensors[2:])
+
+
+def _options(loss: Any, names: Sequence[str]) -> dict[str, Any]:
+    """They are read at each call, as a module's may have been changed or moved."""
+    if isinstance(loss, functools.partial):
+        return {name: loss.keywords[name] for name in names if name in loss.keywords}
+    return {n: getattr(loss, n) for n in names if isinstance(loss, nn.Module) and hasattr(loss, n)}
+
+
+_Table = dict[type, Callable[..., Tensor]]
+_BY_ELEMENT: _Table = {
+    nn.MSELoss: F.mse_loss,
+    nn.L1Loss: F.l1_loss,
+    nn.SmoothL1Loss: F.smooth_l1_loss,
+    nn.HuberLoss: F.huber_loss,
+    nn.BCELoss: F.binary_cross_entropy,
+    nn.BCEWithLogitsLoss: F.binary_cross_entropy_with_logits,
+    nn.KLDivLoss: F.kl_div,
+    nn.PoissonNLLLoss: F.poisson_nll_loss,
+    nn.GaussianNLLLoss: F.gaussian_nll_loss,
+    nn.SoftMarginLoss: F.soft_margin_loss,
+    nn.HingeEmbeddingLoss: F.hinge_embedding_loss,
+    nn.MarginRankingLoss: F.margin_ranking_loss,
+}
+_BY_ROW: _Table = {
+    nn.CosineEmbeddingLoss: F.cosine_embedding_loss,
+    nn.TripletMarginLoss: F.triplet_margin_loss,
+    nn.TripletMarginWithDistanceLoss: F.triplet_margin_with_distance_loss,
+    nn.MultiMarginLoss: F.multi_margin_loss,
+    nn.MultiLabelMarginLoss: F.multilabel_margin_loss,
+    nn.MultiLabelSoftMarginLoss: F.multilabel_soft_margin_loss,
+}
+_OVER_CLASSES: _Table = {nn.CrossEntropyLoss: F.cross_entropy, nn.NLLLoss: F.nll_loss}
+_TORCHS: _Table = {**_BY_ELEMENT, **_BY_ROW, **_OVER_CLASSES, nn.CTCLoss: F.ctc_loss}
+
+
+def criterion_of(loss: Any, summed: bool) -> Criterion:
+    known = _of_torchs(loss) or _of_ours(loss)
+    if known is not None and summed and known.averaging != SUM:
+        raise AccessError("summed is for a function of your own, and this loss is a mean.")
+    return known or _Function(summed)
+
+
+def _of_torchs(loss: Any) -> Criterion | None:
+    is_partial = isinstance(loss, functools.partial) and not loss.args
+    function = _TORCHS.get(type(loss), loss.func if is_partial else loss)
+    if not any(function is each for each in _TORCHS.values()):
+        return None
+    options = _options(loss, ["reduction", "size_average", "reduce", "weight"])
+    reduction = options.pop("reduction", "mean")
+    if function not in (F.mse_loss, F.l1_loss):  # Only these two divide by their weights' sum.
+        options.pop("weight", None)
+    if reduction == "none" or any(value is not None for value in options.values()):
+        return None
+    if function is F.ctc_loss:
+        return _Rows(lambda rank: [1] * (rank == 3), reduction)
+    return (_OverClasses if function in _OVER_CLASSES.values() else _Torchs)(function, loss)
+
+
+def _of_ours(loss: Any) -> Criterion | None:
+    call = (
+        loss.forward if isinstance(loss, nn.Module) else loss.__call__ if callable(loss) else None
+    )
+    if not str(getattr(call, "__module__", "")).startswith("accessmix.losses."):
+        return None  # A subclass with a call of its own may average over anything.
+    if isinstance(loss, losses.TokenLoss):
+        return _PerToken(loss)
+    if isinstance(loss, losses.LoadBalance):
+        return _Balance(loss.sync)
+    if isinstance(loss, (losses.AttentionScores, losses.AttentionRelations)):
+        return _PairsOfTokens(isinstance(loss, losses.AttentionScores))
+    if isinstance(loss, (losses.LinearCKA, losses.SimilarityPreserving)):
+        return _AmongExamples(isinstance(loss, losses.LinearCKA))
+    if isinstance(loss, losses.AttentionTransfer):
+        return _Rows(lambda rank: [0, *range(2, rank)])
+    return _Rows(lambda rank: [0]) if isinstance(loss, losses.InterCTC) else None

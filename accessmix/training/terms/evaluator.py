@@ -1,0 +1,180 @@
+"""`Evaluator`: the terms of one model. It runs a pass, and gives their unweighted values."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from accessmix import registry
+from accessmix.collector import Args, Kwargs, WatchedGradients
+from accessmix.core.compat import by_number, torch_private
+from accessmix.core.sites.tree import Tree
+from accessmix.errors import errors_start_with
+from accessmix.model import adapters
+from accessmix.model.positions import Tokens
+from accessmix.training import conversion
+from accessmix.training.parallel import agreement
+from accessmix.training.teachers.teacher import read_teachers
+from accessmix.training.teachers.teachers import Teachers
+from accessmix.training.terms.bound_term import BoundTerm, BoundTerms
+from accessmix.training.terms.gates import Gates
+from accessmix.training.terms.masking import Place
+from accessmix.training.terms.pairing import Evaluation
+from accessmix.training.terms.selection import PassTensors, Selection, by_site
+from accessmix.training.terms.term import Given, Term
+from accessmix.training.terms.value import Surroundings, Value, value_of
+
+
+def bind(terms: Mapping[str, Term], net: nn.Module, into: BoundTerms, base_path: str = "") -> None:
+    into.training = net.training
+    tree = Tree(net)
+    paths = {key: path for key, (path, _) in tree.modules().items()}
+    for name, term in terms.items():
+        with errors_start_with(f"In the term {name!r}"):
+            with errors_start_with("sites"):
+                for selector in adapters.in_base_model(tree, term.selectors):
+                    tree.select(selector)
+            # `add_module` would refuse names such as "type" and "train".
+            torch_private.children(into)[name] = BoundTerm(name, term, tree, paths, base_path)
+
+
+class Evaluator:
+    def __init__(
+        self, place: Mapping[str, nn.Module | None], name: str, terms: BoundTerms, teacher: Any
+    ) -> None:
+        """The model is `place[name]`, where the user may replace it."""
+        self._place, self._name = place, name
+        self.terms = terms
+        self.set_teacher(teacher)
+
+    @property
+    def net(self) -> nn.Module:
+        return self.selection.collector.model
+
+    @property
+    def teachers(self) -> Teachers:
+        return self.selection.teachers
+
+    def set_teacher(self, teacher: Any) -> None:
+        net = self._place[self._name]
+        assert net is not None
+        self._select(Teachers(read_teachers(teacher), net))
+        self.teachers.set_eval_mode()
+
+    def _select(self, teachers: Teachers) -> None:
+        terms = {name: self.term(name) for name in self.all_names()}
+        self.selection: Selection = Selection(self._place, self._name, terms, teachers)
+        teachers.read_models(may_wait=True)
+        for model in teachers.separate_models():  # `reset_registry` then clears theirs too.
+            registry.reset_together(self.net, model)
+
+    def follow_new_model(self) -> None:
+        """The user has wrapped or replaced the model."""
+        self.teachers.set_student(self.net)
+        self._select(self.teachers)
+
+    def term(self, name: str) -> BoundTerm:
+        term = torch_private.children(self.terms)[name]
+        assert isinstance(term, BoundTerm)
+        return term
+
+    def all_names(self) -> list[str]:
+        return list(torch_private.children(self.terms))
+
+    def device(self) -> torch.device:
+        return next((parameter.device for parameter in self.net.parameters()), torch.device("cpu"))
+
+    def follow(self, convert: conversion.Conversion) -> None:
+        """Convert what is in no `parameters()`: teachers, and the heads that are only copied."""
+        templates = [head for name in self.all_names() for head in self.term(name).templates]
+        for module in [*self.teachers.separate_models(), *templates]:
+            conversion.follow(module, convert)
+
+    def before_pass(self, training: bool) -> None:
+        """All that traced code can't do."""
+        self.selection.read_model()
+        self.teachers.before_pass(training)
+
+    @torch_private.no_graph_of_its_own
+    def run_pass(
+        self,
+        names: list[str],
+        args: Args,
+        kwargs: Kwargs,
+        given: Given,
+        watched: WatchedGradients | None = None,
+        only_counts: bool = False,
+        stop: bool = False,
+    ) -> tuple[object, PassTensors]:
+        """Call the model, and then the teachers. Returns the model's output too."""
+        selection = self.selection
+        taught = [n for n in names if not only_counts or self.term(n).count_needs_teachers()]
+        positions = selection.teacher_positions(taught)
+        arguments = self.teachers.keep_arguments(positions, args, kwargs)
+        chosen, calls = selection.student_positions(names), selection.watched_calls(names)
+        found = selection.collector(args, kwargs, chosen, stop, watched, calls)
+        if not is_dynamo_compiling():
+            selection.refuse_wrong_keys(names, found.matches)
+        may_stop = selection.teachers_may_stop(names, found.by_selector)
+        teacher_sites = self.teachers.run(positions, arguments, given, may_stop)
+        sites, records = found.by_selector, found.records
+        return found.output, PassTensors(names, records, sites, teacher_sites, by_site(records))
+
+    def values(
+        self,
+        name: str,
+        evaluations: Sequence[Evaluation],
+        tensors: PassTensors,
+        given: Given,
+        gates: Sequence[Gates] = (),
+        measures: Mapping[int, Callable[[Tensor], Tensor]] | None = None,
+        in_step: Callable[[str, Tensor], Tensor] | None = None,
+        only_counts: bool = False,
+    ) -> list[Value]:
+        """One for each of a term's evaluations. `gates` and `measures` go by their indices."""
+        bound, survey, teachers = self.term(name), self.selection.survey, self.teachers
+        compares = not only_counts and agreement.needs_samples(bound.number, teachers.number)
+        values = []
+        for index, evaluation in enumerate(evaluations):
+            site = evaluation.calls.site
+            record = tensors.records_by_site[site][evaluation.call]
+            route = record.route
+            layers = _layers_at(
+                self.selection.number, name, site, route.path, route.kind.name, record.key
+            )
+            survey.towers.refuse_two_streams(record)
+            is_masked = bound.criterion.follows_masks or len(bound.chain) > 0
+            tokens = survey.towers.tokens_at(record, given) if is_masked else Tokens()
+            dims = None
+            if compares:
+                dims = agreement.dims_taken_for_sharded(bound.number, teachers.number, site)
+            around = Surroundings(
+                self.net,
+                survey,
+                teachers,
+                record,
+                tensors.records,
+                Place(tokens, layers[0], layers[1], layers[2], layers[3]),
+                layers[4],
+                gates[index] if gates else Gates(),
+                None if measures is None else measures.get(index),
+                None if in_step is None else functools.partial(in_step, f"{name}.{site}"),
+                dims,
+                only_counts,
+            )
+            values.append(value_of(bound, evaluation, around))
+        if compares:
+            subjects = [subject for value in values for subject in value.subjects]
+            samples = [sample for value in values for sample in value.samples]
+            agreement.check(bound.number, teachers.number, subjects, samples)
+        return values
+
+
+@torch_private.run_while_tracing
+def _layers_at(number: str, name: str, site: str, path: str, kind: str, key: str) -> Any:
+    return by_number.find(Selection, number).layers_at(name, site, path, kind, key)

@@ -1,0 +1,73 @@
+"""Stop a term's gradient without leaving the graph, which DDP and compiled code need to stay alike.
+
+Multiplying by a weight of 0 would leave a NaN in the gradient, and `where` doesn't.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from torch.nn.parallel import DistributedDataParallel
+
+from accessmix.core.compat import zero
+from accessmix.core.compat.module_classes import is_fully_sharded
+from accessmix.core.sites import nested
+
+Gate = Tensor | None
+"""Gradient passes where it is true. None is a gate that is sure to be open."""
+
+
+class Gates(NamedTuple):
+    inside: Gate = None
+    """Between the term's value and its copy of the site."""
+    outside: Gate = None
+    """Toward all that learns: the model, the inputs, and the parameters of the head and the loss.
+    It alone is shut while a term's gradient is first measured."""
+
+
+def gate_of(weight: float | Tensor) -> Gate:
+    """A gate that is shut if `weight` is 0. Making it must not make a GPU wait."""
+    if not isinstance(weight, Tensor):
+        return None if weight else torch.tensor(False, device="cpu")
+    if not is_dynamo_compiling() and weight.is_cpu and bool(weight):
+        return None
+    return weight != 0
+
+
+def gated(value: object, gate: Gate) -> object:
+    if gate is not None:
+        for leaf in nested.leaves(value):
+            if leaf.tensor.requires_grad:
+                value = nested.replace(value, leaf.address, _gated(leaf.tensor, gate))
+    return value
+
+
+def _gated(tensor: Tensor, gate: Tensor) -> Tensor:
+    return torch.where(gate, tensor, tensor.detach())
+
+
+def call(
+    function: Callable[..., object],
+    args: tuple[object, ...],
+    gate: Gate,
+    named: Mapping[str, object] | None = None,
+) -> object:
+    """Call a head or a loss, with the gradients of its own parameters behind `gate`."""
+    kwargs = dict(named or {})
+    if gate is not None and isinstance(function, nn.Module):
+        trained = {name: p for name, p in function.named_parameters() if p.requires_grad}
+        is_sharded = any([is_fully_sharded(module) for module in function.modules()])
+        if not is_dynamo_compiling() and (is_sharded or zero.has_partitioned_parameters(function)):
+            with zero.replacing_parameters(function, lambda parameter: _gated(parameter, gate)):
+                return function(*args, **kwargs)
+        # A lazy or sharded parameter, or one under DDP, is not what the call will use.
+        is_plain = all([type(p) is nn.Parameter for p in trained.values()])
+        is_wrapped = is_sharded or isinstance(function, DistributedDataParallel)
+        if trained and is_plain and not is_wrapped:
+            behind = {name: _gated(parameter, gate) for name, parameter in trained.items()}
+            return torch.func.functional_call(function, behind, args, kwargs)
+    return function(*args, **kwargs)

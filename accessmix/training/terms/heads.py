@@ -1,0 +1,146 @@
+"""The heads of one term: their paths, their names in a checkpoint, and sizing lazy ones."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+from urllib.parse import quote
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from accessmix.core.compat import torch_private
+from accessmix.core.compat.module_classes import inside_engine
+from accessmix.core.matching import make_routes
+from accessmix.core.sites import nested
+from accessmix.core.sites.kinds import FUNCTION, OUTPUT
+from accessmix.core.sites.selectors import Selector, split_path
+from accessmix.core.sites.tree import Tree
+from accessmix.core.sites.wildcards import has_wildcard
+from accessmix.core.taps import Tap
+from accessmix.errors import AccessError
+from accessmix.model import adapters
+from accessmix.model.survey import LanguageModel
+from accessmix.training import devices
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+@torch_private.run_while_tracing
+def head_name(site: str) -> str:
+    """A site as a module's name, which can't hold a dot. Checkpoints store it: never change it."""
+    return "@" + quote(site, safe="/:").replace(".", ",")
+
+
+def paths_of_head(tree: Tree, selectors: list[Selector]) -> list[tuple[str, ...]]:
+    """Each alternative, as those of `features.{0..8}`, names one module of a chain."""
+    found = []
+    for selector in adapters.in_base_model(tree, selectors):
+        paths = [path for path, _ in tree.select(selector).values()]
+        if len(paths) != 1 or selector.kind is not OUTPUT or selector.pattern:
+            raise AccessError(f"it must be one module's path, not {selector.text!r}.")
+        found.append(split_path(paths[0]))
+    return found
+
+
+def module_at(model: nn.Module, path: tuple[str, ...]) -> nn.Module:
+    """The module as its parent calls it, with any wrapper around it."""
+    # The wrappers of compile and checkpointing pass attributes on, but DDP doesn't.
+    module = model.module if isinstance(model, DistributedDataParallel) else model
+    if path[:1] != ("module",):
+        module = inside_engine(module)
+    for name in path:
+        module = getattr(module, name)
+    return module
+
+
+def as_written(chain: Sequence[object], own: Any) -> Any:
+    """A head in the form that `Term` takes, from its links and the modules that the term owns."""
+    parts = [
+        (own if len(chain) == 1 else own.get_submodule(str(link)))
+        if isinstance(link, int)
+        else ".".join(link)
+        if isinstance(link, tuple)
+        else {"teacher": link}
+        if isinstance(link, str)
+        else link
+        for link in chain
+    ]
+    return parts or None
+
+
+def final_logits(language_model: LanguageModel, root: nn.Module, raw: Tensor) -> Tensor:
+    """What the model makes of its output layer's result."""
+    return language_model.way.after_output_layer(module_at(root, language_model.path), raw)
+
+
+def with_final_logits(
+    sites: dict[str, list[Tensor]], output_layers: Mapping[str, LanguageModel], root: nn.Module
+) -> dict[str, list[Tensor]]:
+    return {
+        site: [final_logits(output_layers[site], root, raw) for raw in calls]
+        if site in output_layers
+        else calls
+        for site, calls in sites.items()
+    }
+
+
+def fitted_to(head: nn.Module, value: object) -> object:
+    """`value` on the head's device, and in its dtype."""
+    device = devices.input_device(head, devices.device_of(value))
+    return _in_dtype_of(head, devices.moved(value, device))
+
+
+def _in_dtype_of(head: nn.Module, value: object) -> object:
+    """A new head is in float32, while a model that is loaded in half precision is not."""
+    if not isinstance(value, Tensor) or not value.is_floating_point() or value.is_meta:
+        return value
+    parameters = list(head.parameters())
+    if not parameters or isinstance(parameters[0], nn.UninitializedParameter):
+        return value
+    first = parameters[0]
+    # Only a matrix insists on its own dtype. A norm may take another, and autocast any.
+    insists = first.dim() > 1 and not torch.is_autocast_enabled(value.device.type)
+    return value.to(first.dtype) if insists and first.dtype in _FLOATS else value
+
+
+def foreseeable_sites(tree: Tree, selectors: list[Selector]) -> list[str]:
+    """The sites that are sure to fire. Those that a wildcard leaves open need a pass."""
+    sites = []
+    for selector, routes in make_routes(tree, Tap(), selectors)[1]:
+        kind, key = selector.kind, ".".join(selector.pattern)
+        if kind is FUNCTION and "*" in selector.text:
+            continue  # Only a pass shows which of the modules call that function.
+        if kind.fires_in_call and not has_wildcard(selector.pattern):
+            called = [r for r in routes if not tree.why_never_called(r.path, r.module)]
+            sites += [kind.site(route.path, key) for route in called]
+        elif "*" not in selector.text:
+            sites += [kind.site(route.path, key) for route in routes]
+    return sites
+
+
+@contextlib.contextmanager
+def following_their_inputs(heads: list[nn.Module]) -> Iterator[None]:
+    """Give each layer of a lazy head the dtype and the device of what it is first called on."""
+    with contextlib.ExitStack() as stack:
+        for head in heads:
+            if any(map(nn.parameter.is_lazy, (*head.parameters(), *head.buffers()))):
+                for layer in head.modules():
+                    # It has to come before the hook with which a lazy layer initialises itself.
+                    stack.enter_context(layer.register_forward_pre_hook(_follow, prepend=True))
+        yield
+
+
+def _follow(layer: nn.Module, args: tuple[object, ...]) -> None:
+    given = next((tensor for tensor in nested.tensors(args) if tensor.is_floating_point()), None)
+    if given is None:
+        return
+    # Under autocast, weights are meant to stay wider than the activations.
+    dtype = None if torch.is_autocast_enabled(given.device.type) else given.dtype
+
+    def convert(tensor: Tensor) -> Tensor:
+        return tensor.to(given.device, dtype if tensor.is_floating_point() else None)
+
+    torch_private.convert(layer, convert, recurse=False)

@@ -1,0 +1,201 @@
+"""Which tensors go into each evaluation of a term's loss."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from accessmix.collector import SiteTensors
+from accessmix.core.compat.tensors import is_dtensor
+from accessmix.errors import AccessError, misspelt, nearest
+from accessmix.training import devices
+from accessmix.training.parallel import dtensors
+from accessmix.training.terms.term import Given, GivenInput, SiteInput
+
+
+class SiteCalls(NamedTuple):
+    site: str
+    tensors: list[Any]
+    """One for each call; none if the site is optional and didn't fire."""
+    is_shared: bool
+    """Whether another term, or another input, is given the same tensors."""
+
+
+class Argument(NamedTuple):
+    value: object
+    source: str
+    """Where it comes from, for an error message."""
+    is_shared: bool
+    is_given: bool = False
+
+
+class Evaluation(NamedTuple):
+    """One call of a term's head and loss."""
+
+    calls: SiteCalls
+    position: int
+    """The site's position among the term's, those that didn't fire included."""
+    call: int
+    tensor: Tensor
+    inputs: list[Argument]
+    """One for each of the term's sources."""
+
+
+class Paired(NamedTuple):
+    evaluations: list[Evaluation]
+    sites: list[SiteCalls]
+
+
+def count_uses(groups: Mapping[int, SiteTensors]) -> dict[str, int]:
+    uses: dict[str, int] = {}
+    for group in groups.values():
+        for site in group:
+            uses[site] = uses.get(site, 0) + 1
+    return uses
+
+
+def in_order(groups: list[SiteTensors], uses: dict[str, int]) -> list[SiteCalls]:
+    """The sites of several selectors. One that two of them yield is there twice."""
+    return [SiteCalls(site, calls, uses[site] > 1) for g in groups for site, calls in g.items()]
+
+
+def _once_each(sites: list[SiteCalls]) -> list[SiteCalls]:
+    return list({calls.site: calls for calls in sites}.values())
+
+
+def pair(
+    name: str,
+    sites: list[SiteCalls],
+    inputs: list[tuple[GivenInput | SiteInput, list[SiteCalls]]],
+    given: Given,
+    optional: bool,
+) -> Paired:
+    """The evaluations of the term `name`."""
+    inputs = [(entry, _transformed(name, entry, partners)) for entry, partners in inputs]
+    # A site that is selected twice counts once, unless its repeats have partners of their own.
+    lists = [partners for _, partners in inputs if len(_once_each(partners)) > 1]
+    if not (lists and all([len(partners) == len(sites) for partners in lists])):
+        sites = _once_each(sites)
+    if optional:
+        sites = [_unless_idle(sites, position, inputs) for position in range(len(sites))]
+    from_caller = {
+        index: _given(name, sites[0].site, entry, given)
+        for index, (entry, _) in enumerate(inputs)
+        if isinstance(entry, GivenInput)
+    }
+    evaluations = []
+    for position, calls in enumerate(sites):
+        for call, tensor in enumerate(calls.tensors):
+            arguments = [
+                _partner(name, sites, position, call, entry, partners)
+                if isinstance(entry, SiteInput)
+                else from_caller[index]
+                for index, (entry, partners) in enumerate(inputs)
+            ]
+            evaluations.append(Evaluation(calls, position, call, tensor, arguments))
+    return Paired(evaluations, sites)
+
+
+def _partners_of(sites: list[SiteCalls], partners: list[SiteCalls]) -> list[SiteCalls]:
+    return partners if len(partners) == len(sites) else _once_each(partners)
+
+
+def _unless_idle(
+    sites: list[SiteCalls],
+    position: int,
+    inputs: list[tuple[GivenInput | SiteInput, list[SiteCalls]]],
+) -> SiteCalls:
+    """A gap for an expert that ran on no tokens, and for a site whose partner didn't fire."""
+    calls = sites[position]
+    is_idle = all([tensor.numel() == 0 for tensor in calls.tensors])
+    for entry, listed in inputs:
+        partners = _partners_of(sites, listed)
+        if not entry.optional and len(partners) in (1, len(sites)):
+            is_idle = is_idle or not partners[position % len(partners)].tensors
+    return SiteCalls(calls.site, [], calls.is_shared) if is_idle else calls
+
+
+def apply(fn: Callable[[Any], object] | None, value: object) -> object:
+    """An input's `fn` may work in place, so it gets a copy."""
+    if fn is None or value is None:
+        return value
+    return dtensors.call(fn, (value.clone() if isinstance(value, Tensor) else value,), fn)
+
+
+def _given(name: str, site: str, entry: GivenInput, given: Given) -> Argument:
+    key = entry.key
+    if key not in given and not entry.optional:
+        hint = "" if is_dynamo_compiling() else nearest(key, map(str, given))
+        raise AccessError(
+            f"The term {name!r} at {site!r} needs aux_inputs[{key!r}], which is missing.{hint} "
+            "Give it in aux_inputs, to collect(), or in the trainer's batches. If only evaluation "
+            "lacks it, set training_only."
+        )
+    if key not in given and not is_dynamo_compiling() and (meant := misspelt(key, map(str, given))):
+        raise AccessError(
+            f"The term {name!r} would go without its optional input {key!r}. Is that {meant!r}? "
+            f"If it isn't, give {key!r} as None."
+        )
+    value = apply(entry.fn, given.get(key))
+    # Other sites and terms, and the main loss, may read it too.
+    is_shared = type(value) is Tensor or is_dtensor(value)
+    return Argument(value, f"aux_inputs[{key!r}]", is_shared, is_given=True)
+
+
+def _transformed(
+    name: str, entry: GivenInput | SiteInput, partners: list[SiteCalls]
+) -> list[SiteCalls]:
+    """An input's sites after its `detach`, its `fn` and its `reduction`, in that order."""
+    if isinstance(entry, GivenInput):
+        return []
+    partners = [
+        SiteCalls(site, [apply(entry.fn, t.detach() if entry.detach else t) for t in calls], shared)
+        for site, calls, shared in partners
+    ]
+    fired = [each for each in _once_each(partners) if each.tensors]
+    if entry.reduction is None or not fired:
+        return partners
+    shapes = [[tensor.shape for tensor in each.tensors] for each in fired]
+    if any([each != shapes[0] for each in shapes]):
+        raise AccessError(
+            f"The term {name!r} can't take the {entry.reduction} of "
+            f"{[each.site for each in fired]}, whose shapes or numbers of calls differ."
+        )
+    divisor = len(fired) if entry.reduction == "mean" else 1
+    calls = range(len(fired[0].tensors))
+    columns = [[each.tensors[call] for each in fired] for call in calls]
+    joined = [sum(devices.moved(each, each[0].device)) / divisor for each in columns]
+    return [SiteCalls(" + ".join([each.site for each in fired]), joined, False)]
+
+
+def _partner(
+    name: str,
+    sites: list[SiteCalls],
+    position: int,
+    call: int,
+    entry: SiteInput,
+    partners: list[SiteCalls],
+) -> Argument:
+    partners = _partners_of(sites, partners)
+    if len(partners) not in (1, len(sites)):
+        raise AccessError(
+            f"The term {name!r} can't pair its sites {[each.site for each in sites]} with the "
+            f"input sites {[each.site for each in partners]}. Select one input site, or one "
+            "for each. If some may not fire, set optional."
+        )
+    own, partner = sites[position], partners[position if len(partners) > 1 else 0]
+    source = f"the teacher's {partner.site!r}" if entry.from_teacher else repr(partner.site)
+    if entry.optional and not partner.tensors:
+        return Argument(None, source, is_shared=False)
+    if len(partner.tensors) not in (1, len(own.tensors)):
+        raise AccessError(
+            f"The term {name!r} can't pair the {len(own.tensors)} calls of {own.site!r} with the "
+            f"{len(partner.tensors)} calls of {partner.site!r}. Select an input that fires once, "
+            "or as often."
+        )
+    tensor = partner.tensors[call if len(partner.tensors) > 1 else 0]
+    is_reused = len(partners) < len(sites) or len(partner.tensors) < len(own.tensors)
+    return Argument(tensor, source, partner.is_shared or is_reused)

@@ -1,0 +1,338 @@
+"""`Selection`: which sites the terms need, of the student and of the teachers."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from accessmix.collector import Collector, SiteTensors, WatchedCalls
+from accessmix.core.compat import by_number, torch_private
+from accessmix.core.matching import Match, yielded_nothing
+from accessmix.core.module_call import signature_of
+from accessmix.core.sites import function_keys
+from accessmix.core.sites.function_names import is_torch_function
+from accessmix.core.sites.kinds import FUNCTION, INPUT, KINDS, OUTPUT
+from accessmix.core.sites.selectors import Selector, is_class_segment
+from accessmix.core.sites.tree import Tree
+from accessmix.core.taps import TensorRecord
+from accessmix.errors import AccessError, add_note, errors_start_with, misspelt, nearest
+from accessmix.heads import ModelHead
+from accessmix.model import adapters, axes, routers, towers
+from accessmix.model.survey import Survey
+from accessmix.training.teachers.teachers import Positions, Teachers
+from accessmix.training.terms import attending_heads, heads, masking, pairing
+from accessmix.training.terms.bound_term import BoundTerm
+from accessmix.training.terms.term import Given, GivenInput, SiteInput
+
+
+class TermSelectors(NamedTuple):
+    """Where one term's selectors stand among the student's and the teachers'."""
+
+    sites: Positions
+    inputs: list[Positions]
+    """For each of the term's inputs; empty for one that is given."""
+    student: Positions
+    teacher: Positions
+    calls: Positions
+    """Those of the modules whose calls say which tokens the sites hold."""
+
+
+class PassTensors(NamedTuple):
+    """What the selectors of some terms found in one pass, by the selectors' positions."""
+
+    names: list[str]
+    records: list[TensorRecord]
+    """The student's, in the order of firing."""
+    student_sites: dict[int, SiteTensors]
+    teacher_sites: dict[int, SiteTensors]
+    records_by_site: dict[str, list[TensorRecord]]
+    call_ids: Mapping[str, int] | None = None
+    """For measured gradients, the id of each site's last firing."""
+
+
+def by_site(records: list[TensorRecord]) -> dict[str, list[TensorRecord]]:
+    found: dict[str, list[TensorRecord]] = {}
+    for record in records:
+        found.setdefault(record.site, []).append(record)
+    return found
+
+
+def _may_match_many(selector: Selector) -> bool:
+    return any(is_class_segment(part) or "*" in str(part) for part in selector.path)
+
+
+def _refuse_unknown_argument(selector: Selector, modules: list[nn.Module]) -> None:
+    """An optional input that is misspelt would be absent for ever, without a word."""
+    key = selector.pattern[0] if selector.kind is INPUT and selector.pattern else "*"
+    known = {name for module in modules for name in signature_of(module).named}
+    if "*" in key or key in known or key.lstrip("-").isdecimal():
+        return
+    kinds = [p.kind for m in modules for p in inspect.signature(m.forward).parameters.values()]
+    if inspect.Parameter.VAR_KEYWORD not in kinds or misspelt(key, known):
+        raise AccessError(f"{selector.text!r} names no argument of forward.{nearest(key, known)}")
+
+
+def _refuse_unknown_function(selector: Selector) -> None:
+    function = (
+        function_keys.parsed(selector.pattern[0]).function if selector.kind is FUNCTION else "*"
+    )
+    if "*" not in function and not is_torch_function(function):
+        raise AccessError(f"{selector.text!r} can never fire: torch has no function {function!r}.")
+
+
+@functools.cache
+def _texts_in(cls: type) -> set[str]:
+    """The strings that stand in the methods of a layer."""
+    own = [base for base in cls.__mro__ if not base.__module__.startswith("torch.")]
+    methods = [
+        inspect.unwrap(value)
+        for base in own
+        for value in vars(base).values()
+        if inspect.isfunction(value)
+    ]
+    constants: list[Any] = [getattr(method, "__code__", None) for method in methods]
+    for each in constants:
+        constants += (
+            each.co_consts
+            if isinstance(each, types.CodeType)
+            else each
+            if isinstance(each, tuple)
+            else ()
+        )
+    return {each for each in constants if isinstance(each, str) and each}
+
+
+def _is_misspelt(match: Match) -> bool:
+    """For a site that didn't fire. A layer may register a name in some of its calls only."""
+    selector, routes = match
+    if selector.kind.fires_in_call:
+        return any(route.offered or route.fired for route in routes)
+    others = {key for route in routes for key in (*route.offered, *route.fired)}
+    texts = {
+        value for route in routes for value in vars(route.module).values() if isinstance(value, str)
+    }
+    texts = texts.union(*(_texts_in(route.module.__class__) for route in routes)) - others
+    name = selector.pattern[0]
+    return (
+        bool(others)
+        and "*" not in name
+        and not any(name.startswith(text) for text in texts if text)
+    )
+
+
+class Selection:
+    def __init__(
+        self,
+        place: Mapping[str, nn.Module | None],
+        name: str,
+        terms: Mapping[str, BoundTerm],
+        teachers: Teachers,
+    ) -> None:
+        self.collector = Collector(place, name, [])
+        self.teachers = teachers
+        self.number = by_number.number_of(self)
+        self.survey = Survey(self.collector.model)
+        self._bound = terms
+        self._terms = {name: bound.term for name, bound in terms.items()}
+        self._selectors = {}
+        self._layers_at: dict[tuple[str, str], Any] = {}
+        self._watched_calls: dict[Selector, int] = {}
+        for name, bound in terms.items():
+            bound.has_changed = True
+            with errors_start_with(f"In the term {name!r}"):
+                self._selectors[name] = self._add(bound, self.survey.tree)
+                for path in bound.paths_in_teachers():
+                    teachers.add_head(path)
+        if self.survey.can_probe():
+            self.read_model()
+
+    def read_model(self) -> None:
+        """Make the probes that the terms need."""
+        survey = self.survey
+        for name, bound in self._bound.items():
+            if not bound.has_changed:
+                continue
+            self._layers_at.clear()
+            selectors = self.collector.selectors_at(self._selectors[name].student)
+            outputs = [s for s in selectors if s.kind is OUTPUT and not s.pattern]
+            paths = [path for s in outputs for path, _ in survey.tree.select(s).values()]
+            ending = bound.chain[-1] if bound.chain else None
+            with errors_start_with(f"In the term {name!r}"):
+                for path in [*paths, *([".".join(ending)] if isinstance(ending, tuple) else [])]:
+                    survey.read_if_output_layer(path)
+                for path, _ in self._modules_at(self._selectors[name].sites):
+                    if masking.needs_label_shift(bound.term, bound.loss_function()):
+                        survey.read_label_shift(path)
+                    if any(isinstance(link, ModelHead) for link in bound.chain):
+                        survey.read_model_head(path)
+            bound.has_changed = False
+
+    def _modules_at(self, positions: Positions) -> list[tuple[str, nn.Module]]:
+        selectors = self.collector.selectors_at(positions)
+        return [entry for each in selectors for entry in self.survey.tree.select(each).values()]
+
+    def layers_at(self, name: str, site: str, path: str, kind: str, key: str) -> tuple[Any, ...]:
+        """What the model's layers, and the head's, say of a site, as plain constants."""
+        if (name, site) not in self._layers_at:
+            survey, bound = self.survey, self._bound[name]
+            way = survey.modules_down_to(path)
+            links = bound.links(site, self.collector.model)
+            parts = [self.teachers.modules_of_head(x) if isinstance(x, str) else [x] for x in links]
+            head = [module for part in parts for module in part if isinstance(module, nn.Module)]
+            linear = [
+                m for part in head or way[-1:] for m in part.modules() if isinstance(m, nn.Linear)
+            ]
+            ways_to_mask = [
+                tuple(map(attending_heads.way_to_mask, attending_heads.layers_of(link)))
+                if isinstance(link, nn.Module) and bound.term.mask is not None
+                else ()
+                for link in links
+            ]
+            layers = (
+                axes.token_axes(way, path, KINDS[kind], key, survey.has_time_first_layers),
+                axes.widths_near(way, head, survey.ranks_of_maps),
+                bool(linear) and linear[-1].out_features == 1,
+                survey.label_shifts.get(path, 0),
+                tuple(ways_to_mask),
+            )
+            if any(nn.parameter.is_lazy(p) for module in head for p in module.parameters()):
+                return layers
+            self._layers_at[name, site] = layers
+        return self._layers_at[name, site]  # type: ignore[no-any-return]
+
+    def _add(self, bound: BoundTerm, tree: Tree) -> TermSelectors:
+        term = bound.term
+        # Sites are paired by position, so if a wildcard may have gaps, all lists take one order.
+        maybe = [e.selectors for e in term.sources() if isinstance(e, SiteInput) and e.optional]
+        has_gaps = term.optional or any(
+            _may_match_many(each) for listed in maybe for each in listed
+        )
+
+        def add_students(selectors: list[Selector], optional: bool) -> Positions:
+            selectors = adapters.in_base_model(tree, selectors)
+            for selector in selectors:
+                found = tree.select(selector).values()
+                reasons = [tree.why_never_called(path, module) for path, module in found]
+                if optional and selector.kind.fires_in_call and all(reasons):
+                    raise AccessError(f"{selector.text!r} can never fire: {reasons[0]}.")
+                if optional:
+                    _refuse_unknown_function(tree.resolve(selector))
+                    _refuse_unknown_argument(selector, [module for _, module in found])
+            return self.collector.add_selectors(selectors, has_gaps or optional, optional)
+
+        with errors_start_with("sites"):
+            sites = student = add_students(term.selectors, term.optional)
+        teacher: Positions = ()
+        inputs: list[Positions] = []
+        with errors_start_with("inputs"):
+            for entry in term.sources():
+                if isinstance(entry, GivenInput):
+                    inputs.append(())
+                    continue
+                optional = term.optional or entry.optional
+                if entry.from_teacher:
+                    with_gaps = has_gaps or optional
+                    inputs.append(self.teachers.add_selectors(entry.selectors, with_gaps, optional))
+                    teacher += inputs[-1]
+                else:
+                    inputs.append(add_students(entry.selectors, optional))
+                    student += inputs[-1]
+        if bound.criterion.reads_router and not bound.chain:
+            further = routers.selectors_for(tree, self.collector.selectors_at(sites))
+            student += self.collector.add_selectors(further, optional=True)
+        calls = self.survey.towers.around(module for _, module in self._modules_at(sites))
+        for selector in calls:
+            if selector not in self._watched_calls:
+                (self._watched_calls[selector],) = self.collector.add_selectors([selector])
+        return TermSelectors(
+            sites, inputs, student, teacher, tuple(map(self._watched_calls.__getitem__, calls))
+        )
+
+    def watched_calls(self, names: list[str]) -> WatchedCalls | None:
+        positions = tuple({p: None for name in names for p in self._selectors[name].calls})
+        return WatchedCalls(towers.describe, positions) if positions else None
+
+    def own_positions(self, names: list[str]) -> Positions:
+        """Those of the terms' sites, without their inputs."""
+        return tuple([position for name in names for position in self._selectors[name].sites])
+
+    def student_positions(self, names: list[str]) -> Positions:
+        return tuple([position for name in names for position in self._selectors[name].student])
+
+    def teacher_positions(self, names: list[str]) -> Positions:
+        return tuple([position for name in names for position in self._selectors[name].teacher])
+
+    def with_arguments(self, names: list[str], given: Given, arguments: Given) -> Given:
+        """A key that isn't given may be an argument of the model's call, as a mask often is."""
+        keys = [
+            k for name in names for k in self.given_keys(name) if k in arguments and k not in given
+        ]
+        return {**given, **{key: arguments[key] for key in keys}} if keys else given
+
+    def given_keys(self, name: str, required: bool = False) -> list[str]:
+        """The keys of the batch that a term and its teachers read."""
+        given = [entry for entry in self._terms[name].sources() if isinstance(entry, GivenInput)]
+        keys = [entry.key for entry in given if not (required and entry.optional)]
+        return keys + self.teachers.given_keys(self._selectors[name].teacher)
+
+    @torch_private.no_graph_from_here
+    def teachers_may_stop(self, names: list[str], student_sites: dict[int, SiteTensors]) -> bool:
+        """They may after their first calls, if none of the paired sites has fired twice."""
+        taught = [name for name in names if self._selectors[name].teacher]
+        groups = [student_sites[position] for position in self.own_positions(taught)]
+        return all([len(calls) <= 1 for group in groups for calls in group.values()])
+
+    @torch_private.no_graph_from_here
+    def refuse_wrong_keys(self, names: list[str], matches: list[Match]) -> None:
+        """An optional site may not fire. But if its module ran without it, it is misspelt."""
+        own = self.own_positions([name for name in names if self._terms[name].optional])
+        for index, position in enumerate(self.student_positions(names) if own else ()):
+            match = matches[index]
+            if position in own and not match.has_fired() and _is_misspelt(match):
+                raise yielded_nothing(Tree(self.collector.model), match, "")
+
+    def pair(self, tensors: PassTensors, given: Given) -> dict[str, pairing.Paired]:
+        """An input is None if the pass has left its teacher out."""
+        student, teacher = tensors.student_sites, tensors.teacher_sites
+        student_uses, teacher_uses = pairing.count_uses(student), pairing.count_uses(teacher)
+        paired = {}
+        for name in tensors.names:
+            selectors, inputs = self._selectors[name], []
+            for index, entry in enumerate(self._terms[name].sources()):
+                positions = selectors.inputs[index]
+                if not (isinstance(entry, SiteInput) and entry.from_teacher):
+                    groups = [self._as_final_logits(student[position]) for position in positions]
+                    inputs.append((entry, pairing.in_order(groups, student_uses)))
+                elif positions[0] in teacher:
+                    groups = [teacher[position] for position in positions]
+                    inputs.append((entry, pairing.in_order(groups, teacher_uses)))
+                else:
+                    inputs.append((GivenInput("", optional=True), []))
+            sites = pairing.in_order([student[p] for p in selectors.sites], student_uses)
+            try:
+                paired[name] = pairing.pair(name, sites, inputs, given, self._terms[name].optional)
+            except Exception as error:
+                if not (is_dynamo_compiling() or isinstance(error, AccessError)):
+                    add_note(error, f"The fn of an input of the term {name!r} raised this.")
+                raise
+        return paired
+
+    def _as_final_logits(self, group: SiteTensors) -> SiteTensors:
+        return heads.with_final_logits(group, self.survey.output_layers, self.collector.model)
+
+    def trains_after(self, name: str, site: str, tensors: PassTensors) -> str | None:
+        """An input of the term that fires with `site` or later, and passes a gradient back."""
+        order = {record.site: index for index, record in enumerate(tensors.records)}
+        for index, entry in enumerate(self._terms[name].sources()):
+            if isinstance(entry, SiteInput) and not (entry.from_teacher or entry.detach):
+                for position in self._selectors[name].inputs[index]:
+                    for other, calls in tensors.student_sites[position].items():
+                        if calls and calls[-1].requires_grad and order[other] >= order[site]:
+                            return other
+        return None

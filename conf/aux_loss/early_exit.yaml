@@ -1,0 +1,2 @@
+defaults:
+  - term/early_exit@early_exit
