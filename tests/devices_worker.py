@@ -96,6 +96,7 @@ def ddp_finds_all_on_the_models_device():
     model = DistributedDataParallel(trained)
     for _ in range(2):
         model(own_batch())[1].total.backward()
+        torch.optim.SGD(model.parameters(), lr=0).step()
     assert_close(trained.step, torch.tensor(2, device=DEVICE))
     both = am.gather(head.weight.grad[None])
     assert both.any()

@@ -77,7 +77,8 @@ def terms_are_right_only_inside_the_wrapper():
     out, sites = by_hand(reference[0], batch())
     (penalty(out) + penalty(reference[1](sites[SITE]))).backward()
     torch.optim.SGD([*sharded.parameters(), *reference.parameters()], lr=1.0).step()
-    assert_close(list(sharded.state_dict().values()), list(reference.state_dict().values()))
+    weights = [each for key, each in sharded.state_dict().items() if not key.startswith("state.")]
+    assert_close(weights, list(reference.state_dict().values()))
 
 
 def edits_and_detached_tensors_are_right():

@@ -106,6 +106,7 @@ def test_the_step_outlives_the_next_run_of_a_cuda_graph(device):
         total = compiled(x)[1].total
         assert_close(total, value * step / 4)
         total.backward()
+        torch.optim.SGD(model.parameters(), lr=0).step()
 
 
 def test_no_operator_is_recorded_in_a_cuda_graph():

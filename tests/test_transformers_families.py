@@ -285,7 +285,17 @@ def check_terms(family, model):
     expected = forward(family, reference, extras=False)
     heads = {name: nn.Linear(hidden.shape[-1], 3) for name, hidden in kept.items()}
     targets = {name: noise(*hidden.shape[:-1], 3) for name, hidden in kept.items()}
-    parts = {name: F.mse_loss(heads[name](kept[name]), targets[name]) for name in sites}
+    real = (
+        family.inputs().get("attention_mask")
+        if "decoder" not in family.block or family.model_class.startswith("OPT")
+        else None
+    )
+    if real is not None and family.model_class.startswith("Wav2Vec2"):
+        real = reference._get_feature_vector_attention_mask(kept["block"].shape[1], real)
+    parts = {}
+    for name in sites:
+        errors = (heads[name](kept[name]) - targets[name]).square()
+        parts[name] = errors.mean() if real is None else errors[real.bool()].mean()
     terms = {
         name: am.Term(site, F.mse_loss, weight=30.0, head=copy.deepcopy(heads[name]), inputs=[name])
         for name, site in sites.items()

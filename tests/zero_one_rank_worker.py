@@ -12,23 +12,12 @@ import accessmix as am
 SITE = "blocks.1/hidden"
 
 
-def heads_with_an_optimiser_of_their_own(stage):
-    net, head, x = runs.Net(), runs.linear(), torch.ones(2, runs.WIDTH)
-    reference, engine = runs.Reference(net, head), runs.engine_of(net, stage, accumulation=1)
-    term = am.Term(f"module.{SITE}", am.losses.L2(), head=head, optional=True)
-    with pytest.warns(UserWarning, match="an optimiser of its own"):
-        out, losses = am.WithAuxLosses(engine, {"l2": term})(x)
-    engine.backward(losses.combine(out.mean()))
-    engine.step()
-    torch.optim.SGD(head.parameters(), lr=runs.RATE).step()
-    out, sites = runs.by_hand(reference.modules[0], x)
-    reference.step(out.mean() + reference.modules[1](sites[SITE]).square().mean())
-    reference.assert_same(net, head)
-
-
 def heads_outside_the_engine():
     for stage in (2, 3):
-        heads_with_an_optimiser_of_their_own(stage)
+        engine = runs.engine_of(runs.Net(), stage, accumulation=1)
+        term = am.Term(f"module.{SITE}", am.losses.L2(), head=runs.linear())
+        with pytest.raises(am.AccessError, match="would never learn"):
+            am.WithAuxLosses(engine, {"l2": term})(torch.ones(2, runs.WIDTH))
 
 
 def another_version():

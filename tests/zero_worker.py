@@ -5,7 +5,6 @@ import contextlib
 import copy
 import functools
 import itertools
-import warnings
 
 import pytest
 import torch
@@ -321,10 +320,13 @@ def resuming(stage, kind, precision):
 
     folder, dtype = f"saved-{stage}-{kind}-{precision}", getattr(torch, precision)
 
+    def hint(head):
+        options = {"gradient_share": 0.5, "schedule": am.Schedule(warmup=6)}
+        return am.Term(SITE, am.losses.Hint(), head=head, inputs=[{"teacher": SITE}], **options)
+
     def start(seed):
-        net, options = Net(seed), {"gradient_share": 0.5, "schedule": am.Schedule(warmup=6)}
-        head = nn.Linear(runs.WIDTH, runs.WIDTH)
-        term = am.Term(SITE, am.losses.Hint(), head=head, inputs=[{"teacher": SITE}], **options)
+        net = Net(seed)
+        term = hint(nn.Linear(runs.WIDTH, runs.WIDTH))
         front = Front(kind, net, {"hint": term}, teacher=am.Teacher(ema=0.5))
         optimizer = torch.optim.Adam(front.module.to(dtype).parameters(), lr=0.01)
         front.model = engine_of(
@@ -336,31 +338,21 @@ def resuming(stage, kind, precision):
     train(first, range(3), dtype=dtype)
     first.model.save_checkpoint(folder)
     if kind == "attach":
-        first.aux.save(f"{folder}/aux.safetensors", write=dist.get_rank() == 0)
         dist.barrier()
         plain = Net(3)
         head = runs.linear(runs.WIDTH)
-        am.attach(plain, {"hint": am.Term(SITE, torch.sum, head=head)})
+        am.attach(plain, {"hint": hint(head)}, am.Teacher(ema=0.5))
         plain.load_state_dict(get_fp32_state_dict_from_zero_checkpoint(folder))
         trained = runs.values(first.module, first.aux.terms)
         assert_close(runs.values(plain.to(dtype), head), trained, rtol=0, atol=0)
     train(first, range(3, 5), dtype=dtype)
     second = start(1)
     second.model.load_checkpoint(folder)
-    if kind == "attach":
-        second.aux.load(f"{folder}/aux.safetensors")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "DeepSpeed has resumed")
-        train(second, range(3, 5), dtype=dtype)
+    train(second, range(3, 5), dtype=dtype)
     now, expected = (
         runs.values(each.module, each.aux.terms, each.aux.teacher) for each in (second, first)
     )
     assert_close(now, expected, rtol=0, atol=0)
-    if kind == "attach":
-        forgetful = start(1)
-        forgetful.model.load_checkpoint(folder)
-        with pytest.warns(UserWarning, match="DeepSpeed has resumed"):
-            train(forgetful, [3], dtype=dtype)
 
 
 def loading_heads_into_a_running_engine(stage, variant):

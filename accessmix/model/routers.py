@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from accessmix.core.compat import torch_private
+from accessmix.core.compat.tensors import whole
 from accessmix.core.sites.kinds import FUNCTION, OUTPUT
 from accessmix.core.sites.selectors import Selector, split_path
 from accessmix.core.sites.tree import Tree, only_holds_modules
@@ -387,7 +388,7 @@ def _is_close(first: Tensor, second: Tensor) -> Tensor:
 def _require(condition: Tensor, message: str) -> None:
     """The CPU raises at once. An accelerator fails with this message when it gets there."""
     try:
-        torch_private.assert_on_device(condition, message)
+        torch_private.assert_on_device(whole(condition), message)
     except RuntimeError as error:
         if message in str(error):
             raise AccessError(message) from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 from torch import nn
@@ -25,8 +26,6 @@ class Survey:
     def __init__(self, model: nn.Module) -> None:
         self.tree = Tree(model)
         self.towers = Towers(self.tree)
-        self.has_time_first_layers = axes.says_time_first(self.tree.root)
-        self.ranks_of_maps = axes.ranks_of_maps(self.tree.root)
         self.label_shifts: dict[str, int | None] = {}
         """By a module's path. It is None where the model takes labels, and can't be probed."""
         self.language_models: dict[str, LanguageModel] = {}
@@ -36,9 +35,17 @@ class Survey:
         self._shifts: dict[int, int | None] = {}
         self._ways: dict[int, LanguageModel] = {}
 
+    @functools.cached_property
+    def has_time_first_layers(self) -> bool:
+        return axes.says_time_first(self.tree.root)
+
+    @functools.cached_property
+    def ranks_of_maps(self) -> set[int]:
+        return axes.ranks_of_maps(self.tree.root)
+
     def can_probe(self) -> bool:
         """A model with no values yet, or one that is being sharded, has to wait for its pass."""
-        parameters = list(self.tree.root.parameters())
+        parameters = [p for _, m in self.tree.modules().values() for p in m.parameters(False)]
         return not any(p.is_meta or is_dtensor(p) or nn.parameter.is_lazy(p) for p in parameters)
 
     def modules_down_to(self, path: str) -> list[nn.Module]:

@@ -4,7 +4,6 @@ import copy
 import gc
 import json
 import pickle
-import warnings
 
 import pipeline_worker
 import pytest
@@ -123,7 +122,7 @@ def test_without_the_whole_model_the_stages_totals_add_up():
     output = CarryAuxLosses(b, terms, first=False)(*CarryAuxLosses(a, terms, first=True)(x))
     expected = F.mse_loss(b(a(x)), x) + 0.5 * (a(x).square().mean() + b(a(x)).square().mean())
     assert_close(with_aux_loss(F.mse_loss)(output, x), expected)
-    with pytest.warns(UserWarning, match="grows with the number of stages"):
+    with pytest.raises(am.AccessError, match="grow with the number of stages"):
         CarryAuxLosses(a, {"small": am.Term("*", L2)}, first=True)
 
 
@@ -154,17 +153,14 @@ def test_schedules_advance_with_the_optimiser_and_are_saved():
         assert_close(carried[0, 0], factor * output.square().mean())
 
 
-@pytest.mark.parametrize("advance", [None, "after_optimizer_step", "set_step"])
-def test_a_schedule_that_never_advances_gives_a_warning(advance):
+def test_a_stages_schedule_follows_its_optimiser():
     terms = {"small": am.Term("0", L2, schedule={"warmup": 4})}
     stage = CarryAuxLosses(nn.Sequential(nn.Linear(3, 3)), terms, first=True)
-    if advance:
-        getattr(stage, advance)(*[1] * (advance == "set_step"))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(260):
-            stage(torch.ones(2, 3))
-    assert sum("after_optimizer_step" in str(each.message) for each in caught) == (advance is None)
+    for step, ends in ((0, False), (0, True), (1, True), (2, False)):
+        output, carried = stage(torch.ones(2, 3))
+        assert_close(carried[0, 0], step / 4 * output.square().mean())
+        if ends:
+            torch.optim.SGD(stage.parameters()).step()
 
 
 def test_a_loss_that_drops_the_total_is_refused():

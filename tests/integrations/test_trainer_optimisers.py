@@ -37,11 +37,12 @@ def test_no_name_keeps_a_head_from_weight_decay(name, per_site, tmp_path):
 def test_the_heads_join_and_leave_an_optimiser_with_named_parameters(tmp_path):
     model = llama()
     optimizer = torch.optim.Adam(model.named_parameters())
-    trainer, (group,) = trainer_of(model, tmp_path, optimizer), optimizer.param_groups
+    trainer = trainer_of(model, tmp_path, optimizer)
     aux = add_aux_losses(trainer, probe())
     trainer.train()
     for change in (lambda: None, aux.remove):
         change()
+        (group,) = optimizer.param_groups
         assert list(zip(group["param_names"], group["params"], strict=True)) == [
             *model.named_parameters()
         ]
@@ -80,7 +81,9 @@ def test_a_loss_of_ones_own_is_logged_by_its_examples(tmp_path):
 
 def test_generation_with_label_smoothing_is_logged(tmp_path):
     sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
-    model = hf.T5ForConditionalGeneration(hf.T5Config(32, decoder_start_token_id=0, **sizes)).eval()
+    model = hf.T5ForConditionalGeneration(
+        hf.T5Config(vocab_size=32, decoder_start_token_id=0, **sizes)
+    ).eval()
     options = {"predict_with_generate": True, "label_smoothing_factor": 0.1}
     arguments = hf.Seq2SeqTrainingArguments(tmp_path, **ONE_PLAIN_STEP, **options)
     trainer = hf.Seq2SeqTrainer(model, arguments, collate, compute_metrics=lambda _: {})

@@ -99,7 +99,7 @@ def test_the_model_stays_itself(lora, tmp_path):
     aux = add_aux_losses(trainer, tiny_llm.terms(tiny_llm.head()))
     trainer.train()
     trainer.save_model()
-    assert (list(model.state_dict()), type(model)) == (keys, cls)
+    assert ([k for k in model.state_dict() if "_aux_losses" not in k], type(model)) == (keys, cls)
     model.load_state_dict(model.state_dict(), strict=True)
     if lora:
         loaded = PeftModel.from_pretrained(llama(), tmp_path)
@@ -268,15 +268,16 @@ class OwnOptimizer(Trainer):
         (NoComputeLoss, "would end without the terms"),
         (TwoSteps, "several losses"),
         (OtherModel, "would end without the terms"),
-        (ChangesBatches, "changes its batches"),
+        (ChangesBatches, "'input_ids' is not in each of them"),
         (OwnOptimizer, "in no optimiser"),
     ],
 )
 def test_a_trainer_that_cannot_be_served_takes_no_step(cls, message, tmp_path):
     trainer = make_trainer(llama(), tmp_path, cls)
-    add_aux_losses(trainer, tiny_llm.terms(tiny_llm.head()))
+    aux = add_aux_losses(trainer, tiny_llm.terms(tiny_llm.head()))
     with pytest.raises(am.AccessError, match=message):
         trainer.train()
+    aux.remove()
     assert_close(trainer.model.state_dict(), llama().state_dict(), rtol=0, atol=0)
 
 
@@ -295,15 +296,17 @@ def test_what_is_refused_at_once(tmp_path):
         add_aux_losses(trainer, {})
 
 
-def test_labels_that_a_subclass_changes_get_a_warning(tmp_path):
+def test_labels_that_a_subclass_changes_reach_the_terms(tmp_path):
     class Mixes(Trainer):
         def compute_loss(self, model, inputs, **options):
             return super().compute_loss(model, {k: v.flip(0) for k, v in inputs.items()}, **options)
 
     trainer = make_trainer(llama(), tmp_path, Mixes)
-    add_aux_losses(trainer, tiny_llm.terms(tiny_llm.head()))
-    with pytest.warns(UserWarning, match="given other '(labels|attention_mask)'"):
-        trainer.train()
+    reference = Reference(trainer.model, probe := tiny_llm.head())
+    add_aux_losses(trainer, tiny_llm.terms(probe))
+    trainer.train()
+    reference.backward()
+    reference.assert_stepped(trainer.model, probe)
 
 
 def test_a_callback_may_end_an_epoch_in_mid_step(tmp_path):
@@ -319,14 +322,16 @@ def test_a_callback_may_end_an_epoch_in_mid_step(tmp_path):
     assert aux.step == trainer.state.global_step == 1
 
 
-def test_a_term_that_is_no_known_mean_warns_once_and_counts_micro_batches_alike(tmp_path):
+def test_a_function_of_ones_own_on_padded_batches_needs_a_count(tmp_path):
     trainer = make_trainer(
-        llama(), tmp_path, max_steps=2, learning_rate=0.0, train_sampling_strategy="sequential"
+        llama(), tmp_path, learning_rate=0.0, train_sampling_strategy="sequential"
     )
-    add_aux_losses(trainer, {"peak": am.Term("model.norm", torch.max)})
-    with pytest.warns(UserWarning, match="'peak' don't say what they are means over") as caught:
+    aux = add_aux_losses(trainer, {"peak": am.Term("model.norm", torch.max)})
+    with pytest.raises(am.AccessError, match=r"'peak'.*Set the term's count"):
         trainer.train()
-    assert sum("means over" in str(warning.message) for warning in caught) == 1
+    aux.remove()
+    add_aux_losses(trainer, {"peak": am.Term("model.norm", torch.max, count="examples")})
+    trainer.train()
     pairs = [padded(sequences()[start : start + 2]) for start in range(0, 8, 2)]
     peaks = [llama().model(b["input_ids"], b["attention_mask"])[0].max().item() for b in pairs]
     assert trainer.state.log_history[0]["aux/peak"] == pytest.approx(sum(peaks) / 4)

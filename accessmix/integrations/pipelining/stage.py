@@ -92,6 +92,7 @@ class CarryAuxLosses(WithAuxLosses):
     def _bind(self, *arguments: Any) -> None:
         super()._bind(*arguments)
         self._step.group = self._step.replicas = self._group
+        self._step.defers_gradients = True
         self._means = RunningMeans(self._step)
         for name in self._portions.keys() & self._step.evaluator.all_names():
             self._step.evaluator.term(name).is_portion = True

@@ -61,6 +61,8 @@ class Step:
         self.ended: list[str] = []
         """The terms that are skipped, as their schedules have ended."""
         self.totals: Totals | None = None
+        self.defers_gradients = False
+        """Whether a backward pass may leave the weights' gradients for later, as in a pipeline."""
         self.is_open = False
         """Whether a training pass has run since the last step ended."""
         self.is_traced = self.was_loaded = False
@@ -252,7 +254,7 @@ class Step:
     def _has_gradients(self) -> bool:
         """A sharded model holds its gradients elsewhere, and a step by hand may clear them."""
         net, terms = self.evaluator.net, self.evaluator.terms
-        if self.totals is not None or self._is_manual or zero.is_in_use():
+        if self.totals is not None or self._is_manual or self.defers_gradients or zero.is_in_use():
             return True
         has_any = any(p.grad is not None for module in (terms, net) for p in module.parameters())
         return (

@@ -27,7 +27,7 @@ class SavedWeight:
         self._bound = weakref.ref(bound)
         with torch.inference_mode(False):
             self._value = torch.zeros(1 + most_sites, dtype=torch.float32, device="cpu")
-        self._version = torch_private.version(self._value)
+        self._seen_version = torch_private.version(self._value)
 
     def note(self, weight: Weight | None) -> None:
         numbers = (
@@ -39,12 +39,12 @@ class SavedWeight:
         )
         numbers += [0] * (len(self._value) - len(numbers))
         self._value.resize_(len(numbers)).copy_(torch.tensor(numbers, dtype=torch.float32))
-        self._version = torch_private.version(self._value)
+        self._seen_version = torch_private.version(self._value)
         self._bound().use_weight(weight)  # type: ignore[union-attr]
 
     def follow(self) -> None:
         """Take over what has been written into the entry."""
-        if torch_private.version(self._value) != self._version:
+        if torch_private.version(self._value) != self._seen_version:
             self.load({"value": self._value})
 
     def state(self) -> dict[str, Tensor]:

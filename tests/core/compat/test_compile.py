@@ -243,6 +243,7 @@ def test_a_schedule_and_a_teacher_in_one_graph(counter):
         totals = [each(batch(step))[1].total for each in (compiled, reference)]
         assert_close(*totals)
         sum(totals).backward()
+        torch.optim.SGD([*model.parameters(), *reference.parameters()], lr=0).step()
     assert_same_gradients(model, reference)
     assert counter.frame_count <= 4
 
