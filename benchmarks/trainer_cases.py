@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import accessmix as am
 
-HEAD = ["model.norm", "lm_head"]
+HEAD = am.heads.ModelHead()
 
 
 def llama(layers, width, vocabulary):
@@ -22,7 +22,7 @@ def llama(layers, width, vocabulary):
 
 
 def exits(sites, **options):
-    loss = am.losses.DeepSupervision(shift=1)
+    loss = am.losses.DeepSupervision()
     return {"exit": am.Term(sites, loss, 0.3, head=HEAD, inputs=["labels"], **options)}
 
 

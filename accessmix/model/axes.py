@@ -15,6 +15,8 @@ Widths = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], bool]
 the nearest module that has any; and whether that is the site's own. Dynamo takes only plain tuples
 as constants."""
 
+NO_MAPS: Widths = ((), (), (), False)
+
 _CONVOLUTIONS = nn.modules.conv._ConvNd
 _CHANNEL_NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm)
 _TRANSFORMERS = (

@@ -167,6 +167,7 @@ class WayToLogits:
     from_block: Part
     through_layer: Part
     after_layer: Part
+    last_block: tuple[str, ...]
 
     def from_last_block(self, model: nn.Module, hidden: Tensor, call: Call) -> Tensor:
         return _replay(self.from_block, model, hidden, call)
@@ -199,6 +200,7 @@ class _Recording(TorchFunctionMode):
         self.last_block: int | None = None
         self.layer_output: int | None = None
         self.kinds_of_blocks: set[tuple[tuple[str, ...], str]] = set()
+        self.blocks: list[tuple[str, ...]] = []
         self.has_read_numbers = False
         with contextlib.ExitStack() as stack:
             self._add_hooks(stack)
@@ -246,6 +248,7 @@ class _Recording(TorchFunctionMode):
         module, _, output = call
         if len(self.open_calls) == 1 and is_block:
             self.last_block, self.has_read_numbers = len(self.steps), False
+            self.blocks.append(path)
             self.kinds_of_blocks.add((path[:-1], type(module).__name__))
             self._begin(None, (), {})(next(iter(nested.tensors(output)), None))
         elif len(self.open_calls) == 1:
@@ -344,6 +347,10 @@ class _Recording(TorchFunctionMode):
         """As `WayToLogits` lists them."""
         # In a model of one's own, only a single list of like modules is sure to be the blocks.
         has_blocks = is_transformers_model(self.model) or len(self.kinds_of_blocks) == 1
+        # A term averages over a block's calls, of which only the last leads to the logits.
+        has_blocks = (
+            has_blocks and self.blocks[-1:] != [] and self.blocks.count(self.blocks[-1]) == 1
+        )
         through_layer = []
         for start in range(self.last_block or 0, self.layer_output or 0):
             steps = self.steps_from(start)
@@ -430,4 +437,4 @@ def read_way(model: nn.Module, root: nn.Module | None = None) -> WayToLogits:
                     f"The logits of {name} can't be made from its {start} alone. Write a module "
                     "that makes them, and pass it as `head=`."
                 )
-    return WayToLogits(*parts)
+    return WayToLogits(parts[0], parts[1], parts[2], made.blocks[-1] if made.blocks else ())

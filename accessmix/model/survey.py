@@ -72,6 +72,20 @@ class Survey:
         if isinstance(refusal := self.read_way_to_logits(path).way.from_block, str):
             raise AccessError(refusal)
 
+    def why_no_model_head(self, path: str) -> str:
+        """An encoder or a vision tower has blocks too, but these don't lead to the head."""
+        model = self.language_models[path]
+        last_block = ".".join((*model.path, *model.way.last_block))
+        tower = next(
+            filter(logits.is_transformers_model, logits.modules_around(self.tree.root, path)), None
+        )
+        if tower is None or any(each is tower for each in self.modules_down_to(last_block)):
+            return ""
+        return (
+            f"ModelHead takes the output of blocks such as {last_block!r}, and this site is in "
+            f"another part of the model, the {type(tower).__name__}. Select those blocks alone."
+        )
+
     def read_if_output_layer(self, path: str) -> None:
         model = logits.language_model(self.tree.root, path)
         layer = None if model is None else logits.output_layer(model)

@@ -48,12 +48,17 @@ def describe(inputs: dict[str, object]) -> Arguments:
     tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
     first = ([tensors[name] for name in _TOKENS if name in tensors] + [*tensors.values()])[:1]
     memory = [tensors[name] for name in _MEMORY if name in tensors]
+    # Prefix tuning has a cache that is no argument.
+    width = tensors[MASK].shape[-1] if MASK in tensors else 0
+    has_prefix = [
+        width > tensors[n].shape[1] for n in _TOKENS[:2] if n in tensors and tensors[n].dim() > 1
+    ]
     return Arguments(
         named,
         tuple(first[0].shape) if first else (),
         first[0] if first and len(inputs) == 1 else None,
         memory[0] if memory and memory[0] is not first[0] else None,
-        inputs.get("past_key_values") is not None,
+        inputs.get("past_key_values") is not None or any(has_prefix),
     )
 
 

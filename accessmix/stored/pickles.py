@@ -112,6 +112,9 @@ class _Evaluator(_Holder):
                 has_started = torch.tensor(average._has_started, device="cpu")
                 own = moving_average.state_of(average.teacher, average._wide, has_started)
                 parts[f"teacher:{name}"] = _Part(own)
+        for name, term in torch_private.children(terms).items():
+            if (weight := getattr(term, "weight_as_tensor", None)) is not None:
+                parts[entries.WEIGHT + name] = _Part({"value": torch.tensor([-1.0, weight])})
         declared = {name: teacher.options for name, teacher in teachers.items()}
         only = old["_teacher_place"]["teacher"] if "_teacher_place" in old else None
         measured = gradients is not None and set(gradients.measured) != set(gradients.shares)

@@ -120,8 +120,13 @@ class Attachment(Pickled, Front):
             "arguments": {**self._step.arguments(), **own, "is_attached": connection.is_attached}
         }
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if _is_whole(state["arguments"]["model"] if "arguments" in state else state["_way"][0]):
+            self.__getattr__("_step")
+
     def __getattr__(self, name: str) -> Any:
-        """A copy attaches itself when it is first used. Until then its model may be half made."""
+        """A copy attaches itself. If its model holds it, that waits until it is first used."""
         state = vars(self)
         if name not in ("_connection", "_step") or not ({"arguments", "_evaluator"} & set(state)):
             raise AttributeError(f"'Attachment' object has no attribute {name!r}")
@@ -137,3 +142,8 @@ class Attachment(Pickled, Front):
         if not arguments["is_attached"]:
             self.remove()
         return getattr(self, name)
+
+
+def _is_whole(module: nn.Module) -> bool:
+    """Whether it has been unpickled to its end."""
+    return hasattr(module, "training") and all(map(_is_whole, module.children()))

@@ -159,7 +159,9 @@ def test_terms_that_are_added_in_setup():
 
     task, head = InSetup(), nn.Linear(6, 2)
     expected = step_by_hand(task.net, head)[1]
-    L.Trainer(max_steps=1, accumulate_grad_batches=4, **QUIET).fit(task, loader())
+    trainer = L.Trainer(max_steps=1, accumulate_grad_batches=4, **QUIET)
+    trainer.fit(task, loader())
+    assert "val_aux/l2" in trainer.validate(task, loader(), verbose=False)[0]
     assert_close(list(task.parameters()), expected)
 
 

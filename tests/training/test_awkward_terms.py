@@ -217,7 +217,7 @@ def test_a_path_that_the_model_lacks_names_the_term_and_the_key(options, key):
         am.WithAuxLosses(Net(), {"deep": {**options, "loss": "torch.mean"}})
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 4])
 def test_a_stored_pickle_loads_and_trains(version):
     """`tests/stored/write_pickle.py` wrote it, with the results that its release gave."""
     stored = torch.load(ROOT / f"tests/stored/with_aux_losses_v{version}.pt", weights_only=False)

@@ -20,6 +20,9 @@ transformers = pytest.importorskip("transformers")
 build = causal_families.build
 
 REFUSED = {
+    "cpmant": "It makes its mask anew, for a prompt that it adds.",
+    "dory": "Its last block runs several times.",
+    "hrm_text": "The same.",
     "git": "Its own loss can't be computed without an image.",
     "inkling2_loop_text": "Its head reads the outputs of earlier blocks too.",
     "inkling2_text": "The same.",
@@ -81,8 +84,8 @@ def test_the_head_on_the_last_block_gives_the_models_own_loss(name):
     model, inputs = build(name), batch() | {"use_cache": False}
     site = last_block(model, inputs | {"labels": None})
     if name in REFUSED:
-        with pytest.raises(am.AccessError, match=r"head=|shift=|custom autograd"):
-            both_losses(model, site, inputs)
+        with pytest.raises(am.AccessError, match=r"head=|shift|custom autograd|term's mask"):
+            both_losses(model, site, inputs | {"labels": None, "aux_inputs": inputs})
     else:
         assert_exact(model, site, inputs)
 

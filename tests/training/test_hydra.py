@@ -77,7 +77,8 @@ def test_every_ready_term_trains_a_stock_model_and_ignores_its_padding(name):
         call = {"pixel_values": pixels} if name == "attention_transfer" else call
         model = am.WithAuxLosses(stock_model(name, 0), terms, teacher=stock_model(name, 1))
         torch.manual_seed(0)
-        totals.append(model(**call, aux_inputs={"target": ids[:, :1], **lengths})[1].total)
+        call["aux_inputs"] = {"target": ids[:, :1], **lengths}
+        totals.append(model.materialize(**call)(**call)[1].total)
         totals[-1].backward()
         assert next(model.parameters()).grad.any()
     assert totals[0] > 0

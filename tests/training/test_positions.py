@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import transformers as hf
 from fronts import Front, eager_fronts
 from helpers import WIDTH, Net, batch, by_hand
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PrefixTuningConfig, get_peft_model
 from torch import nn
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -124,6 +124,35 @@ def test_soft_targets_on_a_model_that_is_given_labels():
     expected = F.kl_div(own, other, reduction="batchmean", log_target=True)
     term = am.Term("", SoftTargets(1.0), inputs=[{"teacher": ""}])
     assert_close(total(student, term, teacher, **inputs), expected)
+
+
+def test_the_models_labels_under_another_key_are_shifted_too():
+    model, inputs = tiny_llm.llama(), padded()
+    term = am.Term(
+        "**.-1/hidden_states", DeepSupervision(), head=am.heads.ModelHead(), inputs=["y"]
+    )
+    found = total(model, term, **inputs, aux_inputs={"y": inputs["labels"]})
+    assert_close(found, model(**inputs).loss)
+
+
+def test_the_models_head_is_refused_on_an_encoder():
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    model = hf.T5ForConditionalGeneration(
+        hf.T5Config(vocab_size=32, decoder_start_token_id=0, **sizes)
+    )
+    term = am.Term(
+        "**/hidden_states", DeepSupervision(), head=am.heads.ModelHead(), inputs=["labels"]
+    )
+    with pytest.raises(am.AccessError, match=r"'encoder\.block\.0.*such as 'decoder\.block\.0'"):
+        total(model, term, **padded())
+
+
+def test_the_last_columns_of_a_mask_count_under_prefix_tuning():
+    config = PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    model, inputs = get_peft_model(tiny_llm.llama(), config), padded()
+    hidden = model(**inputs, output_hidden_states=True).hidden_states[1]
+    expected = hidden[inputs["attention_mask"].bool()].square().mean()
+    assert_close(total(model, am.Term("**.0/hidden_states", L2()), **inputs), expected)
 
 
 def test_a_block_with_two_streams_is_refused():

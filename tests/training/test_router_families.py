@@ -158,7 +158,7 @@ def test_every_family(name):
 
 def test_product_keys_have_no_logit_for_each_expert():
     model = causal_families.build("doge", is_moe=True, num_experts=16)
-    with pytest.raises(am.AccessError, match="Select the logits"):
+    with pytest.raises(am.AccessError, match="can't see which experts"):
         balance(model, IDS)
 
 

@@ -127,9 +127,54 @@ def test_another_models_optimiser_ends_no_step(kind):
 def test_a_closure_that_runs_many_passes(kind):
     front = scheduled(kind)
     optimizer = torch.optim.LBFGS(front.module.parameters(), max_iter=5)
+
+    def closure():
+        optimizer.zero_grad()
+        out, losses = front(batch())
+        (loss := losses.combine(out.square().mean())).backward()
+        return loss
+
     for _ in range(2):
-        optimizer.step(lambda: optimizer.zero_grad() or backward(front).total + 1)
+        optimizer.step(closure)
     assert front.aux.step == 2
+
+
+@eager_fronts
+def test_optimisers_that_step_during_backward(kind):
+    def train(in_backward):
+        torch.manual_seed(0)
+        term = am.Term("blocks.1", am.losses.L2(), gradient_share=0.3, schedule={"warmup": 2})
+        front = Front(kind, Net(), {"share": term}, teacher={"ema": 0.5})
+        optimizers = {p: SGD([p], lr=0.1) for p in front.module.parameters()}
+
+        def step(parameter):
+            optimizers[parameter].step()
+            parameter.grad = None
+
+        for parameter in optimizers if in_backward else ():
+            parameter.register_post_accumulate_grad_hook(step)
+        for seed in range(4):
+            backward(front, seed)
+            for parameter in () if in_backward else optimizers:
+                step(parameter)
+        return front.module.state_dict()
+
+    assert_close(train(in_backward=True), train(in_backward=False))
+
+
+def test_a_critic_that_steps_more_often_than_the_heads():
+    net, head = Net(), nn.Linear(WIDTH, 2)
+    aux = am.attach(net, {"t": am.Term("embed", am.losses.L2(), head=head)})
+    critic, generator = (
+        SGD(net.head.parameters()),
+        SGD([*net.embed.parameters(), *head.parameters()]),
+    )
+    for optimizer in [critic] * 5 + [generator]:
+        with aux.collect() as losses:
+            main = net(batch()).mean()
+        (main if optimizer is critic else losses.combine(main)).backward()
+        optimizer.step()
+    assert aux.step == 6
 
 
 @all_fronts

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
+from accessmix.core.sites.tree import bare_model
 from accessmix.errors import AccessError
 from accessmix.integrations.trainers import WrappedMethods, begin_run, connect
 from accessmix.training.attach import Attachment
@@ -42,6 +43,10 @@ def add_aux_losses(
     """
     package = _package_of(trainer)
     _check_strategy(trainer, package.strategies)
+    is_running = trainer.state.status == "running"
+    for earlier in vars(trainer)["callbacks"] if is_running else []:
+        if isinstance(earlier, _Hooks) and earlier.connection.model is bare_model(model):
+            return Attachment(earlier.connection)  # `setup` is called again for each stage.
     connection = connect(model, terms, teacher, **options)
     callback = _callback_class(package.Callback)(connection, keys)
     # It comes first, so that a checkpoint sees the state and the logs of the step that has ended.
@@ -50,7 +55,7 @@ def add_aux_losses(
         lambda: vars(trainer)["callbacks"].remove(callback),
         callback.teardown,
     ]
-    if trainer.state.status == "running":  # A module's own `setup` comes after the callbacks'.
+    if is_running:  # A module's own `setup` comes after the callbacks'.
         callback.setup(trainer, trainer.lightning_module, trainer.state.fn)
     return Attachment(connection)
 
@@ -141,7 +146,7 @@ class _Hooks:
     """Those of the callback."""
 
     def __init__(self, connection: Connection, keys: Sequence[str] | None) -> None:
-        self._connection, self._step = connection, connection.step
+        self.connection, self._step = connection, connection.step
         self._keys = keys
         self._methods = WrappedMethods()
         self._training_means = RunningMeans(self._step)
@@ -156,7 +161,7 @@ class _Hooks:
         return collections.ChainMap(named, dict(named))
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: object) -> None:
-        if not any(module is self._connection.terms for module in pl_module.modules()):
+        if not any(module is self.connection.terms for module in pl_module.modules()):
             raise AccessError("The model with the terms is no part of this LightningModule.")
         if stage == "fit" and not pl_module.automatic_optimization:
             raise AccessError(
@@ -177,11 +182,11 @@ class _Hooks:
     on_exception = teardown
 
     def on_fit_start(self, *_: object) -> None:
-        if any(map(nn.parameter.is_lazy, self._connection.terms.parameters())):
+        if any(map(nn.parameter.is_lazy, self.connection.terms.parameters())):
             raise AccessError("A lazy head has no size yet. Call aux.materialize(x, ...) first.")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        refuse_heads_left_out(self._connection.terms, trainer.optimizers)
+        refuse_heads_left_out(self.connection.terms, trainer.optimizers)
         begin_run(self._step, trainer.global_step)
         self._has_begun = self._has_skipped = self._has_stepped = False
 
@@ -202,7 +207,7 @@ class _Hooks:
         index = trainer.fit_loop.epoch_loop.batch_idx
         if not self._has_begun or index % trainer.accumulate_grad_batches == 0:
             self._begin(trainer, batch, index)
-        with self._connection.collect(self._given(batch), self._step.names(True)) as losses:
+        with self.connection.collect(self._given(batch), self._step.names(True)) as losses:
             output = step(batch, *args, **kwargs)
         if output is None:
             self._has_skipped = True
@@ -243,11 +248,11 @@ class _Hooks:
         self, step: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any
     ) -> Any:
         given = self._given(batch)
-        names = self._connection.names_for_evaluation(given)
+        names = self.connection.names_for_evaluation(given)
         means = self._evaluation_means.setdefault(str(self._loader), RunningMeans(self._step))
         if not names:
             return step(batch, *args, **kwargs)
-        with self._connection.collect(given, names) as losses:
+        with self.connection.collect(given, names) as losses:
             output = step(batch, *args, **kwargs)
         if losses.has_passes():
             means.add_rows(losses.rows())
@@ -269,7 +274,7 @@ class _Hooks:
 
     def state_dict(self) -> dict[str, Any]:
         """Terms with a head or other state are in the module's own `state_dict()`."""
-        return {} if self._step.has_state() else self._connection.state_dict()
+        return {} if self._step.has_state() else self.connection.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._connection.load_state_dict(state_dict)
+        self.connection.load_state_dict(state_dict)

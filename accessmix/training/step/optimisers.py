@@ -114,11 +114,36 @@ def refuse_heads_left_out(terms: nn.Module, optimizers: Iterable[Optimizer]) -> 
     known = parameter_ids(optimizers)
     trained = {n: p for n, p in terms.named_parameters() if p.requires_grad}
     if left_out := [name for name, parameter in trained.items() if id(parameter) not in known]:
-        raise AccessError(
-            f"The heads' parameters {listed(left_out)} are in no optimiser, so they would never "
-            "learn. Attach and materialize before you build the optimiser, or add "
-            "aux.terms.parameters() to it. If they are meant to stay as they are, freeze them."
-        )
+        raise _in_no_optimiser(left_out)
+
+
+def _in_no_optimiser(names: list[str]) -> AccessError:
+    return AccessError(
+        f"The heads' parameters {listed(names)} are in no optimiser that steps with the model's, "
+        "so they would never learn. Attach and materialize before you build the optimiser, or add "
+        "aux.terms.parameters() to it. If they are meant to stay as they are, freeze them."
+    )
+
+
+class HeadsLeftOut:
+    """Refuses a head that has a gradient at two steps of one optimiser, and has been in none.
+
+    At the first of them, an optimiser of the head's own may be yet to come.
+    """
+
+    def __init__(self, terms: nn.Module) -> None:
+        self._terms = terms
+        self._held: set[int] = set()
+        self._waiting: weakref.WeakKeyDictionary[Optimizer, list[str]] = weakref.WeakKeyDictionary()
+
+    def check(self, optimizer: Optimizer, stepped: Iterable[Optimizer]) -> None:
+        heads = {name: id(p) for name, p in self._terms.named_parameters() if p.grad is not None}
+        if not self._held.issuperset(heads.values()):
+            self._held |= parameter_ids(stepped)
+        before = self._waiting.get(optimizer, [])
+        now = self._waiting[optimizer] = [name for name in heads if heads[name] not in self._held]
+        if left_out := [name for name in now if name in before]:
+            raise _in_no_optimiser(left_out)
 
 
 class UnseenSteps:

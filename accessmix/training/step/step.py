@@ -72,7 +72,7 @@ class Step:
         self._is_manual = self._was_ended_by_optimizer = self._was_skipped = False
         self._has_backward = False
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._ends_until_check = 0
+        self._heads_left_out = optimisers.HeadsLeftOut(evaluator.terms)
         self._taken_back: set[int] = set()
         self._unseen_steps: optimisers.UnseenSteps | None = optimisers.UnseenSteps()
         self.stop_following = optimisers.follow(self)
@@ -295,10 +295,6 @@ class Step:
         self.drop()
         self.count.add_(1)
         self._find_ended()
-        # The heads may have an optimiser of their own, which steps after the model's.
-        self._ends_until_check -= 1
-        if self._ends_until_check == 0:
-            optimisers.refuse_heads_left_out(evaluator.terms, self._optimizers)
 
     def end_by_hand(self) -> None:
         """From now on, only this ends steps. The optimiser may have ended the first already."""
@@ -321,7 +317,7 @@ class Step:
             if not any(id(p) in held for module in modules for p in module.parameters()):
                 return False
             self._optimizers.add(optimizer)
-            self._ends_until_check = 2
+            self._unseen_steps = None
         return True
 
     def before_optimizer(self, optimizer: Optimizer, has_closure: bool) -> None:
@@ -338,7 +334,13 @@ class Step:
         if optimizer not in self._optimizers:
             return
         self._was_skipped = False
+        self._heads_left_out.check(optimizer, self._optimizers)
         self._add_to_averages(1)
+        # An optimiser for each parameter may step during backward, which has to finish first.
+        if not torch_private.call_after_backward(self._end_by_optimizer):
+            self._end_by_optimizer()
+
+    def _end_by_optimizer(self) -> None:
         # A compiled graph reports no passes if nothing depends on them.
         is_open = self.is_open or (self.is_traced and not self.depends_on_steps())
         if is_open and not self._is_manual:

@@ -14,13 +14,14 @@ from accessmix import registry
 from accessmix.collector import Args, Kwargs, WatchedGradients
 from accessmix.core.compat import by_number, torch_private
 from accessmix.core.sites.tree import Tree
-from accessmix.errors import errors_start_with
+from accessmix.errors import AccessError, errors_start_with
 from accessmix.model import adapters
 from accessmix.model.positions import Tokens
 from accessmix.training import conversion
 from accessmix.training.parallel import agreement
 from accessmix.training.teachers.teacher import read_teachers
 from accessmix.training.teachers.teachers import Teachers
+from accessmix.training.terms import masking
 from accessmix.training.terms.bound_term import BoundTerm, BoundTerms
 from accessmix.training.terms.gates import Gates
 from accessmix.training.terms.masking import Place
@@ -147,19 +148,23 @@ class Evaluator:
             layers = _layers_at(
                 self.selection.number, name, site, route.path, route.kind.name, record.key
             )
+            if layers[5]:
+                raise AccessError(f"The term {name!r} at {site!r}: {layers[5]}")
             survey.towers.refuse_two_streams(record)
             is_masked = bound.criterion.follows_masks or len(bound.chain) > 0
             tokens = survey.towers.tokens_at(record, given) if is_masked else Tokens()
             dims = None
             if compares:
                 dims = agreement.dims_taken_for_sharded(bound.number, teachers.number, site)
+            target = evaluation.inputs[0].value if evaluation.inputs else None
+            labels_at = masking.labels_at(bound.term, bound.loss_function(), target, tokens)
             around = Surroundings(
                 self.net,
                 survey,
                 teachers,
                 record,
                 tensors.records,
-                Place(tokens, layers[0], layers[1], layers[2], layers[3]),
+                Place(tokens, layers[0], layers[1], layers[2], layers[3], labels_at),
                 layers[4],
                 gates[index] if gates else Gates(),
                 None if measures is None else measures.get(index),

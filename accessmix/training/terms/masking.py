@@ -31,6 +31,8 @@ class Place(NamedTuple):
     may_be_scalars: bool
     """Whether the last layer has one output, so that a last dimension may have been squeezed."""
     label_shift: int | None
+    labels_at: int | None = None
+    """Which input is the very tensor that the model was given as its labels, under another key."""
 
 
 class Masked(NamedTuple):
@@ -121,7 +123,10 @@ def masked(
         raise AccessError(f"{tokens.doubt}, so set the term's mask to the one that is this site's.")
     real = laid(tokens, False) if reads_mask else real
 
-    shifts = [_shift(loss, entry, values[i], place) for i, entry in enumerate(term.inputs)]
+    shifts = [
+        _shift(loss, name_of(entry) == LABELS or i == place.labels_at, values[i], place)
+        for i, entry in enumerate(term.inputs)
+    ]
     label_shift = (
         0 if labelled is None else _label_shift(labelled, place, "write the mask yourself")
     )
@@ -236,7 +241,7 @@ def _features(criterion: Criterion, loss: Any, shape: Sequence[int], place: Plac
     if is_squeezed and not criterion.needs_dim and _fits(place.tokens, shape, place.axes):
         return len(shape)
     dim = axes.features_dim(shape, place.widths)
-    if dim is None and criterion.needs_dim:
+    if dim is None and criterion.needs_dim and not _fits(place.tokens, shape[:-1], place.axes):
         raise AccessError(
             f"a tensor of shape {list(shape)} may be a convolution's maps, so its features may not "
             f"come last. Write {type(loss).__name__}(dim=1) for channels, or dim=-1."
@@ -252,12 +257,12 @@ def _label_inputs(term: Term, criterion: Criterion, loss: Any) -> list[int]:
     return [i for i, entry in enumerate(own) if name_of(entry) == LABELS or (has_target and i == 0)]
 
 
-def _shift(loss: Any, entry: Input, value: Any, place: Place) -> int:
+def _shift(loss: Any, is_labels: bool, value: Any, place: Place) -> int:
     if not isinstance(loss, TokenLoss):
         return 0
     if loss.shift is not None:
         return loss.shift
-    is_labels = name_of(entry) == LABELS and isinstance(value, Tensor)
+    is_labels = is_labels and isinstance(value, Tensor)
     return _label_shift(value, place, "set the loss's shift") if is_labels else 0
 
 
@@ -272,6 +277,15 @@ def _label_shift(labels: Tensor, place: Place, fix: str) -> int:
     return place.label_shift
 
 
+def labels_at(term: Term, loss: Any, target: object, tokens: Tokens) -> int | None:
+    """See `Place`. Tokens often serve as their own labels, but are never the labels by name."""
+    has_target = isinstance(loss, TokenLoss) and loss.ignore_index is not None
+    is_labels = has_target and isinstance(target, Tensor) and target is tokens.labels
+    return 0 if is_labels and name_of(term.inputs[0]) != "input_ids" else None
+
+
 def needs_label_shift(term: Term, loss: Any) -> bool:
     names = [name_of(entry) for entry in term.sources()]
+    if getattr(loss, "ignore_index", None) is not None and getattr(loss, "shift", 0) is None:
+        return True
     return LABELS in names and (term.mask != AUTO or type(loss).__module__.split(".")[0] != "torch")

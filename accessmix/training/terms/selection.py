@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import types
 from collections.abc import Mapping
@@ -23,7 +22,7 @@ from accessmix.core.sites.tree import Tree
 from accessmix.core.taps import TensorRecord
 from accessmix.errors import AccessError, add_note, errors_start_with, misspelt, nearest
 from accessmix.heads import ModelHead
-from accessmix.model import adapters, axes, routers, towers
+from accessmix.model import adapters, axes, logits, routers, towers
 from accessmix.model.survey import Survey
 from accessmix.training.teachers.teachers import Positions, Teachers
 from accessmix.training.terms import attending_heads, heads, masking, pairing
@@ -86,7 +85,6 @@ def _refuse_unknown_function(selector: Selector) -> None:
         raise AccessError(f"{selector.text!r} can never fire: torch has no function {function!r}.")
 
 
-@functools.cache
 def _texts_in(cls: type) -> set[str]:
     """The strings that stand in the methods of a layer."""
     own = [base for base in cls.__mro__ if not base.__module__.startswith("torch.")]
@@ -117,7 +115,9 @@ def _is_misspelt(match: Match) -> bool:
     texts = {
         value for route in routes for value in vars(route.module).values() if isinstance(value, str)
     }
-    texts = texts.union(*(_texts_in(route.module.__class__) for route in routes)) - others
+    texts = (
+        texts.union(*(_texts_in(cls) for cls in {type(route.module) for route in routes})) - others
+    )
     name = selector.pattern[0]
     return (
         bool(others)
@@ -194,12 +194,21 @@ class Selection:
                 else ()
                 for link in links
             ]
+            last = links[-1] if links else way[-1] if KINDS[kind] is OUTPUT else None
+            is_by_position = isinstance(last, (ModelHead, nn.Linear)) or (
+                not links and logits.output_layer(last) is not None
+            )
             layers = (
                 axes.token_axes(way, path, KINDS[kind], key, survey.has_time_first_layers),
-                axes.widths_near(way, head, survey.ranks_of_maps),
+                axes.NO_MAPS
+                if is_by_position
+                else axes.widths_near(way, head, survey.ranks_of_maps),
                 bool(linear) and linear[-1].out_features == 1,
                 survey.label_shifts.get(path, 0),
                 tuple(ways_to_mask),
+                survey.why_no_model_head(path)
+                if any(isinstance(x, ModelHead) for x in links)
+                else "",
             )
             if any(nn.parameter.is_lazy(p) for module in head for p in module.parameters()):
                 return layers
