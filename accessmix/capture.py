@@ -31,6 +31,7 @@ from accessmix.counting import (
     ChosenCalls,
     check_countable,
     counted_apart,
+    note_call_number,
     read_calls,
 )
 from accessmix.errors import AccessError, check_flag
@@ -167,6 +168,7 @@ class Capture(Scope, ModelRecording):
         if self._stopper is not None and self._stopper.is_done:
             return
         self._layouts.check(record)
+        note_call_number(record)
         if record.field is not None:
             self._field_by_name[record.name] = record.field
         self._records.setdefault(record.name, []).append(record)
@@ -174,6 +176,7 @@ class Capture(Scope, ModelRecording):
             self._stopper.on_record(record)
 
     def _on_gradient_expected(self, record: GradientRecord) -> None:
+        note_call_number(record)
         if record.was_frozen:
             self._first_unfrozen = self._first_unfrozen or record.site
             self._buffers = self._buffers or frozen.BufferGuard(self._model)

@@ -6,12 +6,14 @@ from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from accessmix.core.call_schedule import CallSchedule
+from accessmix.core.records import Record
 from accessmix.core.route_set import RouteSet
 from accessmix.core.sites import function_keys
 from accessmix.core.sites.kinds import FUNCTION
 from accessmix.core.sites.selectors import Selector
 from accessmix.core.sites.wildcards import has_wildcard
-from accessmix.core.taps import Route, Tap
+from accessmix.core.state import here
+from accessmix.core.taps import Route, SiteRecord, Tap
 from accessmix.errors import AccessError, check_count
 
 Calls = int | Iterable[int] | slice
@@ -49,10 +51,36 @@ class CountsCalls(Tap[Any]):
             # With a schedule, each function has a tap of its own.
             names = [""] if route.kind.fires_in_call else [name for (name,) in route.patterns]
             route.call_cursors = {name: self.new_cursor(self.schedule.start) for name in names}
+            route.call_numbers = {name: self.new_cursor(-1) for name in names}
 
     def is_due(self, route: Route, name: str) -> bool:
         assert self.schedule is not None
-        return self.schedule.advance(route.call_cursors["" if route.kind.fires_in_call else name])
+        name = "" if route.kind.fires_in_call else name
+        is_due = self.schedule.advance(route.call_cursors[name])
+        if is_due:
+            here.state.log.write(_ChosenCall(self.schedule, route, name))
+        return is_due
+
+
+class _ChosenCall(Record):
+    """Compiled code knows only that a call is chosen. Its number is found when this arrives."""
+
+    def __init__(self, schedule: CallSchedule, route: Route, name: str) -> None:
+        self.schedule, self.route, self.name = schedule, route, name
+
+    def deliver(self, log: object, is_repeat: bool) -> None:
+        if not is_repeat:
+            number = self.route.call_numbers[self.name]
+            number.set(self.schedule.next_due(number.get()))
+
+
+def note_call_number(record: SiteRecord) -> None:
+    """Call it when `record` is delivered."""
+    route = record.route
+    if isinstance(route.tap, CountsCalls) and route.tap.schedule is not None:
+        record.call_number = route.call_numbers[
+            "" if route.kind.fires_in_call else record.key
+        ].get()
 
 
 def check_countable(selectors: list[Selector]) -> None:

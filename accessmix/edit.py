@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from accessmix.core.call_schedule import CallSchedule
 from accessmix.core.compat.tensors import same_shape, shape_of
 from accessmix.core.compat.torch_private import eager_only
 from accessmix.core.gradients.tap import GradientTap
 from accessmix.core.matching import Match
-from accessmix.core.route_set import RouteSet
+from accessmix.core.module_call import ModuleCall
+from accessmix.core.route_set import MODEL, RouteSet
 from accessmix.core.scope import Scope
 from accessmix.core.sites.kinds import FUNCTION
 from accessmix.core.sites.selectors import Selector, parse_required
 from accessmix.core.sites.tree import only_holds_modules
-from accessmix.core.taps import EDIT_GRADIENT, Editor, Route
+from accessmix.core.state import here
+from accessmix.core.taps import EDIT_GRADIENT, CallTap, Editor, Route, SiteRecord
 from accessmix.counting import (
     TOO_FEW_CALLS,
     Calls,
@@ -28,7 +32,7 @@ from accessmix.counting import (
     counted_apart,
     read_calls,
 )
-from accessmix.errors import AccessError, check_flag, listed, warn
+from accessmix.errors import AccessError, check_flag, listed
 from accessmix.generating import CountPerGenerate
 
 Change = Tensor | Callable[[Tensor], Tensor | None]
@@ -88,6 +92,20 @@ class _EditGradient(_Change, GradientTap):
         raise AccessError(f"Can't edit the gradient at {route.site(key)!r}: {refusal}.")
 
 
+class _FollowModel(CallTap[SiteRecord]):
+    """Finds the modules that were replaced without an assignment, as `prepare_qat` does it."""
+
+    pausable = False
+
+    def __init__(self, routes: RouteSet) -> None:
+        self._routes = weakref.ref(routes)
+
+    def enter(self, route: Route, call: ModuleCall) -> None:
+        routes = None if is_dynamo_compiling() else self._routes()
+        if routes is not None and routes.tree.has_changed():
+            routes.match_again(here.state)
+
+
 class Edit(Scope):
     """What `edit` returns. It can be opened again; `calls` then counts from 0 again."""
 
@@ -112,6 +130,7 @@ class Edit(Scope):
         if schedule is not None:
             self._count = CountPerGenerate(routes)
             self._count.open()
+        routes.add(_FollowModel(routes), MODEL)
         return [
             match
             for selectors, change in self._changes
@@ -143,7 +162,7 @@ class Edit(Scope):
             and not only_holds_modules(route.module)
         ]
         if idle and self._calls is None:
-            warn(
+            raise AccessError(
                 f"The edit never reached {listed(idle)}, which the model didn't call. If that is "
                 "expected, as with idle experts, pass strict=False."
             )

@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from accessmix.core.compat.data_parallel import is_distributed
-from accessmix.core.compat.tensor_parallel import functions_behind
 from accessmix.core.compat.tensors import is_dtensor
 from accessmix.core.compat.torch_private import eager_only
 from accessmix.errors import AccessError
@@ -36,12 +35,6 @@ class _Gather(torch.autograd.Function):
         total = gradient.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=ctx.group)
         return total[ctx.own], None, None
-
-
-def gathered_ranks(tensor: Tensor) -> list[list[int]]:
-    """The ranks of each `gather` that `tensor` was computed from."""
-    nodes: list[Any] = [node for function, node in functions_behind(tensor) if function is _Gather]
-    return [dist.get_process_group_ranks(node.group or dist.group.WORLD) for node in nodes]
 
 
 @eager_only

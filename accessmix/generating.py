@@ -19,7 +19,7 @@ from torch import nn
 from accessmix.core.compat import torch_private
 from accessmix.core.compat.patch import AttributePatch, wrap
 from accessmix.core.route_set import RouteSet
-from accessmix.core.state import SavedCursors, lock
+from accessmix.core.state import SavedCursors, here, lock
 from accessmix.counting import CountsCalls
 
 _patches: dict[type, AttributePatch] = {}
@@ -67,12 +67,12 @@ class CountPerGenerate:
         inside = {id(module) for module in generator.modules()}
         if not any(id(route.module) in inside for route in routes):
             return []  # It is another model's, such as the assistant's in assisted decoding.
-        return [
-            (cursor, route.tap.schedule.start)
-            for route in routes
-            if isinstance(route.tap, CountsCalls) and route.tap.schedule is not None
-            for cursor in route.call_cursors.values()
-        ]
+        starts: SavedCursors = []
+        for route in routes:
+            if isinstance(route.tap, CountsCalls) and route.tap.schedule is not None:
+                starts += [(each, route.tap.schedule.start) for each in route.call_cursors.values()]
+                starts += [(each, -1) for each in route.call_numbers.values()]
+        return starts
 
 
 def _classes_that_generate(model: nn.Module) -> set[type]:
@@ -102,6 +102,7 @@ def _starts(generator: object) -> SavedCursors:
 @torch_private.no_graph_from_here
 def _swap(positions: SavedCursors) -> SavedCursors:
     """Move the cursors to `positions`, and return where they stood."""
+    here.state.log.drain()  # Records that wait there are still to get the numbers of their calls.
     before: SavedCursors = [(cursor, cursor.get()) for cursor, _ in positions]
     for cursor, position in positions:
         cursor.set(position)

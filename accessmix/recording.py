@@ -16,6 +16,7 @@ from accessmix.core.sites.selectors import (
     Selector,
     SiteName,
     Sites,
+    check_ordered,
     is_class_segment,
     output_of,
     parse_all,
@@ -207,6 +208,7 @@ class Recording(Mapping[str, Tensor]):
         Sites come in the order of the selectors, and within a wildcard in the order of firing.
         With no selector, all are taken.
         """
+        check_ordered(sites, "stack() keeps the order of its selectors")
         chosen = self._select(sites) if sites else list(self._names_by_site())
         if not chosen:
             raise AccessError("There is nothing to stack: no site has fired.")

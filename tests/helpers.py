@@ -160,6 +160,7 @@ def leaves_no_trace(model):
         nn.parallel.DistributedDataParallel,
         FSDPState,
         nn.Module,
+        nn.TransformerEncoder,
     ]
 
     def footprint():
@@ -178,6 +179,7 @@ def leaves_no_trace(model):
                 for owner in patched
             ],
             dict(nn.modules.module._global_module_registration_hooks),
+            [each for each in sys.meta_path if "accessmix" in type(each).__module__],
             torch.backends.mha.get_fastpath_enabled(),
         )
 

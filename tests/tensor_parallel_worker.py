@@ -89,22 +89,24 @@ def every_site(plan, shards):
 
 
 def scopes_at_every_site(plan, shards):
-    """Values and gradients are the whole model's, or there is a warning."""
+    """Values and gradients are the whole model's, or the scope is refused."""
     reference, (ids, given) = Model(), batch()
     model = parallel(copy.deepcopy(reference), plan)
     for site in INSIDE + AROUND:
+        if site in shards:
+            with refused():
+                am.capture(model, site).open()
+            with am.capture(model, site, strict=False) as run:
+                model(ids)
+            assert type(run[site]) is torch.Tensor
+            continue
         runs = []
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            for net in (reference, model):
-                with am.capture(net, site, grad=True) as run:
-                    main_loss(net(ids), given).backward()
-                runs.append(run)
-        has_warned = any("rank's shard" in str(each.message) for each in caught)
-        assert has_warned == (site in shards), site
-        if not has_warned:
-            assert_close(whole(runs[1][site]), runs[0][site])
-            assert_close(whole(runs[1].grad[site]), runs[0].grad[site])
+        for net in (reference, model):
+            with am.capture(net, site, grad=True) as run:
+                main_loss(net(ids), given).backward()
+            runs.append(run)
+        assert_close(whole(runs[1][site]), runs[0][site])
+        assert_close(whole(runs[1].grad[site]), runs[0].grad[site])
 
 
 def a_term_written_by_hand():
@@ -229,13 +231,10 @@ def a_loss_that_gathers_by_itself_keeps_working():
 
 
 def other_ways_to_differ_are_refused():
-    rank, lens = dist.get_rank(), [nn.Linear(WIDTH, WIDTH), "norm", "head"]
-    drifted = nn.Linear(WIDTH, 2)
-    nn.init.constant_(drifted.bias, rank)
+    lens = [nn.Linear(WIDTH, WIDTH), "norm", "head"]
     for plan, term in [
         (sequence(True), am.Term("blocks.0", losses.RouterZ(), head=lens)),
         (features(True), am.Term("blocks.0", losses.LinearCKA(), inputs=[{"site": ACT}])),
-        (features(True), am.Term("blocks.0", losses.L2(), head=drifted)),
         (features(True), am.Term(UP, losses.L2(), head=nn.Linear(HIDDEN, 2))),
         (
             features(False),
@@ -251,6 +250,14 @@ def other_ways_to_differ_are_refused():
         model = am.WithAuxLosses(parallel(Model(), plan) if plan else Model(), {"term": term})
         with refused():
             train(model)
+
+
+def heads_from_other_seeds_become_the_first_ranks():
+    def terms(is_parallel):
+        torch.manual_seed(dist.get_rank() if is_parallel else 0)
+        return {"l2": am.Term("blocks.0", losses.L2(), head=nn.Linear(WIDTH, 2))}
+
+    assert_alike(*both(features(True), terms))
 
 
 def a_whole_tensor_is_not_taken_for_a_shard():
@@ -316,13 +323,10 @@ def evaluation_is_refused_too():
         model(batch()[0])
 
 
-def shards_that_begin_alike_are_refused_later():
+def shards_that_are_alike_are_refused_at_once():
     model = both(sequence(True), lambda _: {"l2": am.Term("blocks.0", losses.L2())})[1]
-    for _ in range(12):
-        model(torch.ones(1, 2, dtype=torch.int64))
     with refused():
-        for _ in range(100):
-            model(torch.tensor([[1, 2]]))
+        model(torch.ones(1, 2, dtype=torch.int64))
 
 
 class SummedInput(nn.Module):
@@ -659,8 +663,21 @@ def monitor_dump_and_edit():
     dist.barrier()
     assert_close(am.load(folder / "whole", rank=0)[UP], run[UP])
     local = parallel(Model(), features(True))
-    for scope in (am.monitor(local), am.dump(local, folder / "b", UP), am.edit(local, {ACT: abs})):
-        with pytest.warns(UserWarning, match="rank's shard"), scope:
+    for scope in (
+        am.monitor(local, UP),
+        am.dump(local, folder / "b", UP),
+        am.edit(local, {ACT: abs}),
+    ):
+        with refused(), scope:
+            local(ids)
+    with am.monitor(local) as monitor:
+        local(ids)
+    assert [site for site in monitor.sites if "blocks.1" in site] == ["blocks.1.norm", DOWN]
+    with (
+        local.get_submodule(DOWN).register_forward_hook(lambda *_: None),
+        pytest.raises(am.AccessError, match="completes the output"),
+    ):
+        with am.edit(local, {DOWN: abs}):
             local(ids)
 
 
@@ -682,7 +699,7 @@ def inputs_and_outputs_that_are_prepared():
             am.WithAuxLosses(
                 net, {"l2": am.Term(site, losses.L2(), head=nn.Linear(WIDTH, 1), detach=True)}
             )(own)
-        with pytest.warns(UserWarning, match="rank's shard"), am.capture(net, site):
+        with refused(), am.capture(net, site):
             net(own)
 
 
@@ -706,8 +723,7 @@ def own_batches_and_a_shared_classifier():
         parallelize_module(copy.deepcopy(plain), mesh(), {"2": style}) for _ in range(2)
     )
     x = torch.randn(2, 3, WIDTH)[dist.get_rank()]
-    with pytest.warns(UserWarning, match="a batch of its own"):
-        out, aux = am.WithAuxLosses(net, {"l2": am.Term("1", losses.L2(), weight=0.5)})(x)
+    out, aux = am.WithAuxLosses(net, {"l2": am.Term("1", losses.L2(), weight=0.5)})(x)
     aux.combine(out.mean()).backward()
     hidden = reference[:2](x)
     (reference[2](hidden).mean() + 0.5 * hidden.square().mean()).backward()
@@ -720,8 +736,7 @@ def own_batches_and_local_classes_are_refused():
     net = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 4))
     parallelize_module(net, mesh(), {"1": ColwiseParallel(input_layouts=Shard(0))})
     x = torch.randn(3, WIDTH)
-    with pytest.warns(UserWarning, match="a batch of its own"):
-        _, aux = am.WithAuxLosses(net, {"own": am.Term("0", square)})(x)
+    _, aux = am.WithAuxLosses(net, {"own": am.Term("0", square)})(x)
     assert_close(aux.total, square(net[0](x)))
     for term in (am.Term("1", square), am.Term("0", square, head="1")):
         with refused():
@@ -766,7 +781,7 @@ def transformers_own_plan():
         for context in (contextlib.nullcontext(), torch.no_grad()):
             with context, refused():
                 am.WithAuxLosses(net, {"l2": am.Term(site, losses.L2())})(ids)
-        with pytest.warns(UserWarning, match="rank's shard"), am.capture(net, site):
+        with refused(), am.capture(net, site):
             net(ids)
     config.num_key_value_heads = 1  # Both ranks then have the one head, and sum its gradient.
     LlamaForCausalLM(config).save_pretrained(folder / "one")
@@ -776,10 +791,8 @@ def transformers_own_plan():
     shared = LlamaForCausalLM.from_pretrained(folder / "one", **options)
     with pytest.raises(am.AccessError, match="count once for each rank"):
         am.WithAuxLosses(shared, {"l2": am.Term(f"{layer}.self_attn.k_proj", losses.L2())})(ids)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*rank's shard")
-        with am.capture(net, layer, f"{layer}.mlp", f"{layer}.input_layernorm", "lm_head"):
-            net(ids)
+    with am.capture(net, layer, f"{layer}.mlp", f"{layer}.input_layernorm", "lm_head"):
+        net(ids)
 
 
 def cases():
@@ -807,11 +820,12 @@ def cases():
             a_gathering_head_is_the_fix,
             a_loss_that_gathers_by_itself_keeps_working,
             other_ways_to_differ_are_refused,
+            heads_from_other_seeds_become_the_first_ranks,
             a_whole_tensor_is_not_taken_for_a_shard,
             equal_shards_of_one_repeated_token_may_be_gathered,
             an_operation_that_dtensors_lack_names_its_fix,
             evaluation_is_refused_too,
-            shards_that_begin_alike_are_refused_later,
+            shards_that_are_alike_are_refused_at_once,
             a_summed_gradient_is_refused,
             teachers,
             a_moving_average,

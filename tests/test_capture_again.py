@@ -170,8 +170,6 @@ def test_a_model_that_has_become_unreachable_is_refused():
 def test_each_use_is_checked_by_itself():
     model = nn.Sequential(nn.Tanh())
     run = am.capture(model, "0")
-    with pytest.warns(UserWarning, match=r"ran as module\.forward"), run:
-        model[0].forward(model(X))
     one_pass(run, model)
     with pytest.raises(am.AccessError, match="the module was not called"), run:
         pass

@@ -169,18 +169,10 @@ class Bypasses(nn.Module):
         return self.use(self.second, self.first(x))
 
 
-@pytest.mark.parametrize(
-    ("use", "message"),
-    [
-        (lambda layer, h: layer.forward(h), r"'second' ran as module\.forward"),
-        (lambda layer, h: layer(layer.forward(h)), r"'second' ran as module\.forward"),
-        (lambda layer, h: h @ layer.weight, "never reached 'second'"),
-    ],
-    ids=["forward", "both ways", "its weight"],
-)
-def test_a_layer_that_an_edit_misses_is_named(use, message):
-    model = Bypasses(use)
-    with pytest.warns(UserWarning, match=message), am.edit(model, {"**.<Linear>": torch.neg}):
+def test_a_layer_that_an_edit_misses_is_refused():
+    model = Bypasses(lambda layer, h: h @ layer.weight)
+    edit = am.edit(model, {"**.<Linear>": torch.neg})
+    with pytest.raises(am.AccessError, match="never reached 'second'"), edit:
         model(torch.ones(2))
 
 
@@ -313,7 +305,7 @@ def test_a_search_for_a_function_names_no_idle_module():
     with am.edit(model, {"**@attention/weights": torch.zeros_like}):
         model(torch.ones(3, 1, 4))
     with (
-        pytest.warns(UserWarning, match="never reached 'self_attn.out_proj'"),
+        pytest.raises(am.AccessError, match=r"never reached 'self_attn\.out_proj'"),
         am.edit(model, {"**.<Linear>@linear": torch.neg}),
     ):
         model(torch.ones(3, 1, 4))

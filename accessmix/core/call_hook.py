@@ -19,6 +19,8 @@ from accessmix.core import dispatch
 from accessmix.core.compat import torch_private
 from accessmix.core.compat.execution_mode import ORDINARY, current_mode
 from accessmix.core.compat.function_mode import run_with
+from accessmix.core.compat.module_classes import engine_hooks
+from accessmix.core.compat.operators import raise_when_run
 from accessmix.core.compat.torch_private import (
     CALL_OVERRIDE,
     CALL_WITH_HOOKS,
@@ -34,8 +36,8 @@ from accessmix.core.forwards import (
     is_watching,
     watching_forward,
 )
-from accessmix.core.module_call import ModuleCall, signature_of
-from accessmix.core.route_table import RouteTable, RouteTables, TracedRouteTables
+from accessmix.core.module_call import signature_of
+from accessmix.core.route_table import Routes, RouteTable, RouteTables, TracedRouteTables
 from accessmix.core.sites.tree import ROUTES_ATTRIBUTE, only_holds_modules
 from accessmix.core.state import ThreadState, here
 from accessmix.core.taps import Route
@@ -58,6 +60,8 @@ class CallHook:
     weak_module: nn.Module
     """What `module` is between scopes. Another thread may still be on its way into `call`."""
     attributes: dict[str, object]
+    first_table: RouteTable
+    """That of `first_thread`."""
 
     def __init__(self, module: nn.Module, tables: RouteTables | TracedRouteTables) -> None:
         self.module = module
@@ -84,31 +88,30 @@ class CallHook:
             module, forward = self.module, self.forward
             is_plain = self.first_thread is state and self.is_method and current_mode() is ORDINARY
             if is_plain and forward is not None and only_calls(module, forward):
-                if len(args) == 1 and not kwargs:  # Python runs a call with no unpacking faster.
-                    output = type(module).forward(module, args[0])
-                else:
-                    output = type(module).forward(module, *args, **kwargs)
+                table = self.first_table
+                was_in_call, table.in_call = table.in_call, True
+                try:
+                    if len(args) == 1 and not kwargs:  # A call with no unpacking runs faster.
+                        output = type(module).forward(module, args[0])
+                    else:
+                        output = type(module).forward(module, *args, **kwargs)
+                finally:
+                    table.in_call = was_in_call
                 if type(output) is Tensor and route.tap.take_output(state, route, output):
                     return output
                 return dispatch.observe(state, ORDINARY, route, output)
         table = self.tables.table
         if run is None:
             run = getattr(self.module, CALL_WITH_HOOKS)
-        if table.functions and not is_dynamo_compiling():
+        edits = _edits_before_hooks(self.module, table) if table.edits else ()
+        if (table.functions or edits) and not is_dynamo_compiling():
             self.watch_forward()  # The user may have replaced `forward` since the scope opened.
-        if table.needs_call:
-            return dispatch.call_with_taps(table, run, ModuleCall(table.signature, args, kwargs))
-        routes = table.outputs
-        if routes:
-            return dispatch.fire(routes, run(*args, **kwargs))
-        return run(*args, **kwargs)
+        return dispatch.call_module(table, run, args, kwargs, edits)
 
     def attributes_in_trace(self) -> dict[str, object]:
         """What traced code sets on a module. Nothing copies or compiles it there."""
-        attributes = {HOOK_ATTRIBUTE: self, CALL_OVERRIDE: self.call}
-        if "forward" not in self.module.__dict__:
-            attributes["forward"] = self.module.forward
-        return attributes
+        self.watching_forward = watching_forward(self.module, self.tables, self.module.forward)
+        return {HOOK_ATTRIBUTE: self, CALL_OVERRIDE: self.call, "forward": self.watching_forward}
 
     def attach(self, module: nn.Module, table: RouteTable, classes: ClassCache) -> None:
         attributes = module.__dict__
@@ -119,6 +122,8 @@ class CallHook:
         # Dynamo skips `__call__` where it can, unless the instance has a `forward` of its own.
         if "forward" not in attributes:
             self.forward = attributes["forward"] = MethodType(forward, module)
+        else:
+            self.watch_forward()
         if copies_itself:
             self.guard_deepcopy()
         if OLD_DYNAMO:
@@ -126,7 +131,7 @@ class CallHook:
 
     @torch_private.no_graph_from_here
     def watch_forward(self) -> None:
-        """Function sites are sought around `forward`, as the module's hooks aren't its own code."""
+        """Get between the module's hooks and whatever `forward` it has now."""
         module = self.module
         if module.forward is not self.watching_forward and not only_holds_modules(module):
             watching = watching_forward(module, self.tables, module.forward)
@@ -189,6 +194,20 @@ class CallHook:
             self.compiled_call, attributes[CALL_OVERRIDE] = attributes[CALL_OVERRIDE], self.call
 
 
+@torch_private.no_graph_from_here
+def _edits_before_hooks(module: nn.Module, table: RouteTable) -> Routes:
+    """All edits of the output, if a forward hook may read that. Otherwise they can wait."""
+    has_readers = torch_private.count_forward_hooks(module) > table.engine_hooks
+    if not table.is_parallel:
+        return table.edits if has_readers or torch_private.has_global_forward_hooks() else ()
+    if has_readers:
+        raise_when_run(
+            f"An edit of {table.edits[0].path!r} wouldn't reach that module's forward hooks, as "
+            "its parallel style completes the output in a hook too. Edit the next module's input."
+        )
+    return ()
+
+
 def hook_of(module: nn.Module) -> CallHook | None:
     hook: CallHook | None = module.__dict__.get(HOOK_ATTRIBUTE)
     return hook
@@ -223,12 +242,15 @@ def connect_routes(routes: list[Route], tables: Tables, classes: ClassCache) -> 
             hook.attach(module, table, classes)
             # This is the commonest case, and needs nothing more.
             if route.list_name == "outputs" and not route.tap.needs_call:
-                table.outputs, hook.first_thread, hook.lone_observer = (route,), state, route
+                hook.first_thread, hook.first_table = state, table
+                table.outputs, hook.lone_observer = (route,), route
                 continue
         hook.lone_observer = None
         if table not in hook.tables_in_use:
             hook.tables_in_use += (table,)
         table.add(route)
+        if table.edits:
+            table.engine_hooks, table.is_parallel = engine_hooks(module)
         if table.names:
             hook.set_extra(ROUTES_ATTRIBUTE, hook.tables)
         if table.functions:

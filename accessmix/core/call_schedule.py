@@ -6,6 +6,7 @@ a chain, and traced code only reads whether the next link is due.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 
 from torch.compiler import is_dynamo_compiling
@@ -64,6 +65,9 @@ class CallSchedule:
                 drain_when_run()
             here.state.log.write(_LinkUsed(self, link))
         return link.is_due
+
+    def next_due(self, after: int) -> int:
+        return next(filter(self._is_due, itertools.count(after + 1)))
 
     def keep_ahead_of(self, link: CallLink) -> None:
         while self._last.number < link.number + LOOKAHEAD:

@@ -31,11 +31,62 @@ from accessmix.core.state import ThreadState, here
 from accessmix.core.taps import WHOLE, CallTap, Editor, Observer, Route
 from accessmix.errors import AccessError
 
+Args = tuple[object, ...]
+Kwargs = dict[str, object]
+
 
 @torch_private.no_graph_of_its_own
-def call_with_taps(table: RouteTable, run: Callable[..., object], call: ModuleCall) -> object:
+def call_module(
+    table: RouteTable, run: Callable[..., object], args: Args, kwargs: Kwargs, edits: Routes = ()
+) -> object:
+    """One call of a module, with all its taps. `edits` are those that `forward` is to make."""
+    if not (table.outputs or table.needs_call):
+        return run(*args, **kwargs)
+    outputs = table.outputs[len(edits) :]  # Edits come first.
+    before = (table.in_call, table.edits_in_forward)
+    _note_call(table, True, edits)
+    try:
+        if table.needs_call:
+            return _call_with_taps(table, outputs, run, ModuleCall(table.signature, args, kwargs))
+        return fire(outputs, run(*args, **kwargs))
+    finally:
+        _note_call(table, *before)
+
+
+@torch_private.no_graph_of_its_own
+def call_forward(
+    table: RouteTable, forward: Callable[..., object], args: Args, kwargs: Kwargs
+) -> object:
+    """Run a module's `forward`. If the model has called that directly, it is a call of its own."""
+    if not table.in_call:
+        if here.state.watch is not None and (table.outputs or table.needs_call):
+            return run_with(None, call_module, (table, forward, args, kwargs), {})
+        return call_module(table, forward, args, kwargs)
+    edits = table.edits_in_forward
+    if not edits:
+        return forward(*args, **kwargs)
+    firing = _expect_output(edits, ModuleCall(table.signature, args, kwargs))
+    _note_call(table, True, ())  # `forward` may call itself, and so may an edit's function.
+    try:
+        return fire(edits, forward(*args, **kwargs), "", firing)
+    finally:
+        _note_call(table, True, edits)
+
+
+@torch_private.no_graph_from_here
+def _note_call(table: RouteTable, in_call: bool, edits: Routes) -> None:
+    if is_dynamo_compiling():
+        torch_private.with_side_effects(table.note_call, in_call, edits)
+    else:
+        table.note_call(in_call, edits)
+
+
+@torch_private.no_graph_of_its_own
+def _call_with_taps(
+    table: RouteTable, outputs: Routes, run: Callable[..., object], call: ModuleCall
+) -> object:
     """Call a module, with the taps on its inputs before, and those on its output after."""
-    call_routes, inputs, outputs = table.calls, table.inputs, table.outputs
+    call_routes, inputs = table.calls, table.inputs
     input_firing = None
     try:
         if call_routes:

@@ -1,19 +1,21 @@
-"""The two kinds of `forward` that a `CallHook` puts on a module."""
+"""The two kinds of `forward` that a `CallHook` puts on a module.
+
+One is a method in the place of the class's own. The other wraps what the instance has already.
+"""
 
 from __future__ import annotations
 
 import functools
 import inspect
-import os
 import sys
 from collections.abc import Callable
-from types import CodeType, FrameType, MethodType
+from types import CodeType, MethodType, SimpleNamespace
 
 from torch import nn
-from torch.compiler import is_dynamo_compiling
 
 from accessmix.core.compat import torch_private
-from accessmix.core.compat.torch_private import CALL_WITH_HOOKS
+from accessmix.core.compat.bytecode import IN_TORCH
+from accessmix.core.dispatch import call_forward
 from accessmix.core.functions.watch import run_watched
 from accessmix.core.route_table import RouteTables, TracedRouteTables
 
@@ -48,14 +50,17 @@ def _forward_of_class(cls: type[nn.Module], is_method: bool) -> Forward:
     """A method that calls whatever `forward` the class has by then, and has its signature."""
 
     def forward(self: nn.Module, /, *args: object, **kwargs: object) -> object:
-        if not is_dynamo_compiling() and sys._getframe(1).f_code.co_name != CALL_WITH_HOOKS:
-            _note_direct_call(self)
-        if not is_method:
+        def own(*args: object, **kwargs: object) -> object:
+            if is_method:
+                return type(self).forward(self, *args, **kwargs)
             return type(self).forward(*args, **kwargs)
-        if len(args) == 1 and not kwargs:
-            return type(self).forward(self, args[0])
-        return type(self).forward(self, *args, **kwargs)
 
+        hook = self.__dict__.get(HOOK_ATTRIBUTE)
+        if hook is None:  # The model has kept this method from a scope that has closed.
+            return own(*args, **kwargs)
+        return call_forward(hook.tables.table, own, args, kwargs)
+
+    _start_no_graph_inside(forward)
     if str(getattr(cls.forward, "__module__", "")).startswith("torch.nn."):
         forward.__code__ = _in_torchs_folder(forward.__code__)
     return functools.update_wrapper(
@@ -63,24 +68,32 @@ def _forward_of_class(cls: type[nn.Module], is_method: bool) -> Forward:
     )
 
 
+def _start_no_graph_inside(function: Forward) -> None:
+    """Traced code couldn't mark the functions that `function` defines, so their code is marked."""
+    for code in function.__code__.co_consts:
+        if isinstance(code, CodeType):
+            torch_private.no_graph_of_its_own(SimpleNamespace(__code__=code))  # type: ignore[type-var]
+
+
 @functools.cache
 def _in_torchs_folder(code: CodeType) -> CodeType:
     """`torch.compile` starts no graph in one of torch's own layers, so it wraps such a layer in a
     function. It knows them by the file of their `forward`, and would find nothing to compile.
     """
-    return code.replace(co_filename=os.path.join(os.path.dirname(nn.__file__), "<accessmix>"))
+    return code.replace(co_filename=IN_TORCH)
 
 
 def watching_forward(
     module: nn.Module, tables: RouteTables | TracedRouteTables, forward: Forward
 ) -> Forward:
-    """For a module with function sites: it runs `forward` under a `Watch`."""
+    """A function around `forward`. If the module has function sites, it runs under a `Watch`."""
+
+    def watched(*args: object, **kwargs: object) -> object:
+        return run_watched(module, tables.table.functions, forward, args, kwargs)
 
     def watching(*args: object, **kwargs: object) -> object:
-        routes = tables.table.functions
-        if routes:
-            return run_watched(module, routes, forward, args, kwargs)
-        return forward(*args, **kwargs)
+        table = tables.table
+        return call_forward(table, watched if table.functions else forward, args, kwargs)
 
     return watching
 
@@ -105,10 +118,8 @@ def _as_torchs_method(watching: Forward) -> Forward:
 # Code objects are equal whatever file they name, so this stands for that in torch's folder too.
 _FORWARD_CODE = _forward_of_class(nn.Module, is_method=True).__code__
 _METHOD_CODES = (_FORWARD_CODE, _as_torchs_method(print).__code__)
-# The mark is on the code that all these functions share. Traced code couldn't set it.
-_WATCHING_CODE = torch_private.no_graph_of_its_own(
-    watching_forward(nn.Module(), TracedRouteTables(), print)
-).__code__
+_WATCHING_CODE = watching_forward(nn.Module(), TracedRouteTables(), print).__code__
+_start_no_graph_inside(watching_forward)
 
 
 def is_watching(forward: object) -> bool:
@@ -119,19 +130,3 @@ def is_watching(forward: object) -> bool:
 def is_from_hook(forward: object) -> bool:
     code = getattr(getattr(forward, "__func__", None), "__code__", None)
     return code in _METHOD_CODES or is_watching(forward)
-
-
-@torch_private.no_graph_from_here
-def _note_direct_call(module: nn.Module) -> None:
-    """Unless it is part of `module(x)`, this is a `module.forward(x)`, which no tap sees."""
-    hook = module.__dict__.get(HOOK_ATTRIBUTE)
-    if hook is None:
-        return
-    frame: FrameType | None = sys._getframe(2)
-    while frame is not None:
-        if frame.f_code is hook.call.__code__ and frame.f_locals["self"] is hook:
-            return
-        frame = frame.f_back
-    table = hook.tables.table
-    for route in table.inputs + table.outputs:
-        route.was_bypassed = True

@@ -1,52 +1,79 @@
-"""Warn of the sites at which a tensor-parallel model has a plain tensor that is not whole.
+"""The sites at which a tensor-parallel model has a plain tensor that is one rank's shard.
 
-A scope may be open on one rank alone, so the ranks can't compare their tensors, as they do for a
-term. The sites are told from the modules' parallel styles instead.
+Nothing marks such a tensor, so it is read from the modules' parallel styles. Where those leave it
+open, a tensor counts as a shard.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 
 from accessmix.core.compat import tensor_parallel
 from accessmix.core.compat.tensor_parallel import Style
-from accessmix.core.sites.kinds import DECLARED, INPUT, OUTPUT
+from accessmix.core.sites.kinds import DECLARED, INPUT, OUTPUT, SiteKind
 from accessmix.core.sites.tree import Tree
 from accessmix.core.taps import Route
-from accessmix.errors import listed, warn
+from accessmix.errors import AccessError, listed
 
 
-def warn_of_local_shards(model: nn.Module, routes: Iterable[Route]) -> None:
-    if not tensor_parallel.may_be_in_use():
-        return
-    layout = _Layout(model)
-    routes = routes if layout.styles else ()
-    sites = [route.site(key) for route in routes if layout.may_shard(route) for key in route.fired]
-    if sites:
-        warn(
-            f"Under tensor parallelism, {listed(sites)} may be only this rank's shard of the "
-            "tensor, and so may all that is computed from it. To have the whole, pass "
-            "use_local_output=False to the parallel styles, or select a site that is whole, such "
-            "as the output of a RowwiseParallel layer."
+def refuse_local_shards(model: nn.Module, routes: Iterable[Route]) -> None:
+    layout = layout_of(model)
+    shards = [r.site("") for r in routes if layout.may_shard(r.module, r.kind)] if layout else []
+    if shards:
+        raise AccessError(
+            f"Under tensor parallelism, {listed(shards)} would be only this rank's shard of the "
+            "tensor. To have the whole, pass use_local_output=False to the parallel styles, or "
+            "select a site that is whole, such as the output of a RowwiseParallel layer. To work "
+            "on the shards, pass strict=False."
         )
 
 
-class _Layout:
+def layout_of(model: nn.Module) -> Layout | None:
+    """None if the model isn't tensor parallel."""
+    layout = Layout(model) if tensor_parallel.may_be_in_use() else None
+    return layout if layout is not None and layout.styles else None
+
+
+class Layout:
     def __init__(self, model: nn.Module) -> None:
-        modules = [module for _, module in Tree(model).modules().values()]
-        found = {id(module): tensor_parallel.style_of(module) for module in modules}
-        self.styles = {key: style for key, style in found.items() if style and _is_spread(style)}
-        self._root = modules[0]
+        self._modules = {key: module for key, (_, module) in Tree(model).modules().items()}
+        found = {key: tensor_parallel.style_of(module) for key, module in self._modules.items()}
+        self.styles = {
+            key: style for key, style in found.items() if style and style.mesh.size() > 1
+        }
+        self.root = next(iter(self._modules.values()))
+        first = next(iter(self.styles), None)
+        self.has_own_batches = first is not None and _takes_split_rows(
+            self._modules[first], self.styles[first]
+        )
+        """Whether the rows are split over the ranks before they reach the first parallel layer, as
+        for a large classifier after a data-parallel backbone. A rank's rows are then no shard."""
         self._given_shards: set[int] = set()
         """The modules that may be called on a local shard."""
         self._with_shards_inside: set[int] = set()
-        shards = [each for style in self.styles.values() for each in style.local_shards()]
+        shards = [each for style in self.styles.values() for each in self._local_shards(style)]
         # Features are gathered within a layer, but a sharded sequence runs through the model.
         self._has_sharded_sequence = any(getattr(each, "dim", -1) in (0, 1) for each in shards)
-        for module in modules if self.styles else []:
+        for module in self._modules.values() if self.styles else []:
             self._follow_children(module)
+
+    def __contains__(self, module: object) -> bool:
+        return isinstance(module, nn.Module) and id(Tree(module).root) in self._modules
+
+    def groups(self) -> list[dist.ProcessGroup]:
+        """The groups of ranks that share parallel layers."""
+        groups = [tensor_parallel.group_of(style.mesh) for style in self.styles.values()]
+        return list({tuple(dist.get_process_group_ranks(g)): g for g in groups if g}.values())
+
+    def _split(self, placements: Iterable[Any]) -> list[Any]:
+        return tensor_parallel.split(placements, self.has_own_batches)
+
+    def _local_shards(self, style: Style) -> list[Any]:
+        return self._split(style.outputs) if style.is_local else []
 
     def _follow_children(self, parent: nn.Module) -> None:
         own = self.styles.get(id(parent))
@@ -60,36 +87,38 @@ class _Layout:
             if is_sharded or (has_shards and may_run_earlier):
                 self._given_shards.add(id(child))
             if (style := self.styles.get(id(child))) and style.outputs:
-                is_sharded = bool(style.local_shards())
+                is_sharded = bool(self._local_shards(style))
                 has_shards = has_shards or is_sharded
         if has_shards:
             self._with_shards_inside.add(id(parent))
 
-    def may_shard(self, route: Route) -> bool:
-        key = id(route.module)
+    def may_shard(self, module: nn.Module, kind: SiteKind) -> bool:
+        """Whether a plain tensor of this kind, at this module, is a shard."""
+        module = Tree(module).root
+        key, is_output = id(module), kind in (OUTPUT, DECLARED)
         style = self.styles.get(key)
-        is_output = route.kind in (OUTPUT, DECLARED)
         if is_output and style is not None and style.outputs:
-            return bool(style.local_shards())
-        if route.kind is INPUT and route.module is self._root:
-            return style is not None and bool(tensor_parallel.split(style.inputs))
-        if route.kind is INPUT and style is not None and style.inputs:
+            return bool(self._local_shards(style))
+        if kind is INPUT and module is self.root:
+            return style is not None and bool(self._split(style.inputs))
+        if kind is INPUT and style is not None and style.inputs:
             may_be_plain = self._has_sharded_sequence or key in self._given_shards
-            return may_be_plain and bool(tensor_parallel.split(style.inputs))
-        if is_output and self._returns_shards(route.module):
+            return may_be_plain and bool(self._split(style.inputs))
+        if is_output and self.returns_shards(module):
             return True
-        if route.kind is not INPUT and not is_output and key in self._with_shards_inside:
+        if kind is not INPUT and not is_output and key in self._with_shards_inside:
             return True
-        is_in_sequence = self._has_sharded_sequence and route.module is not self._root
-        return is_in_sequence or key in self._given_shards
+        return (self._has_sharded_sequence and module is not self.root) or key in self._given_shards
 
-    def _returns_shards(self, module: nn.Module) -> bool | None:
+    def returns_shards(self, module: nn.Module) -> bool | None:
         """None if the module has no parallel layer in it."""
         if (style := self.styles.get(id(module))) and style.outputs:
-            return bool(style.local_shards())
-        known = [each for each in map(self._returns_shards, module.children()) if each is not None]
+            return bool(self._local_shards(style))
+        known = [each for each in map(self.returns_shards, module.children()) if each is not None]
         return all(known[-1:] if isinstance(module, nn.Sequential) else known) if known else None
 
 
-def _is_spread(style: Style) -> bool:
-    return bool(style.mesh.size() > 1)
+def _takes_split_rows(module: nn.Module, style: Style) -> bool:
+    """A norm or a block that takes `Shard(0)` is sequence parallel, with the sequence first."""
+    is_layer = isinstance(module, (nn.Linear, nn.Embedding))
+    return is_layer and any(getattr(each, "dim", None) == 0 for each in style.inputs)

@@ -45,7 +45,7 @@ def make_routes(
     more_patterns: dict[Route, dict[tuple[str, ...], None]] = {}
     matches = []
     for selector in selectors:
-        if "@" in selector.text:
+        if "@" in selector.text or "/" in selector.text or ":" in selector.text:
             selector = tree.resolve(selector)
         kind, patterns = selector.kind, (selector.pattern,) if selector.pattern else WHOLE
         if kind.fires_in_call and not torch_private.CAN_INTERCEPT_CALLS:
@@ -88,10 +88,7 @@ def yielded_nothing(tree: Tree, match: Match, advice: str) -> AccessError:
     selector, routes = match
     offered = {route.site(key) for route in routes for key in (*route.offered, *route.fired)}
     reasons = [tree.why_never_called(route.path, route.module) for route in routes]
-    how_to_call = (
-        "Call the model inside the scope, on the thread that opened it, outside am.paused(), and "
-        "as module(x), not module.forward(x)."
-    )
+    how_to_call = "Call it inside the scope, on the thread that opened that, outside am.paused()."
     if any(route.met_integers for route in routes):
         cause = "its dtype is not a floating-point one, so it has no gradient to edit."
     elif declaring := [route for route in routes if route.kind is DECLARED]:

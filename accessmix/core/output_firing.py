@@ -63,7 +63,7 @@ class OutputFiring(Firing):
 
         A tensor that outlives the pass must stay frozen, though.
         """
-        if not torch_private.has_forward_hooks(route.module):
+        if not torch_private.count_forward_hooks(route.module):
             return False
         if is_dynamo_compiling():
             return not is_among(tensor, [*self._inputs, *route.module.parameters()])

@@ -60,7 +60,7 @@ class RouteSet:
         self.asks_for_names = False
         self._added: list[_AddedTap] = []
         self._descendants: list[Route] = []
-        self._patches: set[Patch] = {patches.CHECKPOINT}
+        self._patches: set[Patch] = {patches.CHECKPOINT, patches.LATE_IMPORTS}
         self._classes = ClassCache()
         self._thread = threading.get_ident()
         # A thread's tables can't be looked up from another, which may be the one to disconnect.
@@ -123,7 +123,7 @@ class RouteSet:
     def follow_data_parallel_calls(self) -> None:
         """Have DDP and FSDP report when their calls begin and end."""
         with lock:  # Another thread may be going through the patches, to recompute.
-            self._patches.update(patches.for_data_parallel(model_exists=True))
+            self._patches.update(patches.for_data_parallel())
 
     def save_cursors(self) -> SavedCursors:
         return [(cursor, cursor.get()) for added in self._added for cursor in added.tap.cursors]

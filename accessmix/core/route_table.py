@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 
 from accessmix.core.module_call import UNKNOWN_SIGNATURE
-from accessmix.core.taps import Route
+from accessmix.core.taps import EDIT, Route
 
 Routes = tuple[Route, ...]
 
@@ -23,6 +23,19 @@ class RouteTable:
         self.needs_call = False
         """Whether any tap has to see the arguments of the module's calls."""
         self.signature = UNKNOWN_SIGNATURE
+        self.edits: Routes = ()
+        """Those of `outputs` that replace the value."""
+        self.engine_hooks = 0
+        """How many of the module's forward hooks belong to an engine, and read nothing."""
+        self.is_parallel = False
+        """Whether one of those completes the output, as under tensor parallelism."""
+        self.in_call = False
+        """Whether the module is being called. If not, its `forward` was called directly."""
+        self.edits_in_forward: Routes = ()
+        """The edits that the call under way leaves to `forward`, so that hooks see their result."""
+
+    def note_call(self, in_call: bool, edits_in_forward: Routes) -> None:
+        self.in_call, self.edits_in_forward = in_call, edits_in_forward
 
     def is_empty(self) -> bool:
         return not (
@@ -45,6 +58,8 @@ class RouteTable:
         elif route not in present:
             in_order = sorted((*present, route), key=lambda each: each.tap.order)
             setattr(self, route.list_name, tuple(in_order))
+        if not last:
+            self._find_edits()
         if self.inputs or (route.tap.needs_call and route.list_name not in ("names", "functions")):
             self.needs_call = True
 
@@ -54,9 +69,14 @@ class RouteTable:
             setattr(self, route.list_name, present[:-1])
         else:
             setattr(self, route.list_name, tuple(each for each in present if each is not route))
+        if not last:
+            self._find_edits()
         if self.needs_call and not (self.calls or self.inputs):
             self.signature = UNKNOWN_SIGNATURE  # Dynamo would guard on one that is left over.
             self.needs_call = any([each.tap.needs_call for each in self.outputs])
+
+    def _find_edits(self) -> None:
+        self.edits = tuple(route for route in self.outputs if route.tap.stage == EDIT)
 
 
 class RouteTables(threading.local):

@@ -13,12 +13,12 @@ from typing_extensions import Self
 from accessmix.core import call_hook
 from accessmix.core.compat import checkpoint, patches, torch_private
 from accessmix.core.compat.torch_private import eager_only
-from accessmix.core.local_shards import warn_of_local_shards
+from accessmix.core.local_shards import refuse_local_shards
 from accessmix.core.log import Log
 from accessmix.core.matching import Match, yielded_nothing
 from accessmix.core.route_set import RouteSet
 from accessmix.core.state import ThreadState, here
-from accessmix.errors import AccessError, listed, warn
+from accessmix.errors import AccessError, listed
 
 
 class _Opening(NamedTuple):
@@ -68,6 +68,8 @@ class Scope:
             self._opening, self._log = opening, state.log
             if last is None:
                 opening.required.extend(self._add_taps(opening.routes))
+            if self._strict:
+                refuse_local_shards(self._model, (r for m in opening.required for r in m.routes))
             opening.routes.connect(state)
             patches.NEW_CHILDREN.acquire(self._on_new_child)
             if self._reuses_routes:
@@ -110,8 +112,8 @@ class Scope:
         for match in required:
             if not match.has_fired():
                 raise yielded_nothing(routes.tree, match, self._advice)
-        warn_of_missed_calls(routes)
-        warn_of_local_shards(self._model, (route for match in required for route in match.routes))
+        refuse_missed_changes(routes)
+        refuse_local_shards(self._model, (r for each in required for r in each.routes if r.fired))
 
     def _on_new_child(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
         opening = self._opening
@@ -140,15 +142,10 @@ class Scope:
         return None
 
 
-def warn_of_missed_calls(routes: RouteSet) -> None:
+def refuse_missed_changes(routes: RouteSet) -> None:
     """A selector that yields something may still have missed some of what it names."""
-    if bypassed := [route.path for route in routes.routes() if route.was_bypassed]:
-        warn(
-            f"{listed(bypassed)} ran as module.forward(x), which a scope can't see. Call it as "
-            "module(x), or select its children."
-        )
     if routes.tree.has_changed() and (missed := routes.missed_changes()):
-        warn(
+        raise AccessError(
             f"The scope missed the modules that were put at {listed(missed)} while it was open, by "
             "another thread or without assignment. Change the model before you open the scope."
         )

@@ -145,6 +145,7 @@ class Route:
     # A tap's `prepare` sets these. They can't stand in a dict on the tap: Dynamo would guard on the
     # route's identity, and compile each block anew.
     call_cursors: dict[str, Cursor[Any]]
+    call_numbers: dict[str, Cursor[int]]
     number: Tensor
 
     offered: frozenset[str] = frozenset()
@@ -153,8 +154,6 @@ class Route:
     """For function sites: the functions that the module has called, also for that message."""
     met_integers = False
     """Whether an edit of gradients met a tensor whose dtype can't have one."""
-    was_bypassed = False
-    """Whether the module's `forward` was called directly, which no tap sees."""
     cleanups: tuple[Callable[[], None], ...] = ()
     """What is left to do about the last firing. It runs at the next, or when the scope closes."""
 
@@ -186,8 +185,7 @@ class Route:
 
     def was_reached(self) -> bool:
         """Whether the module ran, even if no site fired."""
-        signs = (self.fired, self.offered, self.met_integers, self.was_bypassed)
-        return any(signs) or self.called is not None
+        return any((self.fired, self.offered, self.met_integers)) or self.called is not None
 
     def clean_up(self) -> None:
         cleanups, self.cleanups = self.cleanups, ()
@@ -199,12 +197,15 @@ def forget_passes(routes: list[Route]) -> None:
     """For routes to an observer of inputs, outputs or names, whose scope opens again."""
     for route in routes:
         route.fired = ()
-        if route.offered or route.was_bypassed:
-            route.offered, route.was_bypassed = frozenset(), False
+        if route.offered:
+            route.offered = frozenset()
 
 
 class SiteRecord(Record):
     """One firing of a site. Subclass it to add what a tap has found there."""
+
+    call_number: int | None = None
+    """If `calls=` has chosen this call of the site, its number."""
 
     def __init__(self, route: Route, key: str) -> None:
         self.route = route

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,17 +46,24 @@ def as_path(folder: object) -> Path:
     return Path(folder).expanduser().absolute()
 
 
+@functools.lru_cache(maxsize=2**16)
+def _read_name(name: str) -> tuple[Part | None, str]:
+    """The part that a file belongs to, and the rest of its name."""
+    match = _PART.match(name)
+    if match is None:
+        return None, name
+    part = Part(int(match["rank"]), int(match["number"]), int(match["ranks"]))
+    return part, name.removeprefix(part.name)
+
+
 def list_folder(folder: Path) -> Listing:
     listing = Listing([], {}, [], {}, [])
     for name in sorted(os.listdir(folder)):
-        match = _PART.match(name)
-        if match is None:
+        part, ending = _read_name(name)
+        if part is None:
             if not _LOCK.fullmatch(name):
                 listing.others.append(name)
-            continue
-        part = Part(int(match["rank"]), int(match["number"]), int(match["ranks"]))
-        ending = name.removeprefix(part.name)
-        if ending == ".json" and part.rank < part.ranks:
+        elif ending == ".json" and part.rank < part.ranks:
             listing.manifests.append(part)
         elif ending == ".tmp":
             listing.drafts.append(part)
@@ -77,21 +86,27 @@ def last_part(manifests: Manifests, rank: int) -> Manifest | None:
 def next_part(folder: Path, rank: int, ranks: int, opening: Opening) -> Manifest:
     """The first manifest of the part that `rank` may add to `folder`."""
     listing = list_folder(folder)
-    # Reading every manifest also refuses a dump of a newer format.
-    manifests = {part: read_manifest(folder, part) for part in listing.manifests}
-    own = [m for part, m in manifests.items() if part.rank == rank and m and m.records]
+    read = functools.cache(functools.partial(read_manifest, folder))
+    for part in {each.rank: each for each in listing.manifests}.values():
+        read(part)  # This refuses a dump of a newer format.
+
+    def own_parts() -> Iterator[Manifest]:
+        """The latest comes first. An append reads few of them, however many there are."""
+        return filter(None, (read(p) for p in reversed(listing.manifests) if p.rank == rank))
+
     resumed = opening.resumed
-    if resumed is not None and resumed != last_part(manifests, rank):
+    if resumed and resumed != next((m for m in own_parts() if not m.is_false_start), None):
         raise AccessError(
             f"Another dump has written to {str(folder)!r} since this one began to resume. Let it "
             "end, and resume again."
         )
+    known = set(listing.manifests)
     if not opening.append and resumed is None:
         taken = [*listing.others, *listing.strays]
-        for part in sorted({*manifests, *listing.shards}):
+        for part in sorted({*known, *listing.shards}):
             # The other ranks of this run may have started already.
             is_a_peer = part.ranks == ranks and part.rank != rank
-            manifest = manifests.get(part)
+            manifest = read(part) if part in known else None
             if not is_a_peer and manifest is not None and manifest.records:
                 taken.append(part.manifest_name)
             elif not is_a_peer and manifest is None and part in listing.shards:
@@ -102,12 +117,12 @@ def next_part(folder: Path, rank: int, ranks: int, opening: Opening) -> Manifest
                 "pass append=True to add to it. dump_batches goes on where it was cut short with "
                 "resume=True."
             )
-    merge_metadata(
-        [*(manifest.metadata for manifest in own), opening.metadata],
-        "Give the value that it has, or choose another folder.",
-    )
-    last = max((p for p in (*manifests, *listing.shards) if p.rank == rank), default=None)
-    previous = None if last is None else manifests.get(last)
+    for key, value in opening.metadata.items():  # The earlier parts agree with each other.
+        held = next((m.metadata for m in own_parts() if m.records and key in m.metadata), {})
+        advice = "Give the value that it has, or choose another folder."
+        merge_metadata([held, {key: value}], advice)
+    last = max((p for p in (*known, *listing.shards) if p.rank == rank), default=None)
+    previous = read(last) if last in known else None
     return Manifest(
         Part(rank, 0 if last is None else last.number + 1, ranks),
         id=os.urandom(8).hex(),

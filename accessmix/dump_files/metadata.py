@@ -21,7 +21,7 @@ def check_metadata(metadata: object) -> dict[str, Any]:
         raise AccessError(f"metadata must be a dict, such as {{'seed': 0}}, not {metadata!r}.")
     try:
         copy: dict[str, Any] = json.loads(json.dumps(metadata, allow_nan=False, default=_plain))
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise AccessError(
             f"metadata can't be stored as JSON: {error}. Give text, finite numbers, true, false, "
             "None, and lists and dicts of those."

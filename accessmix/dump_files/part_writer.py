@@ -45,7 +45,8 @@ class PartWriter:
         self._lock = FileLock(folder / f"rank{rank}.lock", timeout=0, thread_local=False)
         try:
             disk.make_folder(folder)
-            next_part(folder, rank, ranks, opening)  # Refuse before a lock file is left there.
+            if not Path(self._lock.lock_file).exists():
+                next_part(folder, rank, ranks, opening)  # Refuse before a lock file is left there.
             self._lock.acquire()
             self._manifest = next_part(folder, rank, ranks, opening)
             self.part, self.id = self._manifest.part, self._manifest.id

@@ -183,7 +183,14 @@ def read_index(folder: Path, manifest: Manifest, number: int) -> Index:
             return _parse_header(path, file.read(length), size, manifest)
     except OSError as error:
         raise damaged(path, error) from error
-    except (ValueError, LookupError, TypeError, AttributeError, struct.error) as error:
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+        struct.error,
+    ) as error:
         raise damaged(path, f"its header is not valid ({error!r})") from error
 
 

@@ -71,6 +71,11 @@ _SIZES = (
 )
 
 
+def feature_sizes(model: nn.Module) -> set[int]:
+    sizes = [getattr(layer, name, None) for layer in model.modules() for name in _SIZES]
+    return {size for size in sizes if isinstance(size, int)}
+
+
 def features_dim(shape: Sequence[int], near: Widths) -> int | None:
     """1 for a convolution's maps, and else -1. None if the layers don't tell."""
     ranks, channels, widths, is_own = near

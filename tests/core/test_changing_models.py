@@ -79,7 +79,7 @@ def test_a_change_that_a_scope_cannot_follow_is_reported(change):
     scope = am.capture(model, "0").open()
     model(ONE)
     change(model)
-    with pytest.warns(UserWarning, match="missed the modules that were put at '0'"):
+    with pytest.raises(am.AccessError, match="missed the modules that were put at '0'"):
         scope.close()
 
 

@@ -72,11 +72,10 @@ def test_resuming_is_exact(lora, tmp_path):
 
 
 def test_the_best_checkpoint_restores_the_heads(tmp_path):
-    best = {"metric_for_best_model": "eval_aux/probes", "greater_is_better": True}
-    with pytest.warns(UserWarning, match="Set greater_is_better=False"):
-        trainer, aux = long_run(
-            tmp_path, False, eval_strategy="steps", load_best_model_at_end=True, **best
-        )
+    best = {"eval_strategy": "steps", "load_best_model_at_end": True, "greater_is_better": True}
+    with pytest.raises(am.AccessError, match="Set greater_is_better=False"):
+        long_run(tmp_path, False, metric_for_best_model="eval_aux/probes", **best)
+    trainer, aux = long_run(tmp_path, False, metric_for_best_model="eval_loss", **best)
     trainer.train()
     assert not trainer.state.best_model_checkpoint.endswith("-5")
     saved = load_file(f"{trainer.state.best_model_checkpoint}/aux_losses.safetensors")

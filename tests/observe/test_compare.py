@@ -8,7 +8,7 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Net, batch
+from helpers import Net, batch, skip_on_old_torch
 from small_models import IDS, gpt2
 from torch import nn
 
@@ -256,7 +256,7 @@ def test_the_fields_of_a_reduce(reduce):
 
 
 @pytest.mark.parametrize("grad", [False, True])
-def test_calls_that_were_chosen_differently_are_not_paired(grad):
+def test_calls_are_paired_and_reported_by_their_real_numbers(grad):
     def run(calls, inputs=(0, 1, 2)):
         with am.capture(net, "head", calls=calls, grad=True) as kept:
             for seed in inputs:
@@ -264,11 +264,37 @@ def test_calls_that_were_chosen_differently_are_not_paired(grad):
         return kept.grad if grad else kept
 
     net = Net()
-    assert am.compare(run(2), run(None, [2])).first is None
-    assert am.compare(run(slice(1, 3)), run([1, 2], [0, 1])).first.status == "only in a"
-    for a, b in ((2, None), (None, 2), (2, [1, 2])):
-        with pytest.raises(am.AccessError, match="same calls="):
-            am.compare(run(a), run(b))
+
+    def statuses(a, b):
+        return sorted((row.call, row.status) for row in am.compare(a, b))
+
+    later, inputs = slice(2, None), [0, 1, 2, 3, 4, 5, 6]
+    assert am.compare(run(later, inputs), run(later, [0, 1, 2, 3, 4, 9, 6])).first.call == 5
+    assert statuses(run([0, 1]), run([1, 2])) == [(0, "only in a"), (1, "close"), (2, "only in b")]
+    assert statuses(run(2), run(None)) == [(0, "only in b"), (1, "only in b"), (2, "close")]
+    assert statuses({"head": run(None).calls("head")[1:]}, run([1, 2])) == [
+        (1, "close"),
+        (2, "close"),
+    ]
+    with pytest.raises(am.AccessError, match="same calls="):
+        am.compare({"head": run(None).calls("head")}, run(2))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_each_generate_numbers_its_calls_from_0(compiled):
+    class Generates(nn.Sequential):
+        def generate(self, steps):
+            for step in range(steps):
+                self(torch.tensor([float(step)]))
+
+    skip_on_old_torch(compiled)
+    model = Generates(nn.Tanh())
+    if compiled:
+        torch.compiler.reset()
+        model.compile(backend="eager")
+    with am.capture(model, "0", calls=slice(1, None)) as run:
+        model.generate(5), model.generate(3)
+    assert [row.call for row in am.compare(run, run)] == [1, 2, 3, 4, 1, 2]
 
 
 def test_a_parameter_may_have_no_gradient():

@@ -101,7 +101,11 @@ def test_a_pass_that_fails_is_left_out(tmp_path):
                 model(torch.full((size,), value))
         model(torch.ones(3))
     for site in "01":
-        assert [int(call.max()) for call in am.load(tmp_path).calls(site)] == [0, 3, 5]
+        assert [int(call.max()) for call in am.load(tmp_path, partial=True).calls(site)] == [
+            0,
+            3,
+            5,
+        ]
 
 
 WRITER = """
@@ -115,8 +119,9 @@ with am.dump(model, sys.argv[1], "*") as writer:
 
 
 def assert_whole_passes_and_appendable(folder, least):
-    loaded = am.load(folder)
-    count = len(loaded.dataset("0", dims=0))
+    with pytest.raises(am.AccessError, match=r"is not whole.*append=True.*partial=True"):
+        am.load(folder)
+    count = len(am.load(folder, partial=True).dataset("0", dims=0))
     assert count >= least
     write(folder, [torch.tensor([-1.0])], append=True)
     for site, extra in (("0", [-1]), ("1", []), ("2", [])):
@@ -147,7 +152,34 @@ gc.collect()
 model(torch.ones(1))
 """
     run_python("-c", script, tmp_path)
-    assert am.load(tmp_path)[""] == 1
+    with pytest.raises(am.AccessError, match="is not whole"):
+        am.load(tmp_path)
+    assert am.load(tmp_path, partial=True)[""] == 1
+
+
+@pytest.mark.parametrize("error", [OSError, KeyboardInterrupt])
+@pytest.mark.parametrize("way", ["dump_batches", "with", "finally"])
+@pytest.mark.parametrize("done", [0, 2])
+def test_a_dump_whose_loader_raised_is_not_whole(tmp_path, error, way, done):
+    def loader():
+        yield from torch.ones(done, 1)
+        raise error
+
+    def run():
+        model = nn.Identity()
+        if way == "dump_batches":
+            am.dump_batches(model, loader(), tmp_path, "", progress=False)
+        scope = am.dump(model, tmp_path, "", strict=False)
+        with scope if way == "with" else contextlib.closing(scope.open()):
+            for x in loader():
+                model(x)
+
+    with pytest.raises(error):
+        run()
+    with pytest.raises(am.AccessError, match=r"is not whole.*partial=True"):
+        am.load(tmp_path)
+    acts = am.load(tmp_path, partial=True)
+    assert sum(len(acts.calls(site)) for site in acts) == done
 
 
 @posix

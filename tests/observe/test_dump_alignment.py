@@ -37,7 +37,7 @@ def run_batches(function, size=1):
 
 
 def values(folder):
-    loaded = am.load(folder)
+    loaded = am.load(folder, partial=folder.name == "b")
     return {site: [int(call.max()) for call in loaded.calls(site)] for site in loaded}
 
 
@@ -74,8 +74,13 @@ def test_a_submodule_that_the_user_calls(tmp_path, called, sites):
 
 def test_submodules_that_are_called_one_by_one(tmp_path):
     model = three()
-    with pytest.warns(UserWarning, match="not be aligned"), am.dump(model, tmp_path / "a", "*"):
+    with am.dump(model, tmp_path / "forward", "*"):
         run_batches(model.forward)
+    assert values(tmp_path / "forward") == {site: [0, 2] for site in "012"}
+    with am.dump(model, tmp_path / "a", "*"):
+        run_batches(lambda x: nn.Sequential.forward(model, x))
+    with pytest.raises(am.AccessError, match="is not whole"):
+        am.load(tmp_path / "a")
 
     batches = [torch.zeros(1), torch.ones(1)]
     with pytest.raises(ValueError, match=r"^$"):

@@ -7,6 +7,7 @@ import shutil
 import stat
 import sys
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -114,7 +115,7 @@ def test_one_rank_needs_no_other(three_runs, tmp_path):
     (folder / "rank3of4-part0.json").write_text("garbage")
     assert quiet_load(folder, rank=1).calls("") == [1, 11, 21]
     remove(folder, "rank1of4-part2*")
-    with pytest.warns(UserWarning, match="more parts than rank 1"):
+    with pytest.raises(am.AccessError, match="more parts than rank 1"):
         am.load(folder, rank=1)
 
 
@@ -157,8 +158,27 @@ def test_a_copy_of_a_manifest(three_parts, name):
 def test_an_empty_manifest_costs_only_its_part(three_parts, contents):
     (three_parts / "rank0of1-part1.json").write_bytes(contents)
     write(three_parts, 4)
-    with pytest.warns(UserWarning, match=r"not be whole.*part1\.json' is empty"):
-        assert am.load(three_parts).calls("")[-3:] == [2, 3, 4]
+    with pytest.raises(am.AccessError, match=r"not whole.*part1\.json' is empty"):
+        am.load(three_parts)
+    assert am.load(three_parts, partial=True).calls("")[-3:] == [2, 3, 4]
+
+
+def test_a_manifest_that_nests_without_end(three_parts):
+    (three_parts / "rank0of1-part1.json").write_text("[" * 200_000)
+    with pytest.raises(am.AccessError, match="not a valid manifest"):
+        am.load(three_parts)
+
+
+def test_an_append_reads_no_more_files_as_the_dump_grows(tmp_path, monkeypatch):
+    model, read, counts = nn.Identity(), [], []
+    original = Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read.append(path) or original(path))
+    for number in range(12):
+        with am.dump(model, tmp_path, "", append=True, metadata={"model": "a"}):
+            model(torch.tensor(number))
+        counts.append(len(read))
+    assert counts[-1] - counts[-2] == counts[2] - counts[1] > 0
+    assert am.load(tmp_path).calls("") == list(range(12))
 
 
 @pytest.mark.parametrize("pattern", ["*part0*", "*part1-000000*"])
@@ -228,7 +248,7 @@ with am.dump(model, sys.argv[1], "") as scope:
     os._exit(0)
 """
     run_python("-c", script, tmp_path)
-    with pytest.warns(UserWarning, match="part0 was not closed"):
+    with pytest.raises(am.AccessError, match="part0 is being written, or was killed"):
         am.load(tmp_path)
     model = nn.Identity()
     with am.dump(model, tmp_path, "", append=True) as scope:

@@ -36,7 +36,7 @@ def bart():
 
 def with_lora(model):
     peft = pytest.importorskip("peft")
-    config = peft.LoraConfig(target_modules=["query"], init_lora_weights=False)
+    config = peft.LoraConfig(target_modules=["query", "value"], init_lora_weights=False)
     return peft.get_peft_model(model, config)
 
 
@@ -101,7 +101,7 @@ def test_a_batch_that_loses_no_mask_runs(tmp_path, batch, mask, rows):
 def test_the_mask_of_the_other_half_is_refused(tmp_path, mask, right, wrong):
     model, batch = bart(), {"input_ids": IDS, "attention_mask": MASK}
     batch |= {"decoder_input_ids": IDS.flip(1), "decoder_attention_mask": MASK.flip(1)}
-    with pytest.raises(am.AccessError, match=f"'{wrong}.* has the (en|de)coder's tokens"):
+    with pytest.raises(am.AccessError, match=f"'{wrong}.* has other tokens"):
         dump_batches(model, [batch], tmp_path / "a", wrong, mask=mask)
     (rows,) = dump_batches(model, [batch], tmp_path / "a", right, mask=mask).values()
     meant = dump_batches(model, [batch], tmp_path / "b", wrong, mask=lambda batch: batch[mask])
@@ -112,14 +112,14 @@ def test_any_head_after_the_decoder_has_its_tokens(tmp_path):
     model = transformers.BartForQuestionAnswering(bart().config)
     batch = {"input_ids": IDS, "attention_mask": MASK, "decoder_input_ids": IDS.flip(1)}
     for site in ("qa_outputs", ":output.start_logits"):
-        with pytest.raises(am.AccessError, match="has the decoder's tokens"):
+        with pytest.raises(am.AccessError, match="has other tokens"):
             dump_batches(model, [batch], tmp_path, site, mask="attention_mask")
 
 
 def test_kept_tokens_of_the_other_half_are_refused(tmp_path):
     model, batch = bart(), {"input_ids": IDS, "attention_mask": MASK, "labels": IDS.flip(1)}
     options = {"mask": "attention_mask"}
-    with pytest.raises(am.AccessError, match=r"':batch\.labels' has the decoder's tokens"):
+    with pytest.raises(am.AccessError, match=r"':batch\.labels' has other tokens"):
         dump_batches(model, [batch], tmp_path, "model.encoder", keep="labels", **options)
     acts = dump_batches(model, [batch], tmp_path, "model.encoder", keep="input_ids", **options)
     assert acts[":batch.input_ids"].tolist() == IDS[MASK.bool()].tolist()
@@ -151,21 +151,21 @@ def scaling(factor):
 
 
 @pytest.mark.parametrize(
-    ("before", "now", "message"),
+    ("before", "now"),
     [
-        (contextlib.nullcontext, scaling(2), "other edits"),
-        (scaling(2), contextlib.nullcontext, "other edits"),
-        (scaling(2), scaling(3), "other edits"),
-        (lambda model: torch.autocast("cpu"), contextlib.nullcontext, "autocast='bfloat16'"),
-        (lambda model: model.disable_adapter(), contextlib.nullcontext, "other adapters"),
+        (contextlib.nullcontext, scaling(2)),
+        (scaling(2), contextlib.nullcontext),
+        (scaling(2), scaling(3)),
+        (lambda model: torch.autocast("cpu"), contextlib.nullcontext),
+        (lambda model: model.disable_adapter(), contextlib.nullcontext),
     ],
 )
-def test_a_resume_in_other_surroundings_is_refused(tmp_path, before, now, message):
+def test_a_resume_in_other_surroundings_is_refused(tmp_path, before, now):
     model = with_lora(bert())
     write = functools.partial(dump_batches, model, resume=True)
     with before(model):
         write([IDS], tmp_path, f"**.{LAYER}")
-    with pytest.raises(am.AccessError, match=message), now(model):
+    with pytest.raises(am.AccessError, match="was run again"), now(model):
         write([IDS] * 2, tmp_path, f"**.{LAYER}")
     with before(model), am.edit(nn.ReLU(), {"": torch.neg}, strict=False):
         (site,) = acts = write([IDS] * 2, tmp_path, f"**.{LAYER}")

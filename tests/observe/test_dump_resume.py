@@ -19,6 +19,7 @@ import accessmix as am
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="uses fork and SIGKILL")
 SETTINGS = {"mask": "mask", "keep": ["y"], "dtype": torch.float16, "stop": True}
+AGAIN = "its last batch was run again"
 
 
 class Tokens(nn.Module):
@@ -59,13 +60,13 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-def test_resuming_again_and_again_runs_each_batch_once(tmp_path):
+def test_resuming_again_and_again_stores_each_batch_once(tmp_path):
     whole, model = everything(write(tmp_path / "whole", loader())), Tokens()
     for at in (0, 2, 2, 1, 5):
         cut_short(tmp_path / "cut", at, model=model, resume=True)
     for _ in range(2):
         assert_close(everything(write(tmp_path / "cut", loader(), model, resume=True)), whole)
-    assert model.seen == list(range(6))
+    assert model.seen == [0, 1, 1, 1, 2, 3, 4, 4, 5, 5]  # A resume runs the last batch again.
     longer = write(tmp_path / "cut", loader(range(7)), resume=True)
     assert len(longer.calls("embed")) == 7
 
@@ -103,39 +104,34 @@ def scaled(factor):
         ({}, {"mask": "ids"}, "mask='mask' and not 'ids'"),
         ({}, {"keep": ["y", "ids"]}, "keep="),
         ({}, {"stop": False}, "stop=True"),
-        ({}, {"model": Tokens(scale=2)}, "other weights"),
-        ({}, {"reduce": torch.neg}, "another reduce"),
-        ({"reduce": torch.abs}, {"reduce": torch.neg}, "another reduce"),
-        ({"reduce": lambda h: h[..., 0]}, {"reduce": lambda h: h[..., 1]}, "another reduce"),
-        ({"reduce": scaled(1)}, {"reduce": scaled(2)}, "another reduce"),
+        ({}, {"model": Tokens(scale=2)}, AGAIN),
+        ({}, {"reduce": torch.neg}, AGAIN),
+        ({"reduce": torch.abs}, {"reduce": torch.neg}, AGAIN),
+        ({"reduce": lambda h: h[..., 0]}, {"reduce": lambda h: h[..., 1]}, AGAIN),
+        ({"reduce": scaled(1)}, {"reduce": scaled(2)}, AGAIN),
         (
             {"reduce": {"*": scaled(torch.ones(1))}},
             {"reduce": {"*": scaled(torch.zeros(1))}},
-            "red",
+            AGAIN,
         ),
-        ({"reduce": picking([0, 1])}, {"reduce": picking([0, 2])}, "another reduce"),
-        ({"reduce": picking(np.arange(2))}, {"reduce": picking(np.ones(2, int))}, "another reduce"),
-        ({"reduce": torch.ones(1).mul}, {"reduce": torch.zeros(1).mul}, "another reduce"),
+        ({"reduce": picking([0, 1])}, {"reduce": picking([0, 2])}, AGAIN),
+        ({"reduce": picking(np.arange(2))}, {"reduce": picking(np.ones(2, int))}, AGAIN),
+        ({"reduce": torch.ones(1).mul}, {"reduce": torch.zeros(1).mul}, AGAIN),
         (
             {"reduce": operator.methodcaller("sum", -1)},
             {"reduce": operator.methodcaller("mean", -1)},
-            "another reduce",
+            AGAIN,
         ),
-        (
-            {"mask": operator.itemgetter("mask"), "keep": ["y", "mask"]},
-            {"mask": operator.itemgetter("ids"), "keep": ["y", "mask"]},
-            "function as its mask",
-        ),
-        ({"reduce": nn.Linear(64, 1)}, {"reduce": nn.Linear(64, 1)}, "another reduce"),
+        ({"reduce": nn.Linear(64, 1)}, {"reduce": nn.Linear(64, 1)}, AGAIN),
         (
             {"reduce": functools.partial(torch.mul, other=1)},
             {"reduce": functools.partial(torch.mul, other=2)},
-            "another reduce",
+            AGAIN,
         ),
         (
             {"mask": lambda b: b["mask"], "keep": ["y", "mask"]},
-            {"mask": lambda b: b["ids"], "keep": ["y", "mask"]},
-            "function as its mask",
+            {"mask": lambda b: b["ids"] > 1, "keep": ["y", "mask"]},
+            AGAIN,
         ),
         ({"metadata": {"a": 1}}, {"metadata": {"a": 2}}, "both 1 and 2"),
         ({}, {"append": True}, "Pass one"),
@@ -159,47 +155,51 @@ def test_other_batches_are_refused(tmp_path, numbers, message):
         write(tmp_path, loader(numbers), resume=True)
 
 
-FACTOR = 1
+class Changeable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.Sequential(nn.Linear(64, 512), nn.BatchNorm1d(512), nn.LeakyReLU())
+
+    def forward(self, x):
+        return self.layers(x)
 
 
-def read_factor():
-    return FACTOR
+CHANGES = {
+    "buffer": lambda m: m.layers[1].running_mean.add_(0.01),
+    "setting": lambda m: setattr(m.layers[2], "negative_slope", 0.02),
+    "one weight": lambda m: m.layers[0].weight.data[100, 1].add_(0.1),
+    "all a little": lambda m: m.layers[0].weight.data.mul_(1.002),
+    "hook": lambda m: m.layers[0].register_forward_hook(lambda module, args, out: out * 2),
+    "forward": lambda m: setattr(m, "forward", lambda x: m.layers(x.flip(1))),
+    "a layer less": lambda m: m.layers.pop(2),
+}
 
 
-def times_factor(hidden):
-    return hidden * read_factor()
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+@pytest.mark.parametrize("change", CHANGES.values(), ids=list(CHANGES))
+def test_a_model_that_has_changed_in_any_way_is_refused(tmp_path, change, dtype):
+    batches, model = list(torch.randn(3, 8, 64)), Changeable()
+    options = {"dtype": dtype, "resume": True, "progress": False}
+    am.dump_batches(model, batches[:2], tmp_path, "layers.*", **options)
+    files = contents(tmp_path)
+    change(model)
+    with pytest.raises(am.AccessError, match=AGAIN):
+        am.dump_batches(model, batches, tmp_path, "layers.*", **options)
+    assert contents(tmp_path) == files
+    # Other code that gives the same values but for rounding is the same model.
+    options["forward"] = lambda model, x: model(x * 3 / 3)
+    acts = am.dump_batches(Changeable(), batches, tmp_path, "layers.*", **options)
+    assert len(acts.calls("layers.2")) == 3
 
 
-@functools.lru_cache(maxsize=0)
-def cached_factor():
-    return FACTOR
-
-
-@pytest.mark.parametrize(
-    "reduce",
-    [
-        functools.partial(times_factor),
-        torch.no_grad()(times_factor),
-        lambda hidden: times_factor(hidden),
-        lambda hidden: hidden * cached_factor(),
-    ],
-    ids=["partial", "decorated", "two helpers", "cached"],
-)
-def test_a_global_that_a_helper_of_the_reduce_reads(tmp_path, monkeypatch, reduce):
-    cut_short(tmp_path, reduce=reduce)
-    monkeypatch.setitem(globals(), "FACTOR", 2)
-    with pytest.raises(am.AccessError, match="another reduce"):
-        write(tmp_path, loader(), resume=True, reduce=reduce)
-    monkeypatch.setitem(globals(), "FACTOR", 1)
-    assert len(write(tmp_path, loader(), resume=True, reduce=reduce).calls("embed")) == 6
-
-
-def test_one_element_of_a_large_tensor_that_the_reduce_reads(tmp_path):
-    table = torch.ones(20_000)
-    cut_short(tmp_path, reduce=lambda hidden: hidden * table[1])
-    table[1] = 2
-    with pytest.raises(am.AccessError, match="another reduce"):
-        write(tmp_path, loader(), resume=True, reduce=lambda hidden: hidden * table[1])
+def test_a_last_batch_that_is_all_padding_proves_nothing(tmp_path):
+    batches = [*loader([1, 2]), *loader([3, 4])]
+    batches[1]["mask"].zero_()
+    write(tmp_path, batches[:2])
+    with pytest.raises(am.AccessError, match=AGAIN):
+        write(tmp_path, batches, Tokens(scale=2), resume=True)
+    assert len(write(tmp_path, batches, resume=True).calls("embed")) == 4
 
 
 def test_batches_of_text_are_told_apart(tmp_path):
@@ -211,37 +211,6 @@ def test_batches_of_text_are_told_apart(tmp_path):
     with pytest.raises(am.AccessError, match="not those"):
         run(["bb", "a"], ["ccc"])
     assert run(["a", "bb"], ["ccc"]).cat("", 0).tolist() == [1, 2, 3]
-
-
-def test_only_the_globals_that_a_reduce_reads_count(tmp_path):
-    notebook = {"k": 2}
-    reduce = eval("lambda h: h.topk(k).values", notebook)
-    cut_short(tmp_path, reduce=reduce)
-    notebook.update(k=3)
-    with pytest.raises(am.AccessError, match="another reduce"):
-        write(tmp_path, loader(), resume=True, reduce=reduce)
-    notebook.update(k=2, values=[1])
-    assert write(tmp_path, loader(), resume=True, reduce=reduce).cat("embed", 0).shape == (9, 2)
-
-
-def test_a_mask_may_refer_to_a_tokenizer_that_has_been_used_since(tmp_path):
-    class Tokenizer:
-        pad_id, uses = 0, 0
-
-        def __call__(self):
-            self.uses += 1
-
-    tokenizer = Tokenizer()
-    options = {"mask": lambda b: b["ids"] != tokenizer.pad_id, "keep": ["y", "mask"]}
-    cut_short(tmp_path, **options)
-    tokenizer()
-    assert len(write(tmp_path, loader(), resume=True, **options).calls("embed")) == 6
-
-
-def test_another_forward_is_a_warning(tmp_path):
-    cut_short(tmp_path)
-    with pytest.warns(UserWarning, match="another forward"):
-        write(tmp_path, loader(), resume=True, forward=lambda m, b: m(b["ids"]))
 
 
 @pytest.mark.parametrize("sample", ["dump_v1", "dump_v2"])
@@ -256,10 +225,20 @@ def test_a_dump_that_counts_no_batches_takes_an_append_and_its_resume(tmp_path, 
     assert acts.metadata == {"a": 1}
 
 
+def test_a_dump_with_fingerprints_in_its_settings_resumes(tmp_path):
+    """Release 417cfc4 wrote it with a function as its mask and a reduce, and failed at batch 2."""
+    folder = shutil.copytree(ROOT / "tests/stored/dump_v2_cut_short", tmp_path / "dump")
+    options = {"mask": lambda batch: batch["mask"], "keep": ["y", "mask"], "reduce": scaled(2)}
+    with pytest.raises(am.AccessError, match=AGAIN):
+        write(folder, loader(), Tokens(scale=2), resume=True, **options)
+    resumed = write(folder, loader(), resume=True, **options)
+    assert_close(everything(resumed), everything(write(tmp_path / "new", loader(), **options)))
+
+
 def test_the_stored_sample_with_all_optional_keys(tmp_path):
     """It was cut short after 2 batches, and its resume after 4."""
     folder = shutil.copytree(ROOT / "tests/stored/dump_v2_optional", tmp_path / "dump")
-    acts = am.load(folder)
+    acts = am.load(folder, partial=True)
     acts.verify()
     (rows,) = acts.batches(size=10)
     weights = torch.arange(640.0).view(10, 64)[[0, 1, 2, 2, 3, 4]].half()
@@ -267,7 +246,7 @@ def test_the_stored_sample_with_all_optional_keys(tmp_path):
     assert acts.metadata == {"model": "é"}
     model = Tokens()
     write(folder, loader(), model, resume=True)
-    assert model.seen == [4, 5]
+    assert model.seen == [3, 4, 5]
     fields = am.load(ROOT / "tests/stored/dump_v2_fields")
     assert (fields["0"].indices, fields["1"], fields["2"]) == (1, (3, 4), {"a.b#c": 7})
 
@@ -293,8 +272,9 @@ am.dump_batches(model, loader(), sys.argv[1], "*", reduce=reduce, resume=True, p
 def test_another_process_resumes_after_a_kill(tmp_path):
     killed = run_python("-c", KILLED, tmp_path, "kill", check=False, env={"PYTHONHASHSEED": "1"})
     assert killed.returncode == -signal.SIGKILL
-    with pytest.warns(UserWarning, match="resume=True"):
-        assert 0 < len(am.load(tmp_path).dataset("0", dims=0)) <= 30
+    with pytest.raises(am.AccessError, match=r"was killed.*resume=True.*partial=True"):
+        am.load(tmp_path)
+    assert 0 < len(am.load(tmp_path, partial=True).dataset("0", dims=0)) <= 30
     run_python("-c", KILLED, tmp_path, "end", env={"PYTHONHASHSEED": "2"})
     for site in "01":
         assert [int(row[-1]) for row in am.load(tmp_path).dataset(site, dims=0)] == list(range(40))
@@ -360,5 +340,5 @@ def test_two_ranks_resume_and_share_the_rows(tmp_path):
         am.dump_batches(nn.Identity(), [], folder, "", resume=True)
     for path in folder.glob("rank1of2-part1*"):
         path.unlink()
-    with pytest.warns(UserWarning, match="rank1of2-part0 failed"):
+    with pytest.raises(am.AccessError, match="rank1of2-part0 failed"):
         am.load(folder)

@@ -10,7 +10,7 @@ import threading
 
 import pytest
 import torch
-from helpers import run_python
+from helpers import run_on_two_ranks, run_python
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.testing import assert_close
@@ -124,15 +124,62 @@ def test_workers_share_the_rows_and_follow_the_epoch(tmp_path):
     first, again = numbers(loader), numbers(loader)
     batches.set_epoch(1)
     second = numbers(loader)
-    assert first == again != second
-    assert sorted(flat(first)) == sorted(flat(second)) == list(range(803))
+    assert first != again != second == numbers(loader)
+    batches.set_epoch(0)
+    assert numbers(loader) == first
+    assert [sorted(flat(each)) for each in (first, again, second)] == [list(range(803))] * 3
     assert sorted(map(len, first)) == [3] + [50] * (len(loader) - 1)
 
 
 def test_a_spawned_worker(tmp_path):
     batches = numbered(tmp_path, [10]).batches(size=4, shuffle=True)
     loader = DataLoader(batches, batch_size=None, num_workers=1, multiprocessing_context="spawn")
-    assert numbers(loader) == numbers(batches)
+    same = am.load(tmp_path).batches(size=4, shuffle=True)
+    assert [numbers(loader), numbers(loader)] == [numbers(same), numbers(same)]
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize(("ranks", "workers"), [(1, 0), (1, 2), (2, 0), (3, 2)])
+def test_each_iteration_has_new_batches_of_the_same_rows(tmp_path, ranks, workers, drop_last):
+    acts = numbered(tmp_path, [2000, 1011], width=1)
+    options = {"size": 50, "shuffle": True, "buffer": 1100, "drop_last": drop_last, "ranks": ranks}
+    shares = [acts.batches(rank=rank, **options) for rank in range(ranks)]
+    next(iter(shares[0]))  # One rank looks at a batch first, and so has counted one more.
+    loaders = [DataLoader(each, batch_size=None, num_workers=workers) for each in shares]
+    epochs = [[batch for each in loaders for batch in numbers(each)] for _ in range(3)]
+    for rows in map(flat, epochs):
+        assert len(rows) == len(set(rows)) == (3000 if drop_last else 3011)
+    assert len({frozenset(batch) for epoch in epochs for batch in epoch}) == sum(map(len, epochs))
+    assert len({row for epoch in epochs for row in flat(epoch)}) == 3011
+
+
+ACCELERATE = """
+import sys, pytest, torch, accessmix as am
+from accelerate import Accelerator
+from accelerate.utils import gather_object
+from torch.utils.data import DataLoader
+
+accelerator = Accelerator(cpu=True)
+
+def prepared(workers=0, **options):
+    batches = am.load(sys.argv[1]).batches(":input", size=4, shuffle=True, **options)
+    return accelerator.prepare(DataLoader(batches, batch_size=None, num_workers=workers))
+
+for loader in (prepared(), prepared(workers=1), prepared(ranks=1)):
+    assert len(loader) == 5
+    epochs = [gather_object([n for b in loader for n in b[":input"].tolist()]) for _ in range(2)]
+    assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(40)) and epochs[0] != epochs[1]
+with pytest.raises(am.AccessError, match="split again"):
+    list(prepared(rank=accelerator.process_index, ranks=2))
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_accelerate_splits_the_rows_once(tmp_path):
+    numbered(tmp_path / "dump", [40])
+    (tmp_path / "read.py").write_text(ACCELERATE)
+    run_on_two_ranks(tmp_path / "read.py", tmp_path / "dump")
 
 
 def test_an_iteration_that_is_left_ends_its_thread(tmp_path):

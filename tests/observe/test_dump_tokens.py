@@ -98,6 +98,59 @@ def test_what_would_be_wrong_is_refused_and_leaves_the_folder_usable(
     assert len(masked(tmp_path, torch.neg)[""]) == 3
 
 
+@pytest.mark.parametrize("examples", [3, 4], ids=["longer than many", "as long as many"])
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_torchs_own_layouts_and_padding_mask(tmp_path, batch_first, examples):
+    model = nn.TransformerEncoderLayer(8, 4, 16, batch_first=batch_first).eval()
+    texts = [torch.randn(length, 8) for length in (4, 1, 3, 2)[:examples]]
+    padding = pad_sequence([torch.zeros(len(t)) for t in texts], True, 1).bool()
+    batch = {"src": pad_sequence(texts, batch_first), "src_key_padding_mask": padding}
+    weights = "self_attn@attention/weights"
+    acts = dump_batches(model, [batch], tmp_path, "", weights, mask="src_key_padding_mask")
+    assert_close(acts[""], torch.cat([model(text) for text in texts]))
+    normed = model.self_attn(*[texts[2]] * 3, average_attn_weights=False)[1]
+    assert_close(acts[weights][5:8, :, :3], normed.transpose(0, 1))
+
+
+class Pools(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.pooler, self.lstm = nn.Embedding(9, 4), nn.Linear(4, 4), nn.LSTM(4, 5)
+        self.between, self.maps = nn.Identity(), nn.Conv1d(4, 4, 1)
+
+    def forward(self, ids):
+        hidden = self.embed(ids)
+        self.between(self.lstm(hidden.transpose(0, 1))[0])
+        return self.pooler(hidden.mean(1)), self.maps(hidden.mT)
+
+
+@pytest.mark.parametrize(
+    ("site", "reduce", "examples"),
+    [
+        ("pooler", None, 2),
+        ("embed", lambda t: t.mean(1), 2),
+        ("maps", None, 2),
+        ("between", None, 4),
+        ("lstm", lambda t: t.half(), 4),
+    ],
+)
+def test_sizes_that_are_equal_by_chance_are_refused(tmp_path, site, reduce, examples):
+    batch = {"ids": torch.randint(9, (examples, 4)), "mask": torch.ones(examples, 4).tril()}
+    with pytest.raises(am.AccessError, match=r"the mask's, \[\d, 4\]"):
+        dump_batches(Pools(), [batch], tmp_path, site, mask="mask", reduce=reduce)
+
+
+def test_an_earlier_batch_tells_where_the_tokens_are(tmp_path):
+    model = Pools()
+    batches = [{"ids": torch.randint(9, (4, n)), "mask": torch.ones(4, n).tril()} for n in (3, 4)]
+    options = {"mask": "mask", "reduce": {"embed": lambda t: t.norm(dim=-1)}}
+    acts = dump_batches(model, batches, tmp_path, "between", "embed", **options)
+    hidden, real = model.embed(batches[1]["ids"]), batches[1]["mask"].bool()
+    assert_close(acts.calls("embed")[1], hidden.norm(dim=-1)[real])
+    states = model.lstm(hidden.transpose(0, 1))[0].transpose(0, 1)
+    assert_close(acts.calls("between")[1], states[real])
+
+
 def test_a_vector_of_labels_that_is_as_long_as_a_batch_by_chance(tmp_path):
     y = torch.tensor([[1, 2], [3, 4]])
     batches = [{"value": torch.ones(2, n), "mask": MASK[:, :n], "y": y} for n in (3, 2)]

@@ -219,12 +219,12 @@ def test_a_slow_divergence():
     assert causes(monitor) == [("exploding", "1", False)]
 
 
-def test_what_leads_to_an_overflow_comes_before_it():
+def test_what_leads_to_an_overflow_is_named_after_it():
     model, site = llama().half(), "model.layers.2.post_attention_layernorm"
     monitor = train(model, 1, scaling(model.get_submodule(site), 1e4, 0))
     assert [(kind, site) for kind, site, _ in causes(monitor)] == [
-        ("outlying", site),
         ("nonfinite", monitor.first_nonfinite.site),
+        ("outlying", site),
     ]
 
 
@@ -300,3 +300,20 @@ def test_plots_are_grouped_by_the_kind_of_layer():
     assert band.tolist() == list(map(pytest.approx, expected))
     for figure in (depth, over_time, heatmap):
         figure.savefig(io.BytesIO(), dpi=10)
+
+
+def test_the_first_nan_outranks_an_earlier_spike():
+    model, site = gpt2(12), UP[gpt2].format(7)
+
+    def fault(step):
+        if step == 15:
+            model.get_submodule(site).weight.data[0, 0] = torch.nan
+        return am.edit(model, {"transformer.h.3.ln_2": lambda t: t * 1e3}) if step == 6 else None
+
+    summary = train(model, 18, fault).summary()
+    assert [finding[:2] for finding in summary] == [
+        ("nonfinite", site),
+        ("spike", "transformer.h.3.ln_2"),
+    ]
+    assert summary.all[0] == summary[0]
+    assert "in step 15" in summary[0].detail

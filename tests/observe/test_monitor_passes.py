@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import gc
-import warnings
 
 import pytest
 import torch
@@ -191,13 +190,79 @@ def test_a_vectorised_backward_pass_goes_on_and_gives_no_gradient(jacobian):
             read()
 
 
-def test_a_layer_that_runs_before_the_first_step_gives_a_warning():
-    model = nn.Sequential(nn.Identity(), nn.Linear(2, 2))
-    with pytest.warns(UserWarning, match=r"'0' ran before the first call of the model"):
-        with am.monitor(model):
-            model(model[0](torch.ones(2)))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        with am.monitor(model, every=2):
-            for _ in range(3):
-                model[1](model(torch.ones(2)))
+def test_a_layer_that_runs_before_the_model_is_part_of_the_first_step():
+    model = nn.Sequential(nn.Identity(), nn.Identity())
+    with am.monitor(model) as monitor:
+        model(3 * model[0](torch.ones(2)))
+    assert monitor.steps("0") == [0]
+    assert monitor.series("0", "mean").tolist() == [2]
+
+
+class Passes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.seen, self.layer = nn.Identity(), nn.Linear(1, 1)
+
+    def forward(self, x, labels=None):
+        return {"loss": self.layer(self.seen(x)).mean()}
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("every", [1, 2])
+@pytest.mark.parametrize("way", ["plain", "closure", "scaler", "copies"])
+def test_a_step_is_one_of_the_optimiser(way, every, compiled):
+    skip_on_old_torch(compiled)
+    torch.compiler.reset()
+    model = Passes()
+    run = torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model
+    trained = [torch.zeros(1, requires_grad=True)] if way == "copies" else model.parameters()
+    optimizer, other = torch.optim.SGD(trained, 1e-3), torch.optim.SGD(Passes().parameters(), 1)
+    scaler = torch.amp.GradScaler("cpu", enabled=way == "scaler")
+
+    def evaluate():
+        with torch.no_grad():
+            model.eval()
+            run(torch.tensor([1000.0]))
+            model.train()
+
+    def micro_batches(step):
+        optimizer.zero_grad()
+        for value in (10.0 * step, 10.0 * step + 2):
+            overflow = 1e38 if way == "scaler" and step == 2 else 1
+            scaler.scale(run(torch.tensor([value]))["loss"] * overflow).backward()
+            other.step()
+
+    with am.monitor(model, every=every, parameters=True) as monitor:
+        for step in range(5):
+            if step or every == 1:
+                evaluate()
+            if way == "closure":
+                optimizer.step(lambda step=step: micro_batches(step))
+            else:
+                micro_batches(step)
+                scaler.step(optimizer), scaler.update()
+    steps = list(range(0, 5, every))
+    assert monitor.steps("seen") == monitor.steps("layer", grad=True) == steps
+    assert monitor.steps("layer.weight") == steps
+    assert monitor.series("seen", "mean").tolist() == [10 * step + 1 for step in steps]
+    assert monitor.skipped_steps == [2] * (way == "scaler")
+
+
+@pytest.mark.parametrize("broken", [0, 3])
+def test_a_trainer_that_accumulates_has_its_own_step_reported(tmp_path, broken):
+    transformers = pytest.importorskip("transformers")
+    values = [float("nan") if n == 2 * broken + 1 else 1.0 for n in range(10)]
+    arguments = transformers.TrainingArguments(
+        tmp_path,
+        per_device_train_batch_size=1,
+        gradient_accumulation_steps=2,
+        num_train_epochs=1,
+        train_sampling_strategy="sequential",
+        save_strategy="no",
+        use_cpu=True,
+    )
+    model, data = Passes(), [{"x": torch.tensor([value])} for value in values]
+    with am.monitor(model) as monitor:
+        transformers.Trainer(model, arguments, train_dataset=data).train()
+    assert monitor.first_nonfinite == ("seen", broken, "forward")
+    assert monitor.steps("seen") == list(range(5))

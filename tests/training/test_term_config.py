@@ -129,7 +129,8 @@ class Converts(nn.Linear):
         super().__init__(6, int(width))
 
 
-def test_text_for_a_class_of_the_user_is_passed_on_with_a_warning():
-    with pytest.warns(UserWarning, match="'mine': head.width must be a whole number"):
-        model = wrap(f"sites: embed, head: {{_target_: {__name__}.Converts, width: '3'}}")
+def test_text_for_a_number_is_refused_in_a_class_of_the_user_too():
+    with pytest.raises(am.AccessError, match=r"'mine'.*head.width must be a whole number"):
+        wrap(f"sites: embed, head: {{_target_: {__name__}.Converts, width: '3'}}")
+    model = wrap(f"sites: embed, head: {{_target_: {__name__}.Converts, width: 3}}")
     assert model.terms.mine.head.out_features == 3

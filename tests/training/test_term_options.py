@@ -92,7 +92,7 @@ def test_an_optional_mask_is_found_in_the_call_and_a_misspelt_one_is_reported():
     )
     with pytest.raises(am.AccessError, match=r"names no argument of forward\. Nearest: 'mask'"):
         am.WithAuxLosses(net, terms({"site": ":input.maks"}))
-    with pytest.warns(UserWarning, match="optional input 'maks'. Is that 'mask'"):
+    with pytest.raises(am.AccessError, match=r"optional input 'maks'\. Is that 'mask'"):
         am.WithAuxLosses(net, terms({"given": "maks"}))(batch(), aux_inputs={"mask": mask})
     with am.attach(net, terms({"given": "mask"})).collect() as losses:
         net(batch(), mask)

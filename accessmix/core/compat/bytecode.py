@@ -25,6 +25,8 @@ from accessmix.core.compat import torch_private
 _REGISTER = "register_accessible_tensor"
 _CORE = str(Path(__file__).parent.parent) + os.sep
 _TORCH = str(Path(torch.__file__).parent) + os.sep
+IN_TORCH = os.path.join(os.path.dirname(nn.__file__), "<accessmix>")
+"""The file of those of our functions that Dynamo has to take for torch's own."""
 _TORCH_MODULE = inspect.getfile(nn.Module)
 
 Position = tuple[CodeType, int]
@@ -65,7 +67,7 @@ def _frames() -> Iterator[FrameType]:
 def _is_machinery(code: CodeType) -> bool:
     """Whether a frame lies between a model's code and a tap."""
     file = code.co_filename
-    is_ours = file.startswith(_CORE) or code.co_name in (_REGISTER, "_register")
+    is_ours = file.startswith((_CORE, IN_TORCH)) or code.co_name in (_REGISTER, "_register")
     return is_ours or file == _TORCH_MODULE or code.co_name == torch_private.ALLOW_SIDE_EFFECTS
 
 

@@ -32,7 +32,7 @@ from accessmix.errors import AccessError
 T = TypeVar("T")
 Function = Callable[..., object]
 
-_DEEPSPEEDS = "deepspeed.runtime.activation_checkpointing.checkpointing"
+DEEPSPEEDS = "deepspeed.runtime.activation_checkpointing.checkpointing"
 
 _frame_class = torch_private.checkpoint_frame_class()
 CAN_RECOMPUTE = _frame_class is not None
@@ -323,12 +323,10 @@ def _overrides() -> list[Override]:
     if CAN_RECOMPUTE:
         function = property(_get_frames_function, _set_frames_function)
         overrides.append(Override(_frame_class, RECOMPUTE, function))
-    if (
-        deepspeeds := getattr(sys.modules.get(_DEEPSPEEDS), "CheckpointFunction", None)
-    ) is not None:
+    if (deepspeeds := getattr(sys.modules.get(DEEPSPEEDS), "CheckpointFunction", None)) is not None:
         overrides.append(wrap(deepspeeds, "apply", _apply_deepspeeds, classmethod))
         overrides.append(wrap(deepspeeds, "backward", _backward_reentrant, staticmethod))
     return overrides
 
 
-patch = AttributePatch(_overrides, made_for=lambda: _DEEPSPEEDS in sys.modules)
+patch = AttributePatch(_overrides, made_for=lambda: DEEPSPEEDS in sys.modules)

@@ -86,6 +86,14 @@ def is_class_of_fully_shard(cls: type) -> bool:
     return hasattr(cls, "unshard")
 
 
+def engine_hooks(module: nn.Module) -> tuple[int, bool]:
+    """How many of the module's forward hooks are an engine's, and if one is a parallel style's."""
+    hooks = [getattr(hook, "func", hook) for hook in torch_private.forward_hooks(module)]
+    files = [str(getattr(hook, "__module__", "")) for hook in hooks]
+    count = sum(file.startswith(("torch.distributed.", "deepspeed.")) for file in files)
+    return count, any(file.startswith("torch.distributed.tensor.") for file in files)
+
+
 def is_helper(module: nn.Module) -> bool:
     """Whether `module` serves its parent's weights, as parametrizations and packed weights do."""
     if not _HELPERS.isdisjoint(_library_bases(type(module))):

@@ -7,17 +7,14 @@ given no model at all.
 
 Three more stand with the one feature that needs each. A monitor of gradients patches
 `GradScaler.scale`, in `observe/monitor/loss_scale.py`; `calls=` wraps a model's `generate`, in
-`generating.py`; and terms follow the optimisers and `GradScaler.step`, in
-`training/step/optimisers.py`.
+`generating.py`; and terms and monitors follow the optimisers and `GradScaler.step`, in
+`optimizer_steps.py`.
 """
 
 from __future__ import annotations
 
-import importlib
 import sys
 from collections.abc import Hashable
-
-import torch
 
 from accessmix.core.compat import (
     checkpoint,
@@ -30,6 +27,7 @@ from accessmix.core.compat import (
     traced_functions,
     views,
 )
+from accessmix.core.compat.late_imports import AfterImport
 from accessmix.core.compat.patch import Patch
 from accessmix.core.compat.torch_private import FSDP_PACKAGE
 
@@ -62,8 +60,8 @@ PIPELINES = pipelines.patch
 `torch.distributed.pipelining` is imported: for every scope, the flag, and a `CarryAuxLosses`."""
 
 FAST_PATH = fast_path.patch
-"""`torch.backends.mha`'s fast path is off, because it skips a Transformer layer's children. For a
-scope on such a layer, and the flag."""
+"""`torch.backends.mha`'s fast path is off, because it skips a Transformer layer's children, and
+`TransformerEncoder.forward` makes that path's zeros. For a scope on such a layer, and the flag."""
 
 BACKWARD_START = views.patch
 """The function with which `torch.autograd` starts its engine: that is the last moment at which to
@@ -82,25 +80,24 @@ _BY_MODULE: dict[str, Patch] = {
     **FIRST_FSDP,
     deepspeed_calls.ENGINE_MODULE: DEEPSPEED,
 }
+LATE_IMPORTS = AfterImport(
+    {**_BY_MODULE, pipelines.MODULE: PIPELINES, checkpoint.DEEPSPEEDS: CHECKPOINT}
+)
+"""An entry in `sys.meta_path`, which patches these libraries if they are imported meanwhile. For
+every scope, and the flag."""
+
 ALL = (
-    *(CHECKPOINT, DDP, PIPELINES, *_BY_MODULE.values()),
+    *(LATE_IMPORTS, CHECKPOINT, DDP, PIPELINES, *_BY_MODULE.values()),
     *(FAST_PATH, BACKWARD_START, NEW_CHILDREN, TRACED_FUNCTIONS),
 )
 
 
-def for_data_parallel(model_exists: bool) -> list[Patch]:
-    """FSDP is slow to import. A model that uses it has imported it, but the flag may come first."""
-    if not model_exists and torch.distributed.is_available():
-        importlib.import_module(FSDP_PACKAGE)
-    needed: list[Patch] = [DDP]
-    for module, patch in _BY_MODULE.items():
-        if module in sys.modules:
-            needed.append(patch)
-    return needed
+def for_data_parallel() -> list[Patch]:
+    return [DDP, *(patch for module, patch in _BY_MODULE.items() if module in sys.modules)]
 
 
 def for_the_flag() -> list[Patch]:
-    needed = [CHECKPOINT, FAST_PATH, *for_data_parallel(model_exists=False)]
+    needed = [LATE_IMPORTS, CHECKPOINT, FAST_PATH, *for_data_parallel()]
     return [*needed, PIPELINES] if pipelines.MODULE in sys.modules else needed
 
 

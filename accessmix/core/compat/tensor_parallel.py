@@ -15,7 +15,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from accessmix.core.compat.tensors import is_dtensor
 from accessmix.core.compat.torch_private import parallel_styles
 
 _MESH_DIMENSION = "tp"
@@ -32,13 +31,11 @@ class Style(NamedTuple):
     """Whether the outputs are plain tensors."""
     gives_local_shards_to_forward: bool = False
 
-    def local_shards(self) -> list[Any]:
-        """The placements of those outputs that are plain tensors, and not whole."""
-        return split(self.outputs) if self.is_local else []
 
-
-def split(placements: Iterable[Any]) -> list[Any]:
-    return [each for each in placements if each is not None and not each.is_replicate()]
+def split(placements: Iterable[Any], has_own_batches: bool = False) -> list[Any]:
+    """Those under which a rank holds only a part. Its own rows are whole."""
+    parts = [each for each in placements if each is not None and not each.is_replicate()]
+    return [each for each in parts if not (has_own_batches and getattr(each, "dim", None) == 0)]
 
 
 def may_be_in_use() -> bool:
@@ -101,13 +98,16 @@ def _style_of_transformers(module: nn.Module) -> Style | None:
     own, mesh = variables.get("self"), variables.get("mesh")
     if mesh is None or not type(own).__module__.endswith(".tensor_parallel"):
         return None
-    from torch.distributed.tensor import Shard
+    from torch.distributed.tensor import Replicate, Shard
 
     inputs, outputs = getattr(own, "input_layouts", ()), getattr(own, "output_layouts", ())
     if hasattr(own, "sequence_dim"):
         inputs = outputs = Shard(getattr(own, "sequence_dim"))  # noqa: B009
     elif hasattr(own, "split_factor") and hasattr(own, "use_local_output"):
         outputs = Shard(-1)
+    elif type(own).__name__ in ("MoeExpertsParallel", "AllReduceParallel"):
+        # Their `forward` works on this rank's part of the weights, and the results are added up.
+        return Style(mesh, (), (Replicate(),), True, gives_local_shards_to_forward=True)
     inputs, outputs = (each if isinstance(each, tuple) else (each,) for each in (inputs, outputs))
     return Style(mesh, inputs, outputs, getattr(own, "use_local_output", True))
 
@@ -131,57 +131,25 @@ def _is_plain_layer(module: nn.Module) -> bool:
     )
 
 
-class ParallelGroup(NamedTuple):
-    group: dist.ProcessGroup
-    has_own_batches: bool
-    """Whether the rows are split over the ranks before they reach the first parallel layer, as for
-    a large classifier after a data-parallel backbone. If not, the ranks must compute one loss."""
+def group_of(mesh: Any) -> dist.ProcessGroup | None:
+    is_named = _MESH_DIMENSION in (mesh.mesh_dim_names or ())
+    has_group = mesh.get_coordinate() is not None and (is_named or mesh.ndim == 1)
+    return mesh.get_group(_MESH_DIMENSION if is_named else 0) if has_group else None
 
 
-def groups_in(modules: Iterable[nn.Module], has_fsdp: bool) -> list[ParallelGroup]:
-    """The groups of ranks that share parallel layers.
+def _nodes_behind(tensor: Tensor) -> dict[Node, str]:
+    """What backward meets from a plain tensor, each with the name of its autograd function.
 
-    Under FSDP, a parameter's only dimension is FSDP's own, whatever its name.
+    The search goes past this library's own functions, and ends at the others and at collectives,
+    as those are where a parallel region begins and ends.
     """
-    meshes: dict[int, tuple[Any, bool]] = {}
-    for module in modules:
-        if (style := style_of(module)) is not None:
-            meshes.setdefault(id(style.mesh), (style.mesh, _takes_split_rows(module, style)))
-        for parameter in filter(is_dtensor, module.parameters(recurse=False)):
-            mesh = parameter.device_mesh  # type: ignore[attr-defined]
-            if _MESH_DIMENSION in (mesh.mesh_dim_names or ()) and (mesh.ndim > 1 or not has_fsdp):
-                meshes.setdefault(id(mesh), (mesh, False))
-    by_ranks: dict[tuple[int, ...], ParallelGroup] = {}
-    for mesh, has_own_batches in meshes.values():
-        is_named = _MESH_DIMENSION in (mesh.mesh_dim_names or ())
-        if mesh.get_coordinate() is not None and (is_named or mesh.ndim == 1):
-            group = mesh.get_group(_MESH_DIMENSION if is_named else 0)
-            ranks = tuple(dist.get_process_group_ranks(group))
-            by_ranks.setdefault(ranks, ParallelGroup(group, has_own_batches))
-    return [each for ranks, each in by_ranks.items() if len(ranks) > 1]
-
-
-def _takes_split_rows(module: nn.Module, style: Style) -> bool:
-    """A norm or a block that takes `Shard(0)` is sequence parallel, with the sequence first."""
-    is_layer = isinstance(module, (nn.Linear, nn.Embedding))
-    return is_layer and any(getattr(each, "dim", None) == 0 for each in split(style.inputs))
-
-
-def functions_behind(tensor: Tensor) -> list[tuple[type, Node]]:
-    """The nodes of `torch.autograd.Function`s that backward meets first, from a plain tensor.
-
-    The search goes past this library's own, and ends at the others and at collectives, as those are
-    where a parallel region begins and ends.
-    """
-    waiting, seen, found = [] if is_dtensor(tensor) else [tensor.grad_fn], set(), []
+    waiting, found = [tensor.grad_fn], {}
     while waiting:
         node = waiting.pop()
-        if node is None or node in seen or "c10d" in node.name():
+        if node is None or node in found or "c10d" in node.name():
             continue
-        seen.add(node)
         function = parallel_styles.function_of(node)
-        if function is not None:
-            found.append((function, node))
+        found[node] = "" if function is None else function.__name__
         if function is None or function.__module__.startswith("accessmix."):
             waiting += [each for each, _ in node.next_functions]
     return found
@@ -192,19 +160,19 @@ def has_summed_gradient(tensor: Tensor) -> bool:
 
     A parallel layer does that for an input of which each rank uses a part.
     """
-    for function, node in functions_behind(tensor):
-        if function.__name__ == parallel_styles.SUM_GRADIENT:
+    for node, name in _nodes_behind(tensor).items():
+        if name == parallel_styles.SUM_GRADIENT:
             return True
-        if function.__name__ == parallel_styles.TO_LOCAL:
+        if name == parallel_styles.TO_LOCAL:
             pairs = parallel_styles.placements_at_to_local(node)
             if any(own.is_replicate() and gradient.is_partial() for own, gradient in pairs):
                 return True
     return False
 
 
-def has_local_features(tensor: Tensor) -> bool:
-    """Whether it is made from a local shard of some other dimension than the first."""
-    behind = functions_behind(tensor)
-    nodes = [node for function, node in behind if function.__name__ == parallel_styles.TO_LOCAL]
+def is_made_from_shard(tensor: Tensor, shards: list[Node], has_own_batches: bool) -> bool:
+    """Whether nothing gathers between it and a local shard, such as one of the nodes `shards`."""
+    behind = _nodes_behind(tensor)
+    nodes = [node for node, name in behind.items() if name == parallel_styles.TO_LOCAL]
     placements = [own for node in nodes for own, _ in parallel_styles.placements_at_to_local(node)]
-    return any(getattr(each, "dim", None) != 0 for each in split(placements))
+    return any(node in behind for node in shards) or bool(split(placements, has_own_batches))

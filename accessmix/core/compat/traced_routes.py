@@ -102,8 +102,8 @@ class TracedRoutes:
         finally:
             torch_private.with_side_effects(self._disconnect, asked)
 
-    def _set(self, module: nn.Module, name: str, value: object) -> None:
-        attributes = module.__dict__
+    def _set(self, owner: object, name: str, value: object) -> None:
+        attributes = owner.__dict__
         self._changes.append(_Change(attributes, name, name in attributes, attributes.get(name)))
         attributes[name] = value
 
@@ -124,6 +124,7 @@ class TracedRoutes:
                 module = route.module
                 watching = watching_forward(module, hook.tables, module.forward)
                 self._set(module, "forward", watching)
+                self._set(hook, "watching_forward", watching)
             table = hook.tables.table
             table.add(route, last=True)
             if table.inputs or table.calls:

@@ -7,6 +7,7 @@ from torch import Tensor
 from accessmix.core.sites import function_keys, nested
 from accessmix.core.sites.nested import Leaf
 from accessmix.core.sites.wildcards import Pattern, glob, has_wildcard
+from accessmix.errors import AccessError
 
 
 class SiteKind:
@@ -43,8 +44,7 @@ class SiteKind:
 
         `name` is a registered one, or says which part of which call of a function `value` is.
         """
-        by_key = {leaf.key: leaf for pattern in patterns for leaf in nested.find(value, pattern)}
-        return list(by_key.values())
+        return _one_for_each_key([x for pattern in patterns for x in nested.find(value, pattern)])
 
     def keys(self, value: object, name: str) -> set[str]:
         """The keys that a selector could have asked for."""
@@ -136,17 +136,29 @@ class _Function(SiteKind):
         return keys is not None and OUTPUT.covers(keys[0], keys[1])
 
     def find(self, value: object, name: str, patterns: tuple[Pattern, ...]) -> list[Leaf]:
-        by_key = {}
+        found = []
         for calls, part, keys in function_keys.searches(patterns, name):
             for leaf in nested.find(value, keys):
                 key = function_keys.spell(calls, part, leaf.key)
-                by_key[key] = Leaf(key, leaf.address, leaf.tensor)
-        return list(by_key.values())
+                found.append(Leaf(key, leaf.address, leaf.tensor))
+        return _one_for_each_key(found)
 
     def keys(self, value: object, name: str) -> set[str]:
         call = function_keys.parsed(name)
         found = nested.leaves(value)
         return {function_keys.spell(call.function, call.part, leaf.key) for leaf in found}
+
+
+def _one_for_each_key(leaves: list[Leaf]) -> list[Leaf]:
+    by_key: dict[str, Leaf] = {}
+    for leaf in leaves:
+        if leaf.key in by_key and by_key[leaf.key].address != leaf.address:
+            raise AccessError(
+                f"Two tensors of one module's input or output both have the key {leaf.key!r}. "
+                "Rename one of them, or select the sites that they come from."
+            )
+        by_key[leaf.key] = leaf
+    return list(by_key.values())
 
 
 INPUT, OUTPUT, REGISTERED, FUNCTION = _Input(), _Output(), _Registered(), _Function()

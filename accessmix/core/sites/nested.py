@@ -21,9 +21,11 @@ from accessmix.errors import AccessError
 
 _MOST_NODES_FOR_ADVICE = 500
 MAX_DEPTH = 100
+MAX_CONTAINERS = 250_000
 
 Address = tuple[object, ...]
 """The indices, keys and field names that lead to a tensor."""
+Parents = tuple[object, ...]
 
 
 class Leaf:
@@ -48,16 +50,76 @@ def _children(value: Any) -> list[tuple[str, object, object]]:
     return []
 
 
-def _children_once(value: object, parents: tuple[object, ...]) -> list[tuple[str, object, object]]:
-    """As `_children`, but empty for a container that is inside itself."""
-    if not is_dynamo_compiling() and any(value is parent for parent in parents):
+class _Walk:
+    """One search through a value. A container that is reached in two ways counts twice."""
+
+    def __init__(self) -> None:
+        self.containers = 0
+
+    def children(self, value: object, parents: Parents) -> list[tuple[str, object, object]]:
+        """As `_children`, but empty for a container that is inside itself."""
+        children = _children(value)
+        if not children or (not is_dynamo_compiling() and id(value) in map(id, parents)):
+            return []
+        self.containers += 1
+        if len(parents) > MAX_DEPTH or self.containers > MAX_CONTAINERS:
+            raise AccessError(
+                f"A module's input or output nests more than {MAX_DEPTH} containers deep, or has "
+                f"over {MAX_CONTAINERS:,} of them. Select a key that leads to a flatter part of it."
+            )
+        return children
+
+    def leaves(self, value: object, key: str, address: Address, parents: Parents) -> list[Leaf]:
+        if isinstance(value, Tensor):
+            return [Leaf(key, address, value)]
+        found = []
+        for name, index, child in self.children(value, parents):
+            found += self.leaves(child, _join(key, name), (*address, index), (*parents, value))
+        return found
+
+    def first(self, value: object, key: str, address: Address, parents: Parents) -> list[Leaf]:
+        if isinstance(value, Tensor):
+            return [Leaf(key, address, value)]
+        for name, index, child in self.children(value, parents):
+            if "loss" in name and _is_loss_field(value, name):
+                continue
+            found = self.first(child, key, (*address, index), (*parents, value))
+            if found:
+                return found
         return []
-    if len(parents) > MAX_DEPTH:
-        raise AccessError(
-            f"A module's input or output nests more than {MAX_DEPTH} containers deep. "
-            "Select a key that leads to a flatter part of it."
-        )
-    return _children(value)
+
+    def nodes(self, value: object, parents: Parents) -> list[object]:
+        found = [value]
+        if not isinstance(value, Tensor):
+            for _, _, child in self.children(value, parents):
+                found += self.nodes(child, (*parents, value))
+        return found
+
+    def find(
+        self, value: object, key: str, address: Address, keys: Pattern, every: bool
+    ) -> list[Leaf]:
+        if not keys:
+            return (self.leaves if every else self.first)(value, key, address, ())
+        wanted, children = keys[0], self.children(value, ())
+        chosen = [child for child in children if _is_named(child[0], keys, every)]
+        is_position = wanted.isdecimal() or counts_from_end(wanted)
+        if not chosen and is_position and -len(children) <= int(wanted) < len(children):
+            _, index, child = children[int(wanted)]  # A position works for named children too.
+            chosen = [(wanted, index, child)]
+        if not chosen and wanted.isidentifier() and _has_attributes(value):
+            chosen = [(wanted, wanted, getattr(value, wanted, None))]
+        found = []
+        for name, index, child in chosen:
+            rest = keys[name.count(".") + 1 :]
+            found += self.find(child, _join(key, name), (*address, index), rest, every)
+        return found
+
+
+def _is_named(name: str, keys: Pattern, every: bool) -> bool:
+    """A name with dots, such as `layer1.0`, takes as many of the keys as it has parts."""
+    parts = name.split(".")
+    fits = all([glob(keys[i], part) for i, part in enumerate(parts[: len(keys)])])
+    return fits and (every or len(parts) <= len(keys))
 
 
 def _has_attributes(value: object) -> bool:
@@ -80,16 +142,9 @@ def _join(key: str, name: str) -> str:
     return key + "." + name if key else name
 
 
-def leaves(
-    value: object, key: str = "", address: Address = (), parents: tuple[object, ...] = ()
-) -> list[Leaf]:
+def leaves(value: object) -> list[Leaf]:
     """Every tensor in `value`, depth first."""
-    if isinstance(value, Tensor):
-        return [Leaf(key, address, value)]
-    found = []
-    for name, index, child in _children_once(value, parents):
-        found.extend(leaves(child, _join(key, name), (*address, index), (*parents, value)))
-    return found
+    return _Walk().leaves(value, "", (), ())
 
 
 def tensors(value: object) -> list[Tensor]:
@@ -102,40 +157,13 @@ def _is_loss_field(value: object, name: str) -> bool:
     return is_model_output and any([word in ("loss", "losses") for word in name.split("_")])
 
 
-def _first(
-    value: object, key: str, address: Address, parents: tuple[object, ...] = ()
-) -> list[Leaf]:
-    if isinstance(value, Tensor):
-        return [Leaf(key, address, value)]
-    for name, index, child in _children_once(value, parents):
-        if "loss" in name and _is_loss_field(value, name):
-            continue
-        found = _first(child, key, (*address, index), (*parents, value))
-        if found:
-            return found
-    return []
-
-
 def find(value: object, pattern: Pattern) -> list[Leaf]:
     """Plain keys give the first tensor under them; keys with a wildcard give every one."""
-    if not pattern or (isinstance(value, Tensor) and pattern in (("*",), ("**",))):
-        return _first(value, "", ())
-    reached: list[tuple[str, Address, object]] = [("", (), value)]
-    for wanted in pattern:
-        parents, reached = reached, []
-        for key, address, parent in parents:
-            children = _children(parent)
-            chosen = [(name, index, child) for name, index, child in children if glob(wanted, name)]
-            is_position = wanted.isdecimal() or counts_from_end(wanted)
-            if not chosen and is_position and -len(children) <= int(wanted) < len(children):
-                _, index, child = children[int(wanted)]  # A position works for named children too.
-                chosen = [(wanted, index, child)]
-            if not chosen and wanted.isidentifier() and _has_attributes(parent):
-                chosen = [(wanted, wanted, getattr(parent, wanted, None))]
-            for name, index, child in chosen:
-                reached.append((_join(key, name), (*address, index), child))
-    take = leaves if has_wildcard(pattern) else _first
-    return [leaf for key, address, child in reached for leaf in take(child, key, address, (value,))]
+    if isinstance(value, Tensor) and pattern in ((), ("*",), ("**",)):
+        return [Leaf("", (), value)]
+    if len(pattern) > MAX_DEPTH:
+        raise AccessError(f"A selector has at most {MAX_DEPTH} keys. Leave some out.")
+    return _Walk().find(value, "", (), pattern, has_wildcard(pattern))
 
 
 def attribute_keys(value: object) -> set[str]:
@@ -152,13 +180,9 @@ def attribute_keys(value: object) -> set[str]:
     return found
 
 
-def nodes(value: object, parents: tuple[object, ...] = ()) -> list[object]:
+def nodes(value: object) -> list[object]:
     """`value` and everything in it, tensor or not."""
-    found = [value]
-    if not isinstance(value, Tensor):
-        for _, _, child in _children_once(value, parents):
-            found.extend(nodes(child, (*parents, value)))
-    return found
+    return _Walk().nodes(value, ())
 
 
 def is_same(first: object, second: object) -> bool:
@@ -240,10 +264,19 @@ def replace(value: Any, address: Address, tensor: Tensor, in_place: bool = False
         return value
     # A TensorDict can be locked.
     is_locked = hasattr(type(value), "lock_") and getattr(value, "is_locked", False)
-    if is_locked or not in_place:
-        value = _copy_of_container(value)
-    value[index] = new
-    return value.lock_() if is_locked else value
+    twin: Any = _copy_of_container(value) if is_locked or not in_place else value
+    twin[index] = new
+    if isinstance(value, dict) and type(value) is not dict:
+        _keep_attribute_in_step(value, twin, index, old)
+    return twin.lock_() if is_locked else twin
+
+
+def _keep_attribute_in_step(value: object, twin: Any, key: Any, old: object) -> None:
+    """Many classes of dicts let an item be read as an attribute too."""
+    if not is_dynamo_compiling() and getattr(value, "__dict__", None) is value:
+        object.__setattr__(twin, "__dict__", twin)
+    elif key in getattr(value, "__dict__", ()) and is_same(getattr(value, key), old):
+        object.__setattr__(twin, key, twin[key])
 
 
 def _tuple_with(value: Any, index: int, new: object) -> object:

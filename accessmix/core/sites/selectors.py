@@ -16,7 +16,7 @@ from accessmix.core.sites import function_keys
 from accessmix.core.sites.function_names import is_torch_function
 from accessmix.core.sites.kinds import FUNCTION, INPUT, OUTPUT, REGISTERED, SiteKind
 from accessmix.core.sites.wildcards import Pattern
-from accessmix.errors import AccessError, nearest
+from accessmix.errors import AccessError
 
 MAX_LENGTH = 2000
 MAX_ALTERNATIVES = 1024
@@ -80,7 +80,9 @@ def parse_all(sites: Sites, depth: int = 0) -> list[Selector]:
     if type(sites) is tuple or _is_list_like(sites):
         if depth == MAX_LIST_DEPTH:
             raise AccessError(f"Lists of selectors nest at most {depth} deep. Pass a flat list.")
-        return [selector for site in sites for selector in parse_all(site, depth + 1)]
+        # The order of a set differs from process to process.
+        ordered = sorted(sites, key=repr) if isinstance(sites, (set, frozenset)) else sites
+        return [selector for site in ordered for selector in parse_all(site, depth + 1)]
     shown = f"an instance of {type(sites).__name__}" if hasattr(sites, "to") else repr(sites)
     raise AccessError(
         f"A selector is a path such as 'blocks.3', a module class, or a list of them, not {shown}. "
@@ -91,6 +93,13 @@ def parse_all(sites: Sites, depth: int = 0) -> list[Selector]:
 def _is_list_like(sites: object) -> TypeGuard[Iterable[Sites]]:
     """A mapping, a tensor and a module can be iterated too."""
     return isinstance(sites, Iterable) and not hasattr(sites, "keys") and not hasattr(sites, "to")
+
+
+def check_ordered(sites: object, why: str) -> None:
+    if isinstance(sites, (set, frozenset)) and len(sites) > 1:
+        raise AccessError(f"A set of selectors has no order, but {why}. Pass a list.")
+    for each in sites if isinstance(sites, (list, tuple)) else ():
+        check_ordered(each, why)
 
 
 def parse_required(sites: Sites) -> list[Selector]:
@@ -154,15 +163,16 @@ def _parse_alternative(text: str) -> Selector:
 
 
 def readings(selector: Selector) -> list[Selector]:
-    """What a selector may mean, in order. Only a model tells whether `acc@top` names a module."""
-    if "@" not in selector.text:
-        return [selector]
-    found = []
-    for split in (_split_at_module, _split_at_function):
-        with contextlib.suppress(AccessError):
-            if (name := split(selector.text)) is not None:
-                found.append(_selector(selector.text, name))
-    return found if selector in found else [selector]
+    """What a selector may mean, in order. Only a model tells where the path ends in `acc@top`,
+    or in `glue/mnli`.
+    """
+    text, found = selector.text, []
+    for start in (0, *(end.end() for end in _PATH_END.finditer(text))):
+        for split in (_split_at_module, _split_at_function):
+            with contextlib.suppress(AccessError):
+                if (name := split(text, start)) is not None:
+                    found.append(_selector(text, name))
+    return list(dict.fromkeys(found)) if selector in found else [selector]
 
 
 def _selector(text: str, name: SiteName) -> Selector:
@@ -192,24 +202,23 @@ def split_site(site: str) -> SiteName:
     return _split_at_module(site)
 
 
-def _split_at_function(site: str) -> SiteName | None:
-    path, at, _ = _PATH_END.split(site, maxsplit=1)[0].rpartition("@")
-    key = function_keys.read(site[len(path) + 1 :]) if at else None
-    return None if key is None else SiteName(path, FUNCTION, str(key))
+def _split_at_function(site: str, start: int = 0) -> SiteName | None:
+    """Before `start`, a `:` or a `/` is part of the path."""
+    end = _PATH_END.search(site, start)
+    at = site.rfind("@", start, len(site) if end is None else end.start())
+    key = function_keys.read(site[at + 1 :]) if at >= 0 else None
+    return None if key is None else SiteName(site[:at], FUNCTION, str(key))
 
 
-def _split_at_module(site: str) -> SiteName:
-    end = _PATH_END.search(site)
-    if end is None:
-        return SiteName(site, OUTPUT, None)
-    path, rest = site[: end.start()], site[end.end() :]
-    if end.group() == "/":
-        return SiteName(path, REGISTERED, rest)
-    word, dot, keys = rest.partition(".")
-    if word not in _AFTER_COLON:
-        hint = nearest(word, _AFTER_COLON, most=1)
-        raise _bad(site, f"':' must be followed by 'input' or 'output', not {word!r}.{hint[:-1]}")
-    return SiteName(path, _AFTER_COLON[word], keys if dot else None)
+def _split_at_module(site: str, start: int = 0) -> SiteName:
+    for end in _PATH_END.finditer(site, start):
+        path, rest = site[: end.start()], site[end.end() :]
+        if end.group() == "/":
+            return SiteName(path, REGISTERED, rest)
+        word, dot, keys = rest.partition(".")
+        if word in _AFTER_COLON:
+            return SiteName(path, _AFTER_COLON[word], keys if dot else None)
+    return SiteName(site, OUTPUT, None)
 
 
 def is_class_segment(segment: Segment) -> bool:

@@ -13,7 +13,7 @@ from torch import jit, nn
 from accessmix.core.compat import torch_private
 from accessmix.core.compat.module_classes import ENGINE, SpecialClass, inside_engine, special_class
 from accessmix.core.sites import declared
-from accessmix.core.sites.kinds import REGISTERED
+from accessmix.core.sites.kinds import FUNCTION, REGISTERED
 from accessmix.core.sites.selectors import (
     Segment,
     Selector,
@@ -223,9 +223,12 @@ class Tree:
         return True
 
     def resolve(self, selector: Selector) -> Selector:
-        """What `selector` means here: a module with an `@` in its name comes before a function."""
-        *first, last = readings(selector)
-        return next((reading for reading in first if self._twin.match(reading.path)), last)
+        """What `selector` means here: the first of its readings that leads to a module."""
+        if "@" not in selector.text and self._reached_by(selector):
+            return selector
+        options = readings(selector)
+        as_function = next((each for each in options if each.kind is FUNCTION), selector)
+        return next((each for each in options if self._twin._reached_by(each)), as_function)
 
     @functools.cached_property
     def _twin(self) -> Tree:
@@ -234,20 +237,25 @@ class Tree:
 
     def select(self, selector: Selector, required: bool = True) -> Modules:
         """The modules at which `selector` can fire. If `required`, having none is an error."""
-        if "@" in selector.text:
+        found = {} if "@" in selector.text else self._reached_by(selector)
+        if not found:
             selector = self.resolve(selector)
-        found = matched = self.match(selector.path)
-        if selector.kind is REGISTERED:
-            named = self.declared_positions(matched, selector.pattern[0])
-            found = {key: e for key, e in matched.items() if key in named or can_register(e[1])}
+            found = self._reached_by(selector)
         for special in self.special_classes:
             if special.refusal:
                 raise AccessError(
                     f"Can't reach {selector.text!r} in a {special.name}: {special.refusal}."
                 )
         if required and not found:
-            raise self._no_match(selector, lacks_mixin=bool(matched))
+            raise self._no_match(selector, lacks_mixin=bool(self.match(selector.path)))
         return found
+
+    def _reached_by(self, selector: Selector) -> Modules:
+        matched = self.match(selector.path)
+        if selector.kind is not REGISTERED:
+            return matched
+        named = self.declared_positions(matched, selector.pattern[0])
+        return {key: e for key, e in matched.items() if key in named or can_register(e[1])}
 
     def declared_positions(self, modules: Modules, name: str) -> dict[int, int]:
         """For those of `modules` whose output has a part of this name: that part's position.
@@ -292,6 +300,12 @@ class Tree:
                 f"Can't read the selector {selector.text!r}: '@' must be followed by a function, "
                 "as in '@softmax', '@add.1', '@add.*:input' or '@attention/weights'. Its calls are "
                 "counted from 0, and not from the end."
+            )
+        if ":" in written and not any(":" in path for path, _ in modules):
+            word = written.partition(":")[2].partition(".")[0]
+            return AccessError(
+                f"Can't read the selector {selector.text!r}: ':' must be followed by 'input' or "
+                f"'output', not {word!r}.{nearest(word, ('input', 'output'), most=1)}"
             )
         known = [path for path, _ in modules]
         if any(map(is_class_segment, selector.path)):

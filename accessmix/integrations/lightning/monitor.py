@@ -59,10 +59,15 @@ def _is_first_worker(trainer: Trainer) -> bool:
     return isinstance(launcher, _MultiProcessingLauncher) and trainer.local_rank == 0
 
 
-class MonitorCallback(Callback):
-    """Monitors the training batches, and logs each measured one to the trainer's loggers.
+def _steps_so_far(trainer: Trainer) -> int:
+    """`self.log` uses this counter. The public `global_step` counts each optimiser separately."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
 
-    `sites` and `options` are those of `am.monitor`; a step is one training batch. Paths start at
+
+class MonitorCallback(Callback):
+    """Monitors the training batches, and logs each measured step to the trainer's loggers.
+
+    `sites` and `options` are those of `am.monitor`; a step is one of the optimiser. Paths start at
     the LightningModule, or at its submodule `module`. After `fit`, read `.monitor`; under
     `ddp_spawn` it is that of the first worker.
     """
@@ -104,23 +109,23 @@ class MonitorCallback(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         started = monitor(pl_module.get_submodule(self._module), *self._sites, **self._options)
-        self._steps = TrainerSteps(started)
+        self._steps = TrainerSteps(started, _steps_so_far(trainer))
+        self._step: int | None = None
         self.monitor = started
 
     def on_train_batch_start(self, trainer: Trainer, *_: object, **__: object) -> None:
         assert self._steps is not None
-        self._steps.begin()
+        step = _steps_so_far(trainer)
+        self._steps.begin_batch(begins_step=step != self._step)
+        self._step = step
 
     def on_train_batch_end(self, trainer: Trainer, *_: object, **__: object) -> None:
         assert self._monitor is not None
         assert self._steps is not None
-        if self._steps.end() and trainer.loggers:
+        if self._steps.end_batch() and not trainer.fit_loop._should_accumulate():
             metrics = {f"monitor/{name}": value for name, value in self._monitor.latest().items()}
-            # `self.log` uses this counter, which has no public name. `global_step` has already
-            # counted this batch, and counts each optimiser separately.
-            step = trainer.fit_loop.epoch_loop._batches_that_stepped
             for logger in trainer.loggers:
-                logger.log_metrics(metrics, step=step)
+                logger.log_metrics(metrics, step=self._step)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert self._monitor is not None

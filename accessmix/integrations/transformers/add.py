@@ -89,6 +89,8 @@ def _why_unserved(trainer: Any) -> str | None:
         return "under the first FSDP. Set the version in fsdp_config to 2"
     if any(getattr(parallelism, f"{kind}_size", 1) > 1 for kind in ("tp", "cp", "sp")):
         return "with tensor, context or sequence parallelism. Use DDP, FSDP2 or ZeRO"
+    if "aux/" in str(trainer.args.metric_for_best_model) and trainer.args.greater_is_better:
+        return "that takes the highest value of a term for the best. Set greater_is_better=False"
     if {DDP, ENGINE} & Tree(trainer.model_wrapped).special_classes:
         return "that has wrapped its model already. Add the terms before it trains"
     return None
@@ -120,9 +122,6 @@ def _connect(trainer: Any, connection: Connection, methods: WrappedMethods) -> N
         return method(*args, **kwargs)
 
     methods.wrap(handler, "on_train_begin", on_train_begin)
-    metric = str(trainer.args.metric_for_best_model).removeprefix("eval_")
-    if "aux/" in metric and trainer.args.greater_is_better:
-        warn(f"The highest {metric} will count as the best. Set greater_is_better=False.")
 
 
 def _without_heads(

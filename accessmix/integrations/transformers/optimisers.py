@@ -9,10 +9,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from accessmix.core.compat import torch_private
+from accessmix.core.compat.optimizer_steps import parameter_ids
 from accessmix.errors import AccessError
 from accessmix.integrations.trainers import WrappedMethods
 from accessmix.training.attached.connection import Connection
-from accessmix.training.step.optimisers import parameter_ids
 
 
 def join_optimisers(trainer: Any, connection: Connection, methods: WrappedMethods) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -24,6 +26,7 @@ class _Pair(NamedTuple):
 
     a: Firing | None
     b: Firing | None
+    number: int
 
 
 class _Measured(NamedTuple):
@@ -90,39 +93,52 @@ def _tolerance(value: object, name: str) -> float | None:
 
 def _pairs(a: Run, b: Run, rename: Rename | None) -> list[_Pair]:
     names = partners(a.sites, b.sites, rename)
-    _check_calls(a, b, names)
     if b.is_gradient and not a.is_gradient:  # Only `b` knows the order of the backward pass.
         backwards = {name: site for site, name in names.items()}
-        return [_Pair(pair.b, pair.a) for pair in _in_order(b, a, backwards)]
+        return [_Pair(pair.b, pair.a, pair.number) for pair in _in_order(b, a, backwards)]
     return _in_order(a, b, names)
 
 
-def _check_calls(a: Run, b: Run, names: dict[str, str]) -> None:
-    """Calls are paired by their position among those that were kept, which `calls=` shifts."""
-    uneven = next((site for site, name in names.items() if a.count(site) != b.count(name)), None)
-    if uneven is not None and a.chosen_calls() != b.chosen_calls():
-        raise AccessError(
-            f"Can't pair the calls of {uneven!r}: a kept {a.count(uneven)} and b kept "
-            f"{b.count(names[uneven])}, and they were not chosen alike. Capture both with the same "
-            "calls=, or pass dicts of the calls that belong together."
-        )
+def _calls(run: Run, site: str, other: Run, partner: str | None) -> list[tuple[int, int]]:
+    """For each call that a run holds: its number, and how many before it had that number too.
+
+    Each `generate` counts from 0. A dump or a dict is taken to hold the calls that its partner has.
+    """
+    count, theirs = run.count(site), None if partner is None else other.numbers(partner)
+    numbers = run.numbers(site)
+    if numbers is None and theirs is not None and theirs != list(range(len(theirs))):
+        if len(theirs) != count:
+            raise AccessError(
+                f"Can't pair the calls of {site!r}: one run has kept {len(theirs)} with calls=, "
+                f"and the other holds {count} with no numbers. Capture both with the same calls=."
+            )
+        numbers = theirs
+    repeats: dict[int, Iterator[int]] = defaultdict(itertools.count)
+    return [(number, next(repeats[number])) for number in numbers or range(count)]
 
 
 def _in_order(a: Run, b: Run, names: dict[str, str]) -> list[_Pair]:
     """In the order of `a`. A call of `b` alone follows the paired call that it follows in `b`."""
-    in_b = dict.fromkeys(b.firings())
-    pairs = []
-    for site, call in a.firings():
-        partner = (names[site], call) if site in names else None
-        pairs.append(_Pair((site, call), partner if partner in in_b else None))
+    backwards = {name: site for site, name in names.items()}
+    calls_a = {site: _calls(a, site, b, names.get(site)) for site in a.sites}
+    calls_b = {site: _calls(b, site, a, backwards.get(site)) for site in b.sites}
+    in_b = {(site, calls_b[site][at]): (site, at) for site, at in b.firings()}
+    pairs = [
+        _Pair(
+            (site, at),
+            in_b.get((names.get(site, ""), calls_a[site][at])) if site in names else None,
+            calls_a[site][at][0],
+        )
+        for site, at in a.firings()
+    ]
     paired = {pair.b for pair in pairs}
     following: dict[Firing | None, list[_Pair]] = {}
     previous = None
-    for firing in in_b:
+    for (_, (number, _)), firing in in_b.items():
         if firing in paired:
             previous = firing
         else:
-            following.setdefault(previous, []).append(_Pair(None, firing))
+            following.setdefault(previous, []).append(_Pair(None, firing, number))
     merged = following.pop(None, [])
     for pair in pairs:
         merged += [pair, *following.get(pair.b, [])]
@@ -132,7 +148,7 @@ def _in_order(a: Run, b: Run, names: dict[str, str]) -> list[_Pair]:
 def _measure(pair: _Pair, run_a: Run, run_b: Run) -> _Measured:
     firing = pair.a or pair.b
     assert firing is not None
-    row = Row(*firing, "close", site_b=pair.b[0] if pair.b else None)
+    row = Row(firing[0], pair.number, "close", site_b=pair.b[0] if pair.b else None)
     if pair.a is None or pair.b is None:
         return _Measured(row._replace(status="only in a" if pair.a else "only in b"))
     a, b = run_a.read(*pair.a), run_b.read(*pair.b)

@@ -112,7 +112,7 @@ class Report:
         if first.status not in _ONE_SIDED:
             return f"The {what} first differ at {place}."
         if all(row.status in _ONE_SIDED for row in self.rows):
-            return "The runs have no site in common. Pair them with rename=."
+            return "The runs have no site in common, or no call. Pair sites with rename=."
         return f"The paired sites agree, but {place} is {first.status}."
 
     def _notable(self) -> list[int]:

@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from accessmix.captured_gradients import Gradients
-from accessmix.core.call_schedule import LOOKAHEAD
-from accessmix.counting import CountsCalls
+from accessmix.core.taps import SiteRecord
 from accessmix.errors import AccessError
 from accessmix.fields import TUPLE, Field, take_apart
 from accessmix.recording import ModelRecording, Recording
 
 Firing = tuple[str, int]
-"""A site, and the number of one of its calls."""
+"""A site, and the position of a call among those that the run holds."""
 
 
 class Run:
@@ -50,19 +49,14 @@ class Run:
     def count(self, site: str) -> int:
         return len(self._calls[site])
 
-    def chosen_calls(self) -> list[int] | None:
-        """The first of the calls that a capture's `calls=` has chosen, or None without one."""
+    def numbers(self, site: str) -> list[int] | None:
+        """The numbers of the site's calls. Only a capture knows them."""
         if not isinstance(self._source, ModelRecording):
             return None
-        tap = self._source._sites()[self.sites[0]][0].route.tap
-        if not isinstance(tap, CountsCalls) or tap.schedule is None:
-            return None
-        link, chosen = tap.schedule.start.next, []
-        for number in range(LOOKAHEAD):
-            assert link is not None
-            chosen += [number] * link.is_due
-            link = link.next
-        return chosen
+        records = cast("Sequence[SiteRecord]", self._calls[site])
+        return [
+            n if each.call_number is None else each.call_number for n, each in enumerate(records)
+        ]
 
     def firings(self) -> list[Firing]:
         """In the order of execution, which for gradients is that of the backward pass."""

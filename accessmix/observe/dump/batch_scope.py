@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from pathlib import Path
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -17,10 +18,10 @@ from accessmix.core.stopping import Stopper
 from accessmix.dump_files.folder import Opening
 from accessmix.dump_files.manifest import Progress
 from accessmix.dump_files.shard import SiteTensor
-from accessmix.observe.dump.halves import Halves
+from accessmix.dump_files.writer import Writer
 from accessmix.observe.dump.scope import Dumping
 from accessmix.observe.dump.taps import CopyRecord
-from accessmix.observe.dump.tokens import real_rows
+from accessmix.observe.dump.token_rows import TokenRows
 from accessmix.reducing import Reducer
 
 
@@ -35,31 +36,28 @@ class BatchDumping(Dumping):
         opening: Opening,
         strict: bool,
         stop: bool,
-        halves: Halves,
+        rows: TokenRows | None,
     ) -> None:
         super().__init__(model, folder, selectors, reducer, dtype, opening, strict)
         self._stops = stop
         self._stopper: Stopper | None = None
-        self._real_tokens: Tensor | None = None
         self._has_run = False
-        self._halves = halves
+        self._rows = rows
         self.progress = Progress() if opening.resumed is None else opening.resumed.progress
 
     def _add_taps(self, routes: RouteSet) -> list[Match]:
         matches = super()._add_taps(routes)
+        if self._rows is not None:
+            self._rows.watch(routes, matches)
         self._stopper = Stopper(routes, matches) if self._stops else None
         return matches
 
     def run_batch(
-        self,
-        forward: Callable[[], object],
-        real_tokens: Tensor | None,
-        kept: list[SiteTensor],
-        progress: Progress,
+        self, forward: Callable[[], object], kept: list[SiteTensor], progress: Progress
     ) -> None:
         """Keep all the passes that `forward` makes, or none. An exception has to end the scope."""
         assert self._writer is not None
-        self._real_tokens, self._has_run = real_tokens, True
+        self._has_run = True
         self._passes.begin_batch()
         try:
             forward()
@@ -79,7 +77,8 @@ class BatchDumping(Dumping):
         self._writer.commit(records, self.progress)
 
     def _on_value(self, record: CopyRecord) -> None:
-        self._halves.check_site(record.route, record.key)
+        if self._rows is not None:
+            self._rows.check_tokens(record)
         if self._stopper is None:
             super()._on_value(record)
         elif not self._stopper.is_done:  # A pass that can't be cut short runs on, and adds nothing.
@@ -87,13 +86,13 @@ class BatchDumping(Dumping):
             self._stopper.on_record(record)
 
     def _changes_tensors(self) -> bool:
-        return self._real_tokens is not None or super()._changes_tensors()
+        return self._rows is not None or super()._changes_tensors()
 
-    def _to_store(self, name: str, tensor: Tensor) -> Tensor:
+    def _to_store(self, name: str, tensor: Tensor, record: CopyRecord) -> Tensor:
         # Padding goes first, as it may hold anything, even what the dtype can't.
-        if self._real_tokens is not None:
-            tensor = real_rows(name, tensor, self._real_tokens)
-        return super()._to_store(name, tensor)
+        if self._rows is not None:
+            tensor = self._rows.rows(name, tensor, record)
+        return super()._to_store(name, tensor, record)
 
     def _check(self, routes: RouteSet, required: list[Match]) -> None:
         if self._has_run or not self.progress.batches:  # A resume may find nothing left to do.
@@ -103,3 +102,28 @@ class BatchDumping(Dumping):
         if self._stopper is not None:
             self._stopper.cancel()
         super()._finish()
+
+
+class Rehearsal(BatchDumping):
+    """It keeps in memory what it would write."""
+
+    def _new_writer(self) -> Writer:
+        self.records: list[SiteTensor] = []
+        return cast(Writer, _InMemory(self.records))
+
+
+class _InMemory:
+    def __init__(self, records: list[SiteTensor]) -> None:
+        self._records = records
+
+    def add(self, position: int, nbytes: int, read: Callable[[], SiteTensor]) -> None:
+        self.add_tensor(position, read())
+
+    def add_tensor(self, position: int, record: SiteTensor) -> None:
+        self._records[position:] = [record]
+
+    def commit(self, records: int, progress: Progress) -> None:
+        del self._records[records:]
+
+    def flush(self, state: str) -> None:
+        pass

@@ -13,19 +13,20 @@ import torch
 from torch import nn
 
 from accessmix.core.sites import nested
-from accessmix.core.sites.selectors import Selector, Sites
-from accessmix.core.sites.tree import Tree
+from accessmix.core.sites.selectors import Sites
+from accessmix.core.sites.tree import bare_model
 from accessmix.dump_files.folder import Opening, as_path
 from accessmix.dump_files.metadata import check_metadata
 from accessmix.dump_files.part_writer import rank_and_ranks
+from accessmix.dump_files.shard import SiteTensor
 from accessmix.dump_files.values import check_dtype
 from accessmix.errors import AccessError, check_flag
 from accessmix.observe.common import device_of, with_config_sites
-from accessmix.observe.dump import fingerprints, resuming
-from accessmix.observe.dump.batch_scope import BatchDumping
-from accessmix.observe.dump.forward import default_forward
-from accessmix.observe.dump.halves import Halves
+from accessmix.observe.dump import resuming
+from accessmix.observe.dump.batch_scope import BatchDumping, Rehearsal
+from accessmix.observe.dump.forward import default_forward, hugging_face_model
 from accessmix.observe.dump.load import Dump, load_ranks
+from accessmix.observe.dump.token_rows import TokenRows
 from accessmix.observe.dump.tokens import BatchKeys, Key, Mask
 from accessmix.reducing import Reduce, Reducer
 from accessmix.untouched import keeping_modes
@@ -61,7 +62,8 @@ def dump_batches(
             and every kept key is then stored with one row for each of those.
         keep: Keys of the batch to store too. The key `label` reads as `:batch.label`.
         stop: End each batch's forward pass once every site has fired.
-        resume: Skip the batches that the folder holds. They and the settings must be the same.
+        resume: Skip the batches that the folder holds. They and the settings must be the same,
+            and the last of them, which is run again, must give the values that it gave.
         progress: Show a progress bar, if rich is installed.
         reduce, dtype, metadata, append, strict: As for `dump`.
     """
@@ -72,65 +74,48 @@ def dump_batches(
             "resume=True skips the batches that the folder holds, and append=True adds all of "
             "them. Pass one; resume=True also goes on with an append that was cut short."
         )
-    path, dtype, keys = as_path(folder), check_dtype(dtype), BatchKeys(mask, keep)
+    path, dtype, device = as_path(folder), check_dtype(dtype), device_of(model)
+    config = getattr(hugging_face_model(bare_model(model)), "config", None)
+    keys = BatchKeys(mask, keep, getattr(config, "is_encoder_decoder", False))
     reducer = Reducer(model, reduce)
     selectors = reducer.selectors(with_config_sites(dump_batches, sites, more))
-    settings = _settings(model, selectors, keys, reducer, dtype, stop, forward)
+    settings = {
+        "sites": sorted({selector.text for selector in selectors}),
+        "mask": None if callable(keys.mask) else keys.mask,
+        "keep": sorted(map(str, keys.keep)),
+        "dtype": dtype and str(dtype).removeprefix("torch."),
+        "stop": stop,
+    }
     notes = check_metadata(metadata)
     resumed = resuming.part_to_resume(path, settings) if resume else None
     opening = Opening(append, notes, settings, resumed)
-    halves = Halves(model, keys)
-    scope = BatchDumping(model, path, selectors, reducer, dtype, opening, strict, stop, halves)
-    run, device = forward or default_forward(model, keys), device_of(model)
+    rows = None if mask is None else TokenRows(model, keys)
+    arguments = (model, path, selectors, reducer, dtype, opening)
+    run = forward or default_forward(model, keys)
+
+    def run_batch(scope: BatchDumping, batch: Any) -> None:
+        done, real_tokens = resuming.after(scope.progress, batch), keys.real_tokens(batch)
+        kept = keys.kept(batch, real_tokens)
+        # Weights on the meta device are loaded when they are called; a batch would be lost.
+        moved = batch if device.type == "meta" else _to_device(batch, device)
+        if rows is not None and real_tokens is not None:
+            rows.begin_batch(moved, real_tokens)
+        scope.run_batch(functools.partial(run, model, moved), kept, done)
+
+    def records_of(batch: Any) -> list[SiteTensor]:
+        with Rehearsal(*arguments, False, stop, rows) as rehearsal:
+            run_batch(rehearsal, batch)
+        return rehearsal.records
 
     with keeping_modes(model), torch.no_grad(), _counted(batches, progress) as remaining:
         model.eval()
         if resumed is not None:
-            resuming.skip_batches(path, remaining, resumed.progress, keys)
-        with scope:
+            resuming.skip_batches(path, remaining, resumed.progress, keys, records_of)
+        with BatchDumping(*arguments, strict, stop, rows) as scope:
             for batch in remaining:
-                done, real_tokens = resuming.after(scope.progress, batch), keys.real_tokens(batch)
-                halves.check_batch(batch)
-                kept = keys.kept(batch, real_tokens)
-                # Weights on the meta device are loaded when they are called; a batch would be lost.
-                moved = batch if device.type == "meta" else _to_device(batch, device)
-                scope.run_batch(functools.partial(run, model, moved), real_tokens, kept, done)
+                run_batch(scope, batch)
     rank, ranks = rank_and_ranks()
-    return load_ranks(path, rank if ranks > 1 else None, peers_are_done=False)
-
-
-def _settings(
-    model: nn.Module,
-    selectors: list[Selector],
-    keys: BatchKeys,
-    reducer: Reducer,
-    dtype: torch.dtype | None,
-    stop: bool,
-    forward: object,
-) -> dict[str, Any]:
-    """All that decides what is stored of a batch, as JSON can hold it."""
-    rules = tuple((tuple(s.text for s in r.selectors), r.function) for r in reducer.rules)
-    return {
-        "model": type(Tree(model).root).__name__.removeprefix("FSDP"),
-        "weights": fingerprints.of_weights(model),
-        "adapters": fingerprints.of_adapters(model),
-        "edits": fingerprints.of_edits(model),
-        "autocast": _autocast(device_of(model).type),
-        "sites": sorted({selector.text for selector in selectors}),
-        "mask": None if callable(keys.mask) else keys.mask,
-        "mask function": fingerprints.of_function(keys.mask if callable(keys.mask) else None),
-        "keep": sorted(map(str, keys.keep)),
-        "reduce": fingerprints.of_function(rules or reducer.function),
-        "dtype": dtype and str(dtype).removeprefix("torch."),
-        "stop": stop,
-        "forward": fingerprints.of_function(forward),
-    }
-
-
-def _autocast(device: str) -> str | None:
-    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
-        return None
-    return str(torch.get_autocast_dtype(device)).removeprefix("torch.")
+    return load_ranks(path, rank if ranks > 1 else None, partial=False, peers_are_done=False)
 
 
 @contextlib.contextmanager

@@ -137,7 +137,8 @@ class Dump(Recording):
 
         Args:
             sites: Selectors. With none, all sites are taken.
-            shuffle: Mix the rows, in an order that `seed` and the result's `set_epoch` decide.
+            shuffle: Mix the rows, anew in each iteration. `seed` decides the orders, and the
+                result's `set_epoch` chooses one.
             drop_last: Leave out the last batch if it is short.
             dims: How many dimensions count rows, as for `dataset`.
             buffer: How many rows are in memory to be mixed. By default, those that fill 64 MiB.
@@ -152,6 +153,7 @@ class Dump(Recording):
         rows = aligned_rows(entries, dims)
         if buffer is None:
             buffer = default_buffer(self._entries, next(iter(entries)), dims)
+        ranks_asked = ranks not in (None, 1)
         order = RowOrder(
             rows,
             check_count(size, "size", least=1),
@@ -161,7 +163,9 @@ class Dump(Recording):
             check_flag(drop_last, "drop_last"),
             *rank_share(rank, ranks, self._is_of_one_rank),
         )
-        return RowBatches(entries, dims, order)
+        return RowBatches(
+            entries, dims, order, is_whole=not self._is_of_one_rank and not ranks_asked
+        )
 
     def verify(self) -> None:
         """Read all the data, and raise if any doesn't match its checksum."""
@@ -177,16 +181,16 @@ class Dump(Recording):
             )
 
 
-def load(folder: str | os.PathLike[str], rank: int | None = None) -> Dump:
+def load(folder: str | os.PathLike[str], rank: int | None = None, *, partial: bool = False) -> Dump:
     """Open a dump. Calls come rank by rank, each in the order of writing; or give one `rank`.
 
-    A missing or damaged file is an error, and a part that a crash cut short is a warning. Only the
-    headers are read here; data is checked when it is read.
+    A missing or damaged file is an error. So is a dump whose writer didn't reach its end, unless
+    `partial` asks for the passes that it has. Only headers are read; data is checked when it is.
     """
-    return load_ranks(as_path(folder), rank, peers_are_done=True)
+    return load_ranks(as_path(folder), rank, check_flag(partial, "partial"), peers_are_done=True)
 
 
-def load_ranks(folder: Path, rank: int | None, peers_are_done: bool) -> Dump:
+def load_ranks(folder: Path, rank: int | None, partial: bool, peers_are_done: bool) -> Dump:
     """`peers_are_done` says that other ranks' files may be taken as evidence about `rank`."""
     try:
         listing = list_folder(folder)
@@ -204,18 +208,20 @@ def load_ranks(folder: Path, rank: int | None, peers_are_done: bool) -> Dump:
 
     entries: dict[str, list[Entry]] = {}
     for manifest in readable:
-        for entry in _entries_of(folder, manifest):
+        for entry in entries_of(folder, manifest):
             entries.setdefault(entry.site, []).append(entry)
     doubts = list(_losses(manifests))
     if rank is not None and peers_are_done:
         doubts += _parts_that_only_peers_have(listing, rank)
-    if doubts:
-        message = f"The dump in {str(folder)!r} may not be whole. {' '.join(doubts)}"
-        warnings.warn(message, stacklevel=3)
+    if doubts and not partial:
+        raise AccessError(
+            f"The dump in {str(folder)!r} is not whole. {' '.join(doubts[:3])} To read what it "
+            "has, pass partial=True."
+        )
     return Dump(entries, readable, is_of_one_rank=rank is not None)
 
 
-def _entries_of(folder: Path, manifest: Manifest) -> list[Entry]:
+def entries_of(folder: Path, manifest: Manifest) -> list[Entry]:
     """The records of a part's whole passes."""
     path = folder / manifest.part.manifest_name
     entries: list[Entry] = []
@@ -241,35 +247,25 @@ def _entries_of(folder: Path, manifest: Manifest) -> list[Entry]:
 
 
 def _losses(manifests: Manifests) -> Iterator[str]:
-    """A sentence for each part that lacks passes because of a crash."""
-    last_of_rank = {part.rank: part for part in manifests}
+    """A sentence for each part that lacks passes. An append or a resume after it makes it good."""
+    lasts = [each for each in {p.rank: m for p, m in manifests.items()}.values() if each]
     for part, manifest in manifests.items():
         if manifest is None:
-            yield (
-                f"{part.manifest_name!r} is empty, as after a power cut, so that part is left out. "
-                "Restore the file, or dump its batches again."
-            )
-        # Appending is how one recovers from a kill, so only a rank's last part is reported.
-        elif part == last_of_rank[part.rank] and _was_left_open(manifest):
-            yield (
-                f"{part.name} was not closed: it is still being written, or its writer was killed. "
-                "Wait for it, or add the missing batches with "
-                f"{'append' if manifest.settings is None else 'resume'}=True."
-            )
-    # Parts that resume are not counted when ranks are compared, so a missing one shows only here.
-    last_real = [found for rank in last_of_rank if (found := last_part(manifests, rank))]
-    if any(manifest.resumes and manifest.state == CLOSED for manifest in last_real):
-        for manifest in last_real:
-            if manifest.state == FAILED:
-                yield (
-                    f"Other ranks were resumed to their end, but {manifest.part.name} failed. "
-                    "Restore the part after it, or resume again."
-                )
-
-
-def _was_left_open(manifest: Manifest) -> bool:
-    # A program that loads a dump inside its own scope knows that more may come.
-    return manifest.state == OPEN and manifest.id not in being_written
+            yield f"{part.manifest_name!r} is empty, as after a power cut. Restore the file."
+    has_records = any(each and not each.is_false_start for each in manifests.values())
+    for last in lasts:
+        real = last_part(manifests, last.part.rank)
+        # A run that failed on all its ranks before it had anything has left the dump as it was.
+        peers = [each for each in lasts if each.part.ranks == last.part.ranks]
+        was_killed = last.state == OPEN and real is not None
+        counts = was_killed or not has_records or not all(each.is_false_start for each in peers)
+        for manifest in [last if counts else None, None if real is last else real]:
+            # A program that loads a dump inside its own scope knows that more may come.
+            if manifest and manifest.state != CLOSED and manifest.id not in being_written:
+                how = "failed" if manifest.state == FAILED else "is being written, or was killed"
+                way = "append" if manifest.settings is None else "resume"
+                yield f"{manifest.part.name} {how}: add the missing batches with {way}=True."
+                break
 
 
 def _parts_that_only_peers_have(listing: Listing, rank: int) -> Iterator[str]:

@@ -8,16 +8,13 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections import Counter
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import NamedTuple
 
-from torch import nn
+from accessmix.core import dispatch
 
-from accessmix.errors import AccessError
-
-_MODULE_CALL = nn.Module.__call__.__code__
+_MODULE_CALL = dispatch.call_module.__code__
 
 
 class Call(NamedTuple):
@@ -46,10 +43,6 @@ def current_call(path: str) -> Call:
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code is not _MODULE_CALL:
         frame = frame.f_back
-    if frame is None:
-        raise AccessError(
-            f"Can't dump: {path!r} was not called through nn.Module.__call__. Call it as module(x)."
-        )
     return Call(path, frame, threading.get_ident())
 
 
@@ -62,10 +55,14 @@ class Passes:
         self._next = 0
         self._whole = 0  # The number of records in passes that have ended well.
         self._in_batch = False
-        # What follows serves only `doubt`.
-        self._submodule_passes: Counter[str] = Counter()
-        self._uncommitted: list[str] = []
-        self._may_have_failed = False
+        self._called: set[str] = set()
+        """The paths of the passes that weren't part of a batch."""
+        self._has_lost_a_piece = False
+
+    @property
+    def may_be_misaligned(self) -> bool:
+        """Whether the user has called several submodules one by one, and one has failed."""
+        return self._has_lost_a_piece and len(self._called) > 1
 
     def begin(self, call: Call) -> None:
         if self._outermost is not None:
@@ -93,9 +90,7 @@ class Passes:
         for write in writes:
             write(self._next)
             self._next += 1
-        # Outside any reported call, the firing is a pass by itself, and a failure would go unseen.
-        if self._outermost is None:
-            self._may_have_failed = True
+        if self._outermost is None:  # Outside any reported call, the firing is a pass by itself.
             self._keep(path)
 
     def begin_batch(self) -> None:
@@ -107,34 +102,18 @@ class Passes:
         for write in writes:
             write(self._whole)
             self._whole += 1
-        self._commit_whole()
+        self._commit(self._whole)
         self._in_batch = False
 
     def _keep(self, path: str) -> None:
         self._whole = self._next
         self._outermost = None
-        if path:
-            self._uncommitted.append(path)
         if not self._in_batch:
-            self._commit_whole()
-
-    def _commit_whole(self) -> None:
-        self._commit(self._whole)
-        while self._uncommitted:
-            self._submodule_passes[self._uncommitted.pop()] += 1
+            self._called.add(path)
+            self._commit(self._whole)
 
     def _drop(self, call: Call) -> None:
-        self._may_have_failed |= bool(call.path)
+        if call.path and not self._in_batch:
+            self._has_lost_a_piece = True
+            self._called.add(call.path)
         self._outermost = None
-
-    def doubt(self) -> str | None:
-        """A warning, if a batch may have been made of several passes, of which one failed."""
-        counts = self._submodule_passes
-        if not self._may_have_failed or len(set(counts.values())) < 2:
-            return None
-        (most, many), *_, (least, few) = counts.most_common()
-        return (
-            f"Submodules were called one by one, and the dump holds {many} calls of {most!r} but "
-            f"{few} of {least!r}. If a batch failed between them, the sites will not be aligned. "
-            "Run each batch through one module, as module(x)."
-        )

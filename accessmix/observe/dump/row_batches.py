@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
+import traceback
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
@@ -24,17 +26,22 @@ Batch = dict[str, Tensor]
 _BUFFER_BYTES_OF_ONE_SITE = 64 * 2**20
 _BUFFER_BYTES_OF_ALL_SITES = 512 * 2**20
 
+# The places in the tensor that all workers share. From `_TURNS` on, each counts its iterations.
+_EPOCH, _IS_PREPARED, _TURNS = range(3)
+_MOST_WORKERS = 1024
+
 
 class RowBatches(IterableDataset[Batch]):
     """Batches of a dump's rows. Its length is the number of batches that this rank gets."""
 
-    def __init__(self, entries: Entries, dims: int, order: RowOrder) -> None:
-        self._entries = entries
-        self._dims = dims
-        self._order = order
-        # A DataLoader's persistent workers keep their copy of this object, but share this tensor.
+    def __init__(self, entries: Entries, dims: int, order: RowOrder, is_whole: bool) -> None:
+        """`is_whole` says that neither the dump nor `order` is a share that the user asked for."""
+        self._entries, self._dims, self._order, self._is_whole = entries, dims, order, is_whole
+        # A DataLoader's workers have their own copies of this object, but share this tensor.
         with torch.inference_mode(False):
-            self._epoch = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()
+            self._shared = torch.zeros(_TURNS + _MOST_WORKERS, dtype=torch.int64, device="cpu")
+            self._shared.share_memory_()
+        self._shared[_EPOCH] = -1
         if order.batches(0) != order.batches(order.ranks - 1):
             warn(
                 f"{order.rows} rows can't give each of {order.ranks} ranks equally many batches "
@@ -42,16 +49,34 @@ class RowBatches(IterableDataset[Batch]):
             )
 
     def set_epoch(self, epoch: int) -> None:
-        """Shuffle in another order from the next iteration on, as `DistributedSampler` does."""
-        self._epoch.fill_(check_count(epoch, "epoch"))
+        """Have the order of this epoch until the next call, as with a `DistributedSampler`."""
+        self._shared[_EPOCH] = check_count(epoch, "epoch")
+        self._own_order()
+
+    def _own_order(self) -> RowOrder:
+        """Accelerate splits what a loader gives, and says so in no other way than by calling."""
+        callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+        if rank_and_ranks()[1] > 1 and "accelerate.data_loader" in callers:
+            if not self._is_whole:
+                raise AccessError(
+                    "These batches are one rank's share, which Accelerate would split again. Read "
+                    "them from am.load(folder), with no rank; or don't prepare their loader."
+                )
+            self._shared[_IS_PREPARED] = 1
+        is_prepared = self._shared[_IS_PREPARED]
+        return dataclasses.replace(self._order, rank=0, ranks=1) if is_prepared else self._order
 
     def __len__(self) -> int:
-        return self._order.batches(self._order.rank)
+        order = self._own_order()
+        return order.batches(order.rank)
 
     def __iter__(self) -> Iterator[Batch]:
         info = get_worker_info()
         worker, workers = (0, 1) if info is None else (info.id, info.num_workers)
-        windows = self._order.windows(int(self._epoch), worker, workers)
+        epoch, turns = int(self._shared[_EPOCH]), self._shared[_TURNS + worker % _MOST_WORKERS]
+        turn = int(turns) if epoch < 0 else 0
+        turns += 1
+        windows = self._own_order().windows(max(epoch, 0), turn, worker, workers)
         sites = {name: _Site(entries, self._dims) for name, entries in self._entries.items()}
         return _shuffled(sites, windows) if self._order.shuffle else _in_order(sites, windows)
 

@@ -57,7 +57,12 @@ class RowOrder:
         # A row is left for each later batch, on a rank that has a row less than the others.
         return first + min(batch * self.size, count - later)
 
-    def windows(self, epoch: int, worker: int, workers: int) -> Iterator[Window]:
+    def windows(self, epoch: int, turn: int, worker: int, workers: int) -> Iterator[Window]:
+        """`turn` counts this reader's iterations. Readers can't agree on it, so it changes only
+        the order within a reader's share. Each row then comes once, whatever the others count.
+        """
+        if self.ranks == workers == 1:
+            epoch, turn = epoch + turn, 0
         batches = self.batches(self.rank)
         if not self.shuffle:
             # A DataLoader asks its workers in turn, so this keeps the rows in their order.
@@ -72,13 +77,22 @@ class RowOrder:
             return
         length = max(min(self.buffer, self.rows // self.ranks) // CHUNKS_IN_A_WINDOW, 1)
         chunks = _Chunks(self.rows, length, self._generator(epoch, "chunks"))
+        first = self._start(own.start)
+        is_last = own.stop == batches  # That worker also has the rows that `drop_last` leaves out.
+        rows = (
+            self._start(0) + self._count(self.rank) if is_last else self._start(own.stop)
+        ) - first
+        again = _Chunks(rows, length, self._generator(epoch, (turn, first))) if turn else None
         for number in range(count):
             chosen = _share(own, number, count)
             starts = [self._start(batch) for batch in range(chosen.start, chosen.stop + 1)]
             sizes = [end - start for start, end in itertools.pairwise(starts)]
-            generator = self._generator(epoch, starts[0])
+            generator = self._generator(epoch, (turn, starts[0], "rows") if turn else starts[0])
             mixed = torch.randperm(sum(sizes), generator=generator, device="cpu")
-            yield Window(chunks.runs(starts[0], starts[-1]), sizes, mixed)
+            places = [(starts[0] - first, starts[-1] - first)]
+            places = places if again is None else again.runs(*places[0])
+            runs = [run for low, high in places for run in chunks.runs(first + low, first + high)]
+            yield Window(runs if again is None else sorted(runs), sizes, mixed)
 
     def _generator(self, epoch: int, purpose: object) -> torch.Generator:
         """Seed 0 in epoch 1 is to differ from seed 1 in epoch 0, so the two are not added."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import functools
 import os
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import TracebackType
@@ -30,7 +31,7 @@ from accessmix.dump_files.values import (
     spare_integers,
 )
 from accessmix.dump_files.writer import Writer
-from accessmix.errors import AccessError, check_flag, warn
+from accessmix.errors import AccessError, check_flag
 from accessmix.observe.common import with_config_sites
 from accessmix.observe.dump.passes import Passes
 from accessmix.observe.dump.taps import (
@@ -67,16 +68,26 @@ class Dumping(Scope):
         self._writer: Writer | None = None
         self._passes = Passes(lambda records: None)
         self._final_state = CLOSED
+        self._error_at_start: BaseException | None = None
 
     def _add_taps(self, routes: RouteSet) -> list[Match]:
         matches = routes.add(CopyToCpu(self._reducer).deliver_to(self._on_value), self._selectors)
         self._reducer.check_rules(matches, have_run=False)
         routes.add(ReportCalls().deliver_to(self._on_call), enclosing_modules(matches))
         self._final_state = CLOSED
-        self._writer = Writer(self._folder, self._new_part)  # Last, so that a typo leaves no files.
+        self._writer = self._new_writer()  # Last, so that a typo leaves no files.
         self._passes = Passes(self._commit)
-        atexit.register(self.close)  # This also keeps a scope alive that was opened and dropped.
+        self._error_at_start = sys.exc_info()[1]
+        atexit.register(self._abandon)  # This also keeps a scope alive that was opened and dropped.
         return matches
+
+    def _new_writer(self) -> Writer:
+        return Writer(self._folder, self._new_part)
+
+    def _abandon(self) -> None:
+        """Python is exiting, and nobody has said that the dump is whole."""
+        self._final_state = FAILED
+        self._close(strict=False)
 
     def _commit(self, records: int) -> None:
         assert self._writer is not None
@@ -102,7 +113,7 @@ class Dumping(Scope):
         if integers is not None and may_round(integers.tensor.dtype, copy.tensor.dtype):
             copy.tensor = spare_integers(name, integers.read(name), copy.read(name))
         if self._changes_tensors():
-            copy.tensor = self._to_store(name, copy.read(name))
+            copy.tensor = self._to_store(name, copy.read(name), record)
         # Otherwise, a copy that is still on its way to the CPU is awaited by the writer's thread.
         return functools.partial(
             writer.add,
@@ -113,7 +124,7 @@ class Dumping(Scope):
     def _changes_tensors(self) -> bool:
         return self._dtype is not None
 
-    def _to_store(self, name: str, tensor: Tensor) -> Tensor:
+    def _to_store(self, name: str, tensor: Tensor, record: CopyRecord) -> Tensor:
         return cast_floats(name, tensor, self._dtype)
 
     def _check(self, routes: RouteSet, required: list[Match]) -> None:
@@ -128,6 +139,7 @@ class Dumping(Scope):
 
     def close(self) -> None:
         """Take the taps off, and write what is left. Closing twice does nothing."""
+        self._note_error(sys.exc_info()[1])  # It may be called from a `finally`.
         super().close()
         self._finish()  # An interrupt may have cut an earlier `close` short.
 
@@ -135,17 +147,15 @@ class Dumping(Scope):
         if self._writer is None:
             return
         try:
-            self._writer.flush(self._final_state)
+            self._writer.flush(FAILED if self._passes.may_be_misaligned else self._final_state)
         except AccessError:
             self._forget_writer()
             raise
         self._forget_writer()
-        if doubt := self._passes.doubt():
-            warn(doubt)
 
     def _forget_writer(self) -> None:
         self._writer = None
-        atexit.unregister(self.close)
+        atexit.unregister(self._abandon)
 
     def __exit__(
         self,
@@ -153,9 +163,12 @@ class Dumping(Scope):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool | None:
-        if error is not None and not isinstance(error, Stop):
-            self._final_state = FAILED
+        self._note_error(error)
         return super().__exit__(kind, error, traceback)
+
+    def _note_error(self, error: BaseException | None) -> None:
+        if error not in (None, self._error_at_start) and not isinstance(error, Stop):
+            self._final_state = FAILED
 
 
 def dump(

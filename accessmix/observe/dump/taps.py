@@ -12,7 +12,6 @@ from accessmix.core.keep import KeepOptions, keep
 from accessmix.core.log import Stop
 from accessmix.core.matching import Match
 from accessmix.core.module_call import ModuleCall
-from accessmix.core.sites.kinds import OUTPUT
 from accessmix.core.sites.selectors import Selector, output_of, split_path
 from accessmix.core.state import here
 from accessmix.core.taps import CallTap, Observer, Route, SiteRecord, TensorRecord
@@ -28,6 +27,8 @@ class CopyRecord(SiteRecord):
 
     integers: TensorRecord | None = None
     """The site's own tensor, if it holds integers that `reduce` may have rounded."""
+    shape: tuple[int, ...] | None = None
+    """That of the site's own tensor, if `reduce` was applied to it."""
 
     def __init__(self, route: Route, key: str, copies: list[FieldRecord]) -> None:
         super().__init__(route, key)
@@ -43,6 +44,8 @@ class CopyToCpu(Observer[CopyRecord]):
 
     def observe(self, route: Route, key: str, tensor: Tensor) -> None:
         record = CopyRecord(route, key, self._reducer.records(route, key, tensor, _ON_THE_CPU))
+        if self._reducer.function_at(route, key) is not None:
+            record.shape = tuple(tensor.shape)
         if any([may_round(tensor.dtype, copy.tensor.dtype) for copy in record.copies]):
             record.integers = TensorRecord(route, key)
             keep(record.integers, tensor, _ON_THE_CPU)
@@ -97,12 +100,8 @@ class ReportCalls(CallTap[CallRecord]):
 def enclosing_modules(matches: list[Match]) -> list[Selector]:
     """The modules whose call can be a pass: the selected ones, and all above them."""
     paths = {"": None}
-    for selector, routes in matches:
-        # A plain output is one record, which is whole by itself. Leaving out its module's call
-        # keeps the commonest site cheap.
-        is_one_record = selector.kind is OUTPUT and not selector.pattern
+    for _, routes in matches:
         for route in routes:
             names = split_path(route.path)
-            longest = len(names) - 1 if is_one_record else len(names)
-            paths.update(dict.fromkeys(".".join(names[:end]) for end in range(longest + 1)))
+            paths.update(dict.fromkeys(".".join(names[:end]) for end in range(len(names) + 1)))
     return [output_of(path) for path in paths]

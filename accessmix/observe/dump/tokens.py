@@ -11,6 +11,8 @@ from torch import Tensor
 from accessmix.dump_files.shard import SiteTensor
 from accessmix.dump_files.values import check_plain
 from accessmix.errors import AccessError, listed
+from accessmix.model import positions
+from accessmix.model.positions import MASK, PADDING_MASK, Tokens
 from accessmix.recording import BATCH
 
 Key = str | int
@@ -24,7 +26,10 @@ def _is_key(key: object) -> bool:
 class BatchKeys:
     """Reads the mask and the kept keys of each batch."""
 
-    def __init__(self, mask: Mask | None, keep: Key | Iterable[Key] | None) -> None:
+    def __init__(
+        self, mask: Mask | None, keep: Key | Iterable[Key] | None, has_decoder: bool
+    ) -> None:
+        """`has_decoder` says that the model has two sequences, as one for translation does."""
         if not (mask is None or _is_key(mask) or callable(mask)):
             raise AccessError(
                 "mask must be a key of the batch, such as 'attention_mask', or a function of the "
@@ -37,25 +42,33 @@ class BatchKeys:
             raise AccessError(f"keep must list keys of the batch, as in ['label'], not {keep!r}.")
         self.mask = mask
         self.keep: list[Key] = list(dict.fromkeys(keys))
+        self._has_decoder = has_decoder
         self._is_per_token: dict[Key, bool] = {}
 
     @property
     def keys(self) -> list[Key]:
         return self.keep if self.mask is None or callable(self.mask) else [*self.keep, self.mask]
 
+    @property
+    def is_models_mask(self) -> bool:
+        """Whether the mask is a key under which models take the mask of one sequence."""
+        return isinstance(self.mask, str) and self.mask.endswith((MASK, PADDING_MASK))
+
     def real_tokens(self, batch: Any) -> Tensor | None:
         """The batch's mask, as booleans on the CPU."""
         if self.mask is None:
             return None
         found = self.mask(batch) if callable(self.mask) else _value_at(batch, self.mask, "mask")
-        mask = _as_tensor(found, "The mask")
-        # An additive mask has zeros at the real tokens, and labels have -100 at the others.
-        if not mask.ndim or (mask < 0).any() or (mask != mask.long()).any():
+        mask, name = _as_tensor(found, "The mask"), self.mask if isinstance(self.mask, str) else ""
+        as_it_is = name != MASK or mask.dim() != 4
+        real, is_wrong = positions.real_tokens(Tokens(mask, name), as_it_is)
+        # An additive mask has zeros at the real tokens, and labels may be shifted or not.
+        if not mask.ndim or is_wrong or name == "labels":
             raise AccessError(
                 "The mask must be 0 or false at padding, and 1 or true at each real token. Make "
                 "it so with a function, as in mask=lambda batch: batch['labels'] != -100."
             )
-        return mask != 0
+        return real
 
     def kept(self, batch: Any, real: Tensor | None) -> list[SiteTensor]:
         records = []
@@ -72,6 +85,11 @@ class BatchKeys:
         # The first batch decides. A later one may be as long as a vector of labels by chance.
         fits = tensor.shape[: real.ndim] == real.shape
         is_per_token = self._is_per_token.setdefault(key, fits)
+        if is_per_token and self._has_decoder and self.is_models_mask:
+            is_decoders = key == "labels" or str(key).startswith("decoder_")
+            is_known = is_decoders or key in ("input_ids", "inputs_embeds", MASK)
+            if is_known and is_decoders != str(self.mask).startswith("decoder_"):
+                raise other_tokens(f"{BATCH}{key}", self.mask)
         if is_per_token and fits:
             return tensor[real]
         if not is_per_token and tensor.shape[:1] == real.shape[:1]:
@@ -122,20 +140,9 @@ def _as_tensor(value: Any, what: str) -> Tensor:
         ) from error
 
 
-def real_rows(name: str, tensor: Tensor, real: Tensor) -> Tensor:
-    """One row for each real token of a site's tensor."""
-    dims = real.ndim
-    if tensor.shape[:dims] == real.shape:
-        rows = tensor.flatten(0, dims - 1)
-    elif tensor.shape[:dims] == (1, *real.shape[1:]) and dims > 1:  # As position embeddings are.
-        rows = tensor.expand(*real.shape, *tensor.shape[dims:]).flatten(0, dims - 1)
-    elif tensor.shape[:1] == (real.numel(),) and min(real.shape) > 0:  # As a router's logits are.
-        rows = tensor
-    else:
-        raise AccessError(
-            f"{name!r} has the shape {list(tensor.shape)}, which doesn't start with the mask's, "
-            f"{list(real.shape)}. Put its batch and its tokens first with a reduce, as in "
-            "reduce={site: lambda t: t.transpose(1, 2)}; or, if it has no row for each token, "
-            "dump it to another folder without mask."
-        )
-    return rows if real.all() else rows.index_select(0, real.flatten().nonzero()[:, 0])
+def other_tokens(name: str, mask: object) -> AccessError:
+    return AccessError(
+        f"{name!r} has other tokens than those that {mask!r} marks, as a decoder has beside its "
+        "encoder. Dump each part with its own mask, to its own folder. If you do mean this mask, "
+        f"pass mask=lambda batch: batch[{mask!r}]."
+    )

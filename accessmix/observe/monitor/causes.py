@@ -40,11 +40,10 @@ def summarise(history: History) -> Summary:
         every += nonfinite
         # The optimiser spreads a NaN, or skips the step. Either way it explains what comes later.
         causes = [cause for cause in causes if cause.step <= fault.where.step]
-        causes = causes[: MOST_CAUSES - 1]
-        causes.append(_Cause(_EVENT, fault.where.step, nonfinite[0]))
-        causes.sort(key=lambda cause: cause[:2])
+        causes.insert(0, _Cause(_EVENT, fault.where.step, nonfinite[0]))
     places = {site: place for place, site in enumerate(history.sites())}
     every.sort(key=lambda f: (KINDS.index(f.kind), f.grad, places.get(f.site, len(places))))
+    every.sort(key=lambda finding: fault is None or finding is not causes[0].finding)
     return Summary([cause.finding for cause in causes[:MOST_CAUSES]], every)
 
 

@@ -150,6 +150,24 @@ class History:
         while len(series) > self._length - (new_step not in series):
             del series[min(series)]
 
+    def join_steps(self, step: int, first_kept: int) -> None:
+        """Make `step` of itself and all later ones. Those before `first_kept` are dropped."""
+        with self._lock:
+            self._fetch()
+            self._parts.clear()
+            self._first.join_steps(step)
+            table: dict[Any, dict[int, Any]]
+            for table in (self._points, self._parameters, self._updates):
+                for key, series in list(table.items()):
+                    later = {each: series.pop(each) for each in sorted(series) if each >= step}
+                    for value in [value for each, value in later.items() if each >= first_kept]:
+                        if table is self._points and step in series:
+                            series[step].pool(value)
+                        else:  # A parameter's gradient is a sum over the passes already.
+                            series[step] = value
+                    if not series:
+                        del table[key]
+
     def explain_gradient(self, site: str, reason: str) -> None:
         """Keep why a gradient can't be seen, for when the user asks for it."""
         self._refusals[site] = reason

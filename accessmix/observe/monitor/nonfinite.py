@@ -77,6 +77,16 @@ class FirstFault:
             return self._not_an_overflow(overflow)
         return self._first
 
+    def join_steps(self, step: int) -> None:
+        """All from `step` on have turned out to be that one."""
+        self.skipped = {min(each, step): None for each in self.skipped}
+        self._masked_since = {site: min(each, step) for site, each in self._masked_since.items()}
+        self._scaled_step = min(self._scaled_step, step)
+        self._first, self._overflow = (
+            fault and fault._replace(where=fault.where._replace(step=min(fault.where.step, step)))
+            for fault in (self._first, self._overflow)
+        )
+
     def on_finite(self, where: NonFinite, is_parameter: bool, loss_scale: float | None) -> None:
         self._note_scale(where.step, loss_scale)
         if not is_parameter:

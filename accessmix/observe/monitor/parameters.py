@@ -11,12 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import (
     Optimizer,
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
 )
 from torch.utils.hooks import RemovableHandle
 
 from accessmix.core.compat import torch_private
+from accessmix.core.compat.optimizer_steps import parameter_ids
 from accessmix.core.compat.tensors import is_dtensor
 from accessmix.core.sites.tree import Tree
 from accessmix.core.state import here
@@ -66,23 +65,16 @@ class ParameterWatch:
         self._awaits_gradient: set[str] = set()
         self._awaits_update: set[str] = set()
         self._before_update: dict[str, Tensor] = {}
-        self._stepping: list[int] = []
-        """The ids of the optimisers whose steps are under way, as one may wrap another."""
-        self._has_begun_since = False
-        """Whether a step of the model has begun since the outermost of those."""
 
     def open(self) -> None:
         self._hook_trainable()
-        if self._keeps:
-            self._handles.append(register_optimizer_step_pre_hook(self._before_optimizer))
-            self._handles.append(register_optimizer_step_post_hook(self._after_optimizer))
 
     def close(self) -> None:
         while self._handles:
             self._handles.pop().remove()
 
     def begin_step(self, step: int, is_measured: bool) -> None:
-        self._is_current, self._has_begun_since = is_measured, True
+        self._is_current = is_measured
         if is_measured:
             self._step = step
             self._awaits_gradient = set(self._parameters)
@@ -122,30 +114,18 @@ class ParameterWatch:
             measured = measured._replace(source=self._context.locator.source_of(parameter))
         self._history.add(measured)
 
-    @torch_private.eager_only
-    def _before_optimizer(
-        self, optimizer: Optimizer, args: tuple[object, ...], kwargs: dict[str, object]
-    ) -> None:
+    def before_optimizer(self, optimizer: Optimizer, has_closure: bool) -> None:
         self._state.log.drain()
-        # No hook tells of a step that raised, but then its optimiser starts again on a new batch.
-        if not self._stepping or (self._has_begun_since and id(optimizer) == self._stepping[0]):
-            self._stepping, self._before_update, self._has_begun_since = [], {}, False
-        self._stepping.append(id(optimizer))
+        stepped = parameter_ids([optimizer]) if self._keeps else set()
         # A closure runs the model, so it can't be known yet whether its step will be measured.
-        has_closure = any(map(callable, (*args[1:], *kwargs.values())))
-        stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
-        self._before_update |= {
+        self._before_update = {
             name: parameter.detach().clone()
             for name, parameter in self._parameters.items()
             if (has_closure or name in self._awaits_update) and name not in self._unhooked
-            if id(parameter) in stepped and parameter.numel() and name not in self._before_update
+            if id(parameter) in stepped and parameter.numel()
         }
 
-    @torch_private.eager_only
-    def _after_optimizer(self, optimizer: Optimizer, *_: object) -> None:
-        del self._stepping[-1:]
-        if self._stepping:
-            return
+    def after_optimizer(self) -> None:
         copies, self._before_update = self._before_update, {}
         self._state.log.drain()
         for name, copy in copies.items():

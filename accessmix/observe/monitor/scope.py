@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from accessmix.core.call_schedule import CallSchedule
-from accessmix.core.compat import torch_private
+from accessmix.core.compat import optimizer_steps, torch_private
 from accessmix.core.compat.module_classes import is_helper
 from accessmix.core.gradients.tap import GradientRecord
-from accessmix.core.local_shards import warn_of_local_shards
+from accessmix.core.local_shards import layout_of
 from accessmix.core.matching import Match
 from accessmix.core.route_set import MODEL, RouteSet
 from accessmix.core.scope import Scope
+from accessmix.core.sites.kinds import OUTPUT
 from accessmix.core.sites.selectors import Selector, Sites, output_of, parse_all
 from accessmix.core.sites.tree import Tree
-from accessmix.errors import AccessError, check_count, check_flag, listed, warn
+from accessmix.core.state import here
+from accessmix.errors import AccessError, check_count, check_flag
 from accessmix.observe.common import with_config_sites
 from accessmix.observe.monitor import plots
 from accessmix.observe.monitor.arrivals import Arrival, Arrivals
@@ -34,8 +37,8 @@ from accessmix.observe.monitor.taps import (
     BackwardContext,
     MeasureGradient,
     MeasureValue,
+    PassRecord,
     StatisticsRecord,
-    StepRecord,
     Steps,
 )
 
@@ -69,6 +72,12 @@ class Monitor(Scope):
         self._parameters: ParameterWatch | None = None
         self._meters: list[Meter] = []
         self._step = -1
+        self._passes = 0
+        """Those with a graph, since an optimiser last stepped."""
+        self._first_step = self._first_training_step = 0
+        """Those of this opening. The second comes after any passes without a graph."""
+        self._optimizer_holds_model = False
+        self._stop_following: Callable[[], object] = tuple
         self._arrivals = Arrivals()
         self._counts_passes = True
         self._steps: Steps | None = None
@@ -87,12 +96,12 @@ class Monitor(Scope):
     def _add_taps(self, routes: RouteSet) -> list[Match]:
         options = self._options
         first, every = self._step + 1, options.every
-        steps = self._steps = Steps(CallSchedule(lambda n: n % every == 0, first, every, first))
+        schedule = CallSchedule(lambda n: n % every == 0, first, every, first)
+        steps = self._steps = Steps(schedule, first_is_due=first == 0 and self._counts_passes)
+        self._first_step = self._first_training_step = first
         # Call ids restart at each opening, so the map from id to step has to as well.
-        self._arrivals = Arrivals()
-        if first == 0 and self._counts_passes:
-            steps.too_early = {}
-        routes.add(steps.deliver_to(self._on_step), MODEL if self._counts_passes else [])
+        self._arrivals, self._passes = Arrivals(), 0
+        routes.add(steps.deliver_to(self._on_pass), MODEL if self._counts_passes else [])
         selectors = self._selectors or _leaf_selectors(routes.tree)
         context = self._context = BackwardContext(Locator() if options.locate_nonfinite else None)
         self._meters = [Meter(options.stats, of_values) for of_values in (True, False)]
@@ -113,17 +122,16 @@ class Monitor(Scope):
                 parameters, self._history, context, options.grad, options.parameters
             )
             self._parameters.open()
+        self._stop_following = optimizer_steps.follow(self)
         if context.locator is not None:
             context.locator.__enter__()  # type: ignore[no-untyped-call]
         return matches if self._selectors else []
 
-    def _check(self, routes: RouteSet, required: list[Match]) -> None:
-        super()._check(routes, required)
-        if not self._selectors:
-            measured = [route for route in routes.routes() if isinstance(route.tap, MeasureValue)]
-            warn_of_local_shards(self._model, measured)
-
     def _finish(self) -> None:
+        self._stop_following()
+        if self._steps is not None and self._steps.follows_optimizer and not self._passes:
+            self._step -= 1  # The step that the optimiser began has had no pass.
+        self._steps = None
         self._context.loss_scale.close()
         for meter in self._meters:
             meter.forget()
@@ -141,47 +149,85 @@ class Monitor(Scope):
         super()._close(strict and self._step >= 0)
         if was_open and strict and self._step < 0:
             raise AccessError(
-                f"The monitor saw no step: the {type(self._model).__name__} was never called. A "
-                "step is one model(x), on this thread. Monitor the module that you call, or pass "
-                "strict=False."
+                f"The monitor saw no step: the {type(self._model).__name__} was never called on "
+                "this thread. Monitor the module that you call, or pass strict=False."
             )
 
-    def _on_step(self, record: StepRecord) -> None:
-        self._begin_step(record.has_graph)
-        assert self._steps is not None
-        too_early, self._steps.too_early = self._steps.too_early, None
-        if too_early:
-            warn(
-                f"{listed(too_early)} ran before the first call of the model, and so in no step of "
-                "the monitor. Later calls outside the model's count towards the step before them. "
-                "To follow a part that is called by itself, as an encoder is in generate, give it "
-                "a monitor of its own."
-            )
+    def _on_pass(self, record: PassRecord) -> None:
+        if self._steps is None or not self._steps.follows_optimizer:
+            self._begin_step()
+        if record.has_graph:
+            self._begin_training_pass()
+        elif not self._passes:
+            self._first_training_step = self._step + 1
 
-    def _begin_step(self, has_graph: bool) -> None:
+    def _begin_step(self) -> None:
         self._step += 1
-        every = self._options.every
-        is_measured = self._step % every == 0
-        self._context.begin_step(is_measured and self._opening is not None)
-        if self._parameters is not None and has_graph:
-            self._parameters.begin_step(self._step, is_measured)
-        self._arrivals.forget_until(self._step - every * self._options.history)
+        self._context.begin_step(self._is_measured() and self._opening is not None)
+        self._arrivals.forget_until(self._step - self._options.every * self._options.history)
+
+    def _begin_training_pass(self) -> None:
+        self._passes += 1
+        if self._parameters is not None:
+            self._parameters.begin_step(self._step, self._is_measured())
+
+    def _is_measured(self) -> bool:
+        return self._step % self._options.every == 0
+
+    def before_optimizer(self, optimizer: Optimizer, has_closure: bool) -> None:
+        if self._parameters is not None:
+            self._parameters.before_optimizer(optimizer, has_closure)
+
+    def after_optimizer(self, optimizer: Optimizer) -> None:
+        if self._parameters is not None:
+            self._parameters.after_optimizer()
+        self.after_skipped(optimizer)
+
+    def after_skipped(self, optimizer: Optimizer) -> None:
+        """End the step, if the optimiser trains the model."""
+        steps, is_here = self._steps, self._log is here.state.log
+        if steps is None or not (self._counts_passes and is_here):
+            return
+        self._drain()
+        # An optimiser that steps inside backward does so for each parameter, in each pass.
+        if not self._passes or torch_private.backward_id() != -1 or not self._trains(optimizer):
+            return
+        if (
+            not steps.follows_optimizer
+        ):  # Only now is it known that the passes so far were one step.
+            steps.follows_optimizer, step = True, self._first_step
+            self._history.join_steps(step, self._first_training_step)
+            for arrival in self._arrivals.values():
+                arrival.step = step
+            self._step = step
+            steps.start_again()
+        self._passes = 0
+        self._begin_step()
+        steps.begin()
+
+    def _trains(self, optimizer: Optimizer) -> bool:
+        if not optimizer_steps.parameter_ids([optimizer]).isdisjoint(
+            map(id, self._model.parameters())
+        ):
+            self._optimizer_holds_model = True
+            return True
+        # DeepSpeed's optimisers step plain tensors, which are copies of the parameters.
+        held = (each for group in optimizer.param_groups for each in group["params"])
+        return not (self._optimizer_holds_model or any(isinstance(p, nn.Parameter) for p in held))
 
     def _on_value(self, record: StatisticsRecord) -> None:
         site, history = record.site, self._history
         history.classes[site] = type(record.route.module).__name__
         if record.is_integer:
             history.integer_sites.add(site)
-        count, statistics = record.elements, record.statistics
-        history.add(
-            Measurement(site, "forward", self._step, count, statistics, source=record.source)
-        )
+        count, statistics, step = record.elements, record.statistics, max(self._step, 0)
+        history.add(Measurement(site, "forward", step, count, statistics, source=record.source))
 
     def _on_gradient_expected(self, record: GradientRecord) -> None:
         if record.refusal:
             self._history.explain_gradient(record.site, record.refusal)
         else:
-            self._arrivals[record.call_id] = Arrival(self._step)
+            self._arrivals[record.call_id] = Arrival(max(self._step, 0))
 
     @torch_private.eager_only
     def _read(self) -> History:
@@ -262,10 +308,13 @@ class Monitor(Scope):
 def _leaf_selectors(tree: Tree) -> list[Selector]:
     modules = tree.modules().values()
     helpers = {id(part) for _, module in modules if is_helper(module) for part in module.modules()}
+    layout = layout_of(tree.root)
     return [
         output_of(path)
         for path, module in modules
         if id(module) not in helpers
+        # Under tensor parallelism, the statistics of a shard would pass for those of the whole.
+        and not (layout and layout.may_shard(module, OUTPUT))
         # Attention uses the weights of its child `out_proj`, but never calls it.
         and (
             isinstance(module, nn.MultiheadAttention)
@@ -296,7 +345,8 @@ def monitor(
     >>> mon.steps("1"), mon.series("1", "rms", grad=True)
     ([0, 2, 4], tensor([1., 1., 1.]))
 
-    A step is one call of `model`. A site's calls within a step are pooled.
+    A step is one of the model's optimiser, or one call of `model` if it has none. A site's calls
+    within a step are pooled.
 
     Args:
         every: Measure one step in this many.

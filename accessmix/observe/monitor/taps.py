@@ -43,37 +43,49 @@ class BackwardContext:
         return gradient._replace(loss_scale=self.loss_scale.factor, source=source)
 
 
-class StepRecord(SiteRecord):
+class PassRecord(SiteRecord):
     def __init__(self, route: Route, has_graph: bool) -> None:
         super().__init__(route, "")
         self.has_graph = has_graph
 
 
-class Steps(CallTap[StepRecord]):
-    """Knows whether the step under way is one to measure. A call of its module begins a step."""
+class Steps(CallTap[PassRecord]):
+    """Knows whether the pass under way is one to measure."""
 
-    def __init__(self, schedule: CallSchedule) -> None:
+    def __init__(self, schedule: CallSchedule, first_is_due: bool) -> None:
         self._schedule = schedule
         self._position = self.new_cursor(schedule.start)
-        self.is_measured = self.new_cursor(False)
-        self.too_early: dict[str, None] | None = None
-        """Until the first step, the modules that have run, if they are of interest."""
+        self._is_due = False
+        self.is_measured = self.new_cursor(first_is_due)  # A layer may run before the model does.
+        self.follows_optimizer = False
+        """If not, each call of the tap's module begins a step."""
 
     def begin(self) -> None:
-        self.is_measured.set(self._schedule.advance(self._position))
+        self._is_due = self._schedule.advance(self._position)
+        self.is_measured.set(self._is_due)
 
-    def end(self) -> bool:
-        """Measure nothing until the next step. Returns whether this one was measured."""
-        was_measured = self.is_measured.get()
+    def start_again(self) -> None:
+        self._position.set(self._schedule.start)
+        self.begin()
+
+    def resume(self) -> None:
+        self.is_measured.set(self._is_due)
+
+    def pause(self) -> bool:
+        """Measure nothing for now. Returns whether the step is one to measure."""
         self.is_measured.set(False)
-        return was_measured
+        return self._is_due
 
     def enter(self, route: Route, call: ModuleCall) -> None:
         if is_dynamo_compiling():
             drain_when_run()
-        self.begin()
         state = here.state
-        state.log.write(StepRecord(route, torch.is_grad_enabled() or state.in_reentrant_checkpoint))
+        has_graph = torch.is_grad_enabled() or state.in_reentrant_checkpoint
+        if not self.follows_optimizer:
+            self.is_measured.set(self._schedule.advance(self._position))
+        else:  # An evaluation is part of no step.
+            self.is_measured.set(self._is_due and (has_graph or route.module.training))
+        state.log.write(PassRecord(route, has_graph))
 
 
 class _Measure(Tap[Any]):
@@ -102,14 +114,6 @@ class StatisticsRecord(SiteRecord):
 
 
 class MeasureValue(_Measure, Observer[StatisticsRecord]):
-    def is_due(self, route: Route, name: str) -> bool:
-        is_due = self.steps.is_measured.get()
-        if not (is_due or is_dynamo_compiling()) and self.steps.too_early is not None:
-            here.state.log.drain()  # Compiled code may have left the first step there.
-            if (paths := self.steps.too_early) is not None:
-                paths[route.path] = None
-        return is_due
-
     def observe(self, route: Route, key: str, tensor: Tensor) -> None:
         statistics = self.meter.measure(tensor, route, key)
         if is_dynamo_compiling() and isinstance(statistics, Tensor):

@@ -71,6 +71,10 @@ def _keeps_shards(function: object, tensor: Any) -> bool:
     """On the whole tensor, ranks with seeds of their own would drop different elements of it."""
     if any([each.is_partial() for each in tensor.placements]):
         return False
+    return is_elementwise(function)
+
+
+def is_elementwise(function: object) -> bool:
     layers = list(function) if type(function) is nn.Sequential else [function]
     return all([type(layer) in _ELEMENTWISE for layer in layers])
 

@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
 from accessmix.collector import WatchedGradients
-from accessmix.core.compat import by_number, torch_private, zero
+from accessmix.core.compat import by_number, optimizer_steps, torch_private, zero
 from accessmix.core.compat.module_classes import is_fully_sharded
 from accessmix.core.compat.operators import lasting_copy
 from accessmix.errors import AccessError, check_count, check_flag, check_number, listed
@@ -75,7 +75,7 @@ class Step:
         self._heads_left_out = optimisers.HeadsLeftOut(evaluator.terms)
         self._taken_back: set[int] = set()
         self._unseen_steps: optimisers.UnseenSteps | None = optimisers.UnseenSteps()
-        self.stop_following = optimisers.follow(self)
+        self.stop_following = optimizer_steps.follow(self)
 
     # Settings
 
@@ -311,7 +311,7 @@ class Step:
     def _holds_model(self, optimizer: Optimizer) -> bool:
         if optimizer not in self._optimizers:
             held, modules = (
-                optimisers.parameter_ids([optimizer]),
+                optimizer_steps.parameter_ids([optimizer]),
                 (self.evaluator.net, self.evaluator.terms),
             )
             if not any(id(p) in held for module in modules for p in module.parameters()):
@@ -327,7 +327,7 @@ class Step:
         if self.is_open:
             self.check()
         elif self._was_ended_by_optimizer:  # Another optimiser has, and the averages have moved.
-            self._taken_back = optimisers.parameter_ids([optimizer])
+            self._taken_back = optimizer_steps.parameter_ids([optimizer])
             self._add_to_averages(-1)
 
     def after_optimizer(self, optimizer: Optimizer) -> None:

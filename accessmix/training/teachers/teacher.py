@@ -109,7 +109,7 @@ def read_teachers(given: Any) -> dict[str, Teacher]:
 
 def _read_teacher(node: object) -> Teacher:
     if isinstance(node, Mapping) and "_target_" in node:
-        node = instantiate_node(node, "teacher", "teacher")
+        node = instantiate_node(node, "teacher")
     if isinstance(node, Teacher):
         return node
     if isinstance(node, nn.Module):
@@ -121,5 +121,5 @@ def _read_teacher(node: object) -> Teacher:
     check_keys(node, _KEYS, "the teacher")
     options = dict(node)
     if isinstance(options.get("model"), Mapping):
-        options["model"] = instantiate_node(options["model"], "model", "teacher")
+        options["model"] = instantiate_node(options["model"], "model")
     return Teacher(**options)

@@ -226,6 +226,11 @@ class Teachers:
             self._places.append(_Place(name, position))
         return tuple(range(start, len(self._places)))
 
+    def modules_at(self, selector: Selector) -> list[nn.Module]:
+        name, selector = self._owner(selector)
+        tree = self._by_name[name].survey.tree
+        return [m for _, m in tree.select(adapters.in_base_model(tree, [selector])[0]).values()]
+
     def add_head(self, text: str) -> None:
         with errors_start_with("head"):
             self._heads[text] = [

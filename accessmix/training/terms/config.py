@@ -7,7 +7,6 @@ import functools
 import inspect
 import types
 import typing
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -43,11 +42,11 @@ def read_terms(terms: Any) -> dict[str, Term]:
             raise AccessError(f"A term's name must be text with no '.', not {name!r}.")
         if term is not None:
             with errors_start_with(f"In the term {name!r}"):
-                read[name] = term if isinstance(term, Term) else _read_term(plain(term, "it"), name)
+                read[name] = term if isinstance(term, Term) else _read_term(plain(term, "it"))
     return read
 
 
-def _read_term(node: object, name: str) -> Term:
+def _read_term(node: object) -> Term:
     if not isinstance(node, Mapping):
         raise AccessError(
             f"expected a Term, or its keys (sites, loss, weight, ...) under the name, not {node!r}."
@@ -70,27 +69,27 @@ def _read_term(node: object, name: str) -> Term:
     for key in ("loss", "schedule", "count"):
         value = options.get(key)
         if isinstance(value, Mapping) and (key != "schedule" or "_target_" in value):
-            options[key] = instantiate_node(value, key, name)
+            options[key] = instantiate_node(value, key)
     if "head" in options:
-        options["head"] = _read_head(options["head"], "head", name)
+        options["head"] = _read_head(options["head"], "head")
     for key in {"inputs", "mask"} & set(options):
-        options[key] = _read_inputs(options[key], key, name)
+        options[key] = _read_inputs(options[key], key)
     _refuse_class_as_loss(options.get("loss"))
     return term_class(**options)
 
 
-def _read_head(node: object, key: str, term_name: str) -> object:
+def _read_head(node: object, key: str) -> object:
     if isinstance(node, list):
-        return [_read_head(part, f"{key}[{i}]", term_name) for i, part in enumerate(node)]
+        return [_read_head(part, f"{key}[{i}]") for i, part in enumerate(node)]
     is_new_module = isinstance(node, Mapping) and TEACHER not in node
-    return instantiate_node(node, key, term_name) if is_new_module else node  # type: ignore[arg-type]
+    return instantiate_node(node, key) if is_new_module else node  # type: ignore[arg-type]
 
 
-def _read_inputs(node: object, key: str, term_name: str) -> object:
+def _read_inputs(node: object, key: str) -> object:
     if isinstance(node, list):
-        return [_read_inputs(entry, f"{key}[{i}]", term_name) for i, entry in enumerate(node)]
+        return [_read_inputs(entry, f"{key}[{i}]") for i, entry in enumerate(node)]
     if isinstance(node, Mapping) and isinstance(node.get("fn"), Mapping):
-        return {**node, "fn": instantiate_node(node["fn"], f"{key}.fn", term_name)}
+        return {**node, "fn": instantiate_node(node["fn"], f"{key}.fn")}
     return node
 
 
@@ -131,7 +130,7 @@ def _refuse_class_as_loss(loss: object) -> None:
         )
 
 
-def instantiate_node(node: Mapping[str, Any], key: str, term_name: str) -> Any:
+def instantiate_node(node: Mapping[str, Any], key: str) -> Any:
     from hydra.errors import InstantiationException
     from hydra.utils import instantiate
     from omegaconf.errors import OmegaConfBaseException
@@ -140,7 +139,7 @@ def instantiate_node(node: Mapping[str, Any], key: str, term_name: str) -> Any:
         raise AccessError(
             f"{key} needs a _target_, the dotted path of a class or function. {_LEFT_OVER}"
         )
-    checked = _checked_node(node, key, term_name)
+    checked = _checked_node(node, key)
     try:
         return instantiate(checked, _convert_="all")
     except (InstantiationException, OmegaConfBaseException, TypeError) as error:
@@ -152,17 +151,15 @@ def instantiate_node(node: Mapping[str, Any], key: str, term_name: str) -> Any:
         raise AccessError(f"{key}: {message}. The node is {dict(node)}.{hint}") from error
 
 
-def _checked_node(node: Any, key: str, term_name: str) -> Any:
+def _checked_node(node: Any, key: str) -> Any:
     """A copy of `node`, after checking the arguments of every `_target_` in it, nested ones too."""
     if isinstance(node, list):
-        return [_checked_node(item, f"{key}[{i}]", term_name) for i, item in enumerate(node)]
+        return [_checked_node(item, f"{key}[{i}]") for i, item in enumerate(node)]
     if not isinstance(node, Mapping):
         return node
     copy = dict(node)
     if node.get("_recursive_", True):
-        copy = {
-            name: _checked_node(item, f"{key}.{name}", term_name) for name, item in copy.items()
-        }
+        copy = {name: _checked_node(item, f"{key}.{name}") for name, item in copy.items()}
     if "_target_" not in node:
         return copy
     if not isinstance(node["_target_"], str):
@@ -172,14 +169,12 @@ def _checked_node(node: Any, key: str, term_name: str) -> Any:
     for position, parameter in enumerate(_parameters(target)):
         if parameter.name in copy:
             where = f"{key}.{parameter.name}"
-            copy[parameter.name] = _typed(copy[parameter.name], target, parameter, where, term_name)
+            copy[parameter.name] = _typed(copy[parameter.name], target, parameter, where)
         elif parameter.kind == parameter.POSITIONAL_OR_KEYWORD:
             arguments = copy.get("_args_")
             if isinstance(arguments, list) and position < len(arguments):
                 where = f"{key}._args_[{position}] ({parameter.name})"
-                arguments[position] = _typed(
-                    arguments[position], target, parameter, where, term_name
-                )
+                arguments[position] = _typed(arguments[position], target, parameter, where)
     return copy
 
 
@@ -203,9 +198,7 @@ def _check_argument_names(
         check_keys(names, [parameter.name for parameter in parameters], where)
 
 
-def _typed(
-    value: Any, target: object, parameter: inspect.Parameter, key: str, term_name: str
-) -> Any:
+def _typed(value: Any, target: object, parameter: inspect.Parameter, key: str) -> Any:
     """`value`, checked against a parameter that is annotated as a number or a boolean.
 
     Torch's layers check no types: `LazyLinear("10")` fails only in the first pass, far from the
@@ -227,11 +220,7 @@ def _typed(
     message = f"{key} must be {' or '.join(wanted)}, not {value!r}."
     if isinstance(value, str):
         message += " Remove any quotes; read a variable as ${oc.decode:${oc.env:NAME}}."
-    if package == "torch":
-        raise AccessError(message)
-    # The user's own class may convert the value, whatever its annotation says.
-    warnings.warn(f"In the term {term_name!r}: {message}", stacklevel=2)
-    return value
+    raise AccessError(message)
 
 
 def _scalar_types(annotation: object) -> list[object]:

@@ -18,7 +18,7 @@ from accessmix.errors import AccessError, errors_start_with
 from accessmix.model import adapters
 from accessmix.model.positions import Tokens
 from accessmix.training import conversion
-from accessmix.training.parallel import agreement
+from accessmix.training.parallel import shards
 from accessmix.training.teachers.teacher import read_teachers
 from accessmix.training.teachers.teachers import Teachers
 from accessmix.training.terms import masking
@@ -51,6 +51,7 @@ class Evaluator:
         """The model is `place[name]`, where the user may replace it."""
         self._place, self._name = place, name
         self.terms = terms
+        self._same_heads = shards.SameHeads()
         self.set_teacher(teacher)
 
     @property
@@ -100,6 +101,8 @@ class Evaluator:
         """All that traced code can't do."""
         self.selection.read_model()
         self.teachers.before_pass(training)
+        if training:
+            self._same_heads.before_training_pass(self.net, self.terms)
 
     @torch_private.no_graph_of_its_own
     def run_pass(
@@ -139,7 +142,6 @@ class Evaluator:
     ) -> list[Value]:
         """One for each of a term's evaluations. `gates` and `measures` go by their indices."""
         bound, survey, teachers = self.term(name), self.selection.survey, self.teachers
-        compares = not only_counts and agreement.needs_samples(bound.number, teachers.number)
         values = []
         for index, evaluation in enumerate(evaluations):
             site = evaluation.calls.site
@@ -153,9 +155,9 @@ class Evaluator:
             survey.towers.refuse_two_streams(record)
             is_masked = bound.criterion.follows_masks or len(bound.chain) > 0
             tokens = survey.towers.tokens_at(record, given) if is_masked else Tokens()
-            dims = None
-            if compares:
-                dims = agreement.dims_taken_for_sharded(bound.number, teachers.number, site)
+            follow = functools.partial(
+                self.selection.shards, name, None, site, route.path, route.kind.name
+            )
             target = evaluation.inputs[0].value if evaluation.inputs else None
             labels_at = masking.labels_at(bound.term, bound.loss_function(), target, tokens)
             around = Surroundings(
@@ -169,14 +171,10 @@ class Evaluator:
                 gates[index] if gates else Gates(),
                 None if measures is None else measures.get(index),
                 None if in_step is None else functools.partial(in_step, f"{name}.{site}"),
-                dims,
+                None if only_counts or follow() is None else follow,
                 only_counts,
             )
             values.append(value_of(bound, evaluation, around))
-        if compares:
-            subjects = [subject for value in values for subject in value.subjects]
-            samples = [sample for value in values for sample in value.samples]
-            agreement.check(bound.number, teachers.number, subjects, samples)
         return values
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from accessmix.core.compat.tensors import is_dtensor
 from accessmix.errors import AccessError, misspelt, nearest
 from accessmix.training import devices
 from accessmix.training.parallel import dtensors
+from accessmix.training.parallel.dtensors import OnReplica
+from accessmix.training.parallel.shards import Shards
 from accessmix.training.terms.term import Given, GivenInput, SiteInput
 
 
@@ -22,6 +25,8 @@ class SiteCalls(NamedTuple):
     """One for each call; none if the site is optional and didn't fire."""
     is_shared: bool
     """Whether another term, or another input, is given the same tensors."""
+    are_shards: bool = False
+    """For an input: whether they are one rank's shards, under tensor parallelism."""
 
 
 class Argument(NamedTuple):
@@ -30,6 +35,7 @@ class Argument(NamedTuple):
     """Where it comes from, for an error message."""
     is_shared: bool
     is_given: bool = False
+    is_shard: bool = False
 
 
 class Evaluation(NamedTuple):
@@ -73,8 +79,7 @@ def pair(
     given: Given,
     optional: bool,
 ) -> Paired:
-    """The evaluations of the term `name`."""
-    inputs = [(entry, _transformed(name, entry, partners)) for entry, partners in inputs]
+    """The evaluations of the term `name`. Its `inputs` are `transformed` already."""
     # A site that is selected twice counts once, unless its repeats have partners of their own.
     lists = [partners for _, partners in inputs if len(_once_each(partners)) > 1]
     if not (lists and all([len(partners) == len(sites) for partners in lists])):
@@ -118,11 +123,15 @@ def _unless_idle(
     return SiteCalls(calls.site, [], calls.is_shared) if is_idle else calls
 
 
-def apply(fn: Callable[[Any], object] | None, value: object) -> object:
+def apply(
+    fn: Callable[[Any], object] | None, value: object, on_replica: OnReplica | None = None
+) -> object:
     """An input's `fn` may work in place, so it gets a copy."""
     if fn is None or value is None:
         return value
-    return dtensors.call(fn, (value.clone() if isinstance(value, Tensor) else value,), fn)
+    return dtensors.call(
+        fn, (value.clone() if isinstance(value, Tensor) else value,), fn, on_replica
+    )
 
 
 def _given(name: str, site: str, entry: GivenInput, given: Given) -> Argument:
@@ -145,16 +154,32 @@ def _given(name: str, site: str, entry: GivenInput, given: Given) -> Argument:
     return Argument(value, f"aux_inputs[{key!r}]", is_shared, is_given=True)
 
 
-def _transformed(
-    name: str, entry: GivenInput | SiteInput, partners: list[SiteCalls]
+def _through_fn(
+    entry: SiteInput, calls: SiteCalls, follow: Callable[[], Shards | None]
+) -> SiteCalls:
+    tensors, are_shards = [], False
+    for given in calls.tensors:
+        tensor, shards = given.detach() if entry.detach else given, follow()
+        if shards is None:
+            tensors.append(apply(entry.fn, tensor))
+            continue
+        shards.start(tensor)
+        run = functools.partial(apply, entry.fn, tensor, shards.on_replica)
+        tensors.append(shards.through_last(f"the fn of {calls.site!r}", tensor, (), run))
+        are_shards = are_shards or shards.is_shard
+    return SiteCalls(calls.site, tensors, calls.is_shared, are_shards)
+
+
+def transformed(
+    name: str,
+    entry: GivenInput | SiteInput,
+    partners: list[SiteCalls],
+    follow: Callable[[], Shards | None],
 ) -> list[SiteCalls]:
     """An input's sites after its `detach`, its `fn` and its `reduction`, in that order."""
     if isinstance(entry, GivenInput):
         return []
-    partners = [
-        SiteCalls(site, [apply(entry.fn, t.detach() if entry.detach else t) for t in calls], shared)
-        for site, calls, shared in partners
-    ]
+    partners = [_through_fn(entry, calls, follow) for calls in partners]
     fired = [each for each in _once_each(partners) if each.tensors]
     if entry.reduction is None or not fired:
         return partners
@@ -168,7 +193,8 @@ def _transformed(
     calls = range(len(fired[0].tensors))
     columns = [[each.tensors[call] for each in fired] for call in calls]
     joined = [sum(devices.moved(each, each[0].device)) / divisor for each in columns]
-    return [SiteCalls(" + ".join([each.site for each in fired]), joined, False)]
+    are_shards = any([each.are_shards for each in fired])
+    return [SiteCalls(" + ".join([each.site for each in fired]), joined, False, are_shards)]
 
 
 def _partner(
@@ -198,4 +224,4 @@ def _partner(
         )
     tensor = partner.tensors[call if len(partner.tensors) > 1 else 0]
     is_reused = len(partners) < len(sites) or len(partner.tensors) < len(own.tensors)
-    return Argument(tensor, source, partner.is_shared or is_reused)
+    return Argument(tensor, source, partner.is_shared or is_reused, is_shard=partner.are_shards)

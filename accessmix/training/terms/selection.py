@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import types
 from collections.abc import Mapping
@@ -11,12 +12,12 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from accessmix.collector import Collector, SiteTensors, WatchedCalls
-from accessmix.core.compat import by_number, torch_private
+from accessmix.core.compat import by_number, tensor_parallel, torch_private
 from accessmix.core.matching import Match, yielded_nothing
 from accessmix.core.module_call import signature_of
 from accessmix.core.sites import function_keys
 from accessmix.core.sites.function_names import is_torch_function
-from accessmix.core.sites.kinds import FUNCTION, INPUT, KINDS, OUTPUT
+from accessmix.core.sites.kinds import FUNCTION, INPUT, KINDS, OUTPUT, SiteKind
 from accessmix.core.sites.selectors import Selector, is_class_segment
 from accessmix.core.sites.tree import Tree
 from accessmix.core.taps import TensorRecord
@@ -24,6 +25,7 @@ from accessmix.errors import AccessError, add_note, errors_start_with, misspelt,
 from accessmix.heads import ModelHead
 from accessmix.model import adapters, axes, logits, routers, towers
 from accessmix.model.survey import Survey
+from accessmix.training.parallel.shards import Plan, Shards, plan_of
 from accessmix.training.teachers.teachers import Positions, Teachers
 from accessmix.training.terms import attending_heads, heads, masking, pairing
 from accessmix.training.terms.bound_term import BoundTerm
@@ -325,12 +327,39 @@ class Selection:
                     inputs.append((GivenInput("", optional=True), []))
             sites = pairing.in_order([student[p] for p in selectors.sites], student_uses)
             try:
+                inputs = [
+                    (
+                        entry,
+                        pairing.transformed(
+                            name, entry, partners, functools.partial(self.shards, name, index)
+                        ),
+                    )
+                    for index, (entry, partners) in enumerate(inputs)
+                ]
                 paired[name] = pairing.pair(name, sites, inputs, given, self._terms[name].optional)
             except Exception as error:
                 if not (is_dynamo_compiling() or isinstance(error, AccessError)):
                     add_note(error, f"The fn of an input of the term {name!r} raised this.")
                 raise
         return paired
+
+    def bound(self, name: str) -> BoundTerm:
+        return self._bound[name]
+
+    def modules_of_source(self, name: str, index: int) -> list[tuple[nn.Module, SiteKind]]:
+        entry = self._terms[name].sources()[index]
+        assert isinstance(entry, SiteInput)
+        if entry.from_teacher:
+            return [(m, s.kind) for s in entry.selectors for m in self.teachers.modules_at(s)]
+        selectors = self.collector.selectors_at(self._selectors[name].inputs[index])
+        return [(m, s.kind) for s in selectors for _, m in self.survey.tree.select(s).values()]
+
+    def shards(
+        self, name: str, source: int | None, site: str = "", path: str = "", kind: str = ""
+    ) -> Shards | None:
+        """Follows a term's own site, or one of its inputs. None if nothing is tensor parallel."""
+        plan = _plan_of_shards(self.number, name, source, site, path, kind)
+        return None if plan is None else Shards(self._bound[name].number, plan, f"{source} {site}")
 
     def _as_final_logits(self, group: SiteTensors) -> SiteTensors:
         return heads.with_final_logits(group, self.survey.output_layers, self.collector.model)
@@ -345,3 +374,13 @@ class Selection:
                         if calls and calls[-1].requires_grad and order[other] >= order[site]:
                             return other
         return None
+
+
+@torch_private.run_while_tracing
+def _plan_of_shards(
+    number: str, name: str, source: int | None, site: str, path: str, kind: str
+) -> Plan | None:
+    if not tensor_parallel.may_be_in_use():
+        return None
+    selection = by_number.find(Selection, number)
+    return plan_of(selection, name, source, site, (path, KINDS.get(kind)))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 
 from torch import Tensor, nn
 
-from accessmix.core.sites.selectors import Selector, Sites, parse_required, spelled
+from accessmix.core.sites.selectors import Selector, Sites, check_ordered, parse_required, spelled
 from accessmix.errors import AccessError, check_flag, check_keys, check_number, nearest
 from accessmix.heads import ModelHead
 from accessmix.pickling import Pickled
@@ -121,6 +121,10 @@ class Term(Pickled):
         if not isinstance(listed, Iterable):
             raise AccessError(f"inputs must be a list, not {inputs!r}.")
         self.inputs = [_input(entry, f"inputs[{index}]") for index, entry in enumerate(listed)]
+        if isinstance(self.weight, tuple) or any(map(_is_paired, self.inputs)):
+            check_ordered(
+                sites, "the term pairs its sites with their weights or inputs by position"
+            )
         self.reduction = check_reduction(reduction)
         self.schedule = read_schedule(schedule)
         self.training_only = check_flag(training_only, "training_only")
@@ -190,6 +194,12 @@ class Term(Pickled):
 
     def __repr__(self) -> str:
         return f"Term({self.sites!r}, {self.loss!r}, weight={self.weight})"
+
+
+def _is_paired(entry: Input) -> bool:
+    if not isinstance(entry, SiteInput) or entry.reduction is not None:
+        return False
+    return len(entry.selectors) > 1 or any(c in entry.selectors[0].text for c in "*<")
 
 
 def check_reduction(reduction: object, key: str = "reduction") -> str:
@@ -282,6 +292,8 @@ def _input(entry: object, key: str) -> Input:
     reduction = entry.get("reduction")
     reduction = None if reduction is None else check_reduction(reduction, f"{key}.reduction")
     selectors = parse_required(entry[sources[0]])
+    if entry.get("reduction") is None:
+        check_ordered(entry[sources[0]], f"{key} is paired with the term's sites by position")
     return SiteInput(selectors, sources == [TEACHER], detach, fn, optional, reduction)
 
 

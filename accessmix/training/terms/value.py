@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,11 +20,10 @@ from accessmix.errors import AccessError, add_note
 from accessmix.heads import ModelHead
 from accessmix.losses import TokenLoss
 from accessmix.model import routers
-from accessmix.model.survey import LanguageModel, Survey
+from accessmix.model.survey import Survey
 from accessmix.training import devices
-from accessmix.training.parallel import agreement, dtensors
-from accessmix.training.parallel.agreement import MAY_BE_A_SHARD, Subject, sample, sample_of_shard
-from accessmix.training.parallel.dtensors import OnReplica
+from accessmix.training.parallel import dtensors
+from accessmix.training.parallel.shards import MAY_BE_A_SHARD, Shards
 from accessmix.training.teachers.teachers import Teachers
 from accessmix.training.terms import attending_heads, gates, heads, masking
 from accessmix.training.terms.bound_term import BoundTerm
@@ -49,9 +49,8 @@ class Surroundings(NamedTuple):
     """Returns a copy of the site whose gradient is measured."""
     in_step: Callable[[Tensor], Tensor] | None = None
     """See `Counted`. A loss that has it must not be run twice."""
-    sharded_dims: tuple[int | None, ...] | None = None
-    """If the ranks of a tensor-parallel group will compare what they have computed: the dimension
-    in which each part of the head expects a local shard."""
+    follow_shards: Callable[[], Shards | None] | None = None
+    """It is set under tensor parallelism."""
     only_counts: bool = False
 
 
@@ -62,9 +61,6 @@ class Value(NamedTuple):
     wrong: list[Tensor]
     basis: Callable[[], Basis] | None
     """Compiled code has none."""
-    samples: list[Tensor]
-    """Two for each subject, as `agreement.check` takes them."""
-    subjects: tuple[Subject, ...] = ()
     dtensor: Tensor | None = None
     """If the loss returned a DTensor, a zero on the same mesh."""
 
@@ -88,13 +84,15 @@ def value_of(bound: BoundTerm, evaluation: Evaluation, around: Surroundings) -> 
 
     first: Any = _gated(tensor.detach() if term.detach else tensor, around.gates.outside)
     first = first if around.measure is None else around.measure(first)
-    hint = "" if around.sharded_dims is None else MAY_BE_A_SHARD
+    hint = "" if around.follow_shards is None else MAY_BE_A_SHARD
     try:
         value = _recomputed(compute, first, [*links, bound]) if recomputes else compute(first)
     except AccessError as error:
         sources = [each.source for each in evaluation.inputs]
         partners = ", with " + " and ".join(sources) if sources else ""
-        raise AccessError(f"{where}{partners}: {error.args[0]}{hint}") from error
+        raise AccessError(
+            f"{where}{partners}: {error.args[0]}{'' if hint[-40:] in error.args[0] else hint}"
+        ) from error
     except Exception as error:
         if hint and type(error) in (RuntimeError, ValueError):  # These are torch's, about shapes.
             shown = f"{where} failed on a tensor of shape {list(tensor.shape)}"
@@ -104,26 +102,17 @@ def value_of(bound: BoundTerm, evaluation: Evaluation, around: Surroundings) -> 
         raise
     if around.only_counts:
         return value
-    result, subjects, samples = value.tensor, [], value.samples
+    result = value.tensor
     dtensor = (
         torch.zeros_like(result) if isinstance(result, Tensor) and is_dtensor(result) else None
     )
     number = _as_one_number(result, where, must_train)
-    if around.sharded_dims is not None:
-        inputs = [(each.source, each.value) for each in evaluation.inputs]
-        subjects = agreement.subjects_of(
-            None if term.detach else tensor, len(links), inputs, number, where
-        )
-        # The site itself may be a shard, if a head gathers it.
-        samples = [sample(tensor), sample(None), *samples]
-        replica = Subject(f"{where}: a plain tensor that is combined with a DTensor")
-        subjects += [replica] * (len(samples) // 2 - len(subjects))
     count = value.count
     if bound.criterion.averaging == COUNTED and (isinstance(count, Tensor) or count == 0):
         # Torch's mean over nothing is NaN.
         number = torch.where(torch.as_tensor(devices.moved(count, number.device) != 0), number, 0.0)
     number = _with_plain_gradient(number)
-    return Value(number, count, value.wrong, value.basis, samples, tuple(subjects), dtensor)
+    return Value(number, count, value.wrong, value.basis, dtensor)
 
 
 def _computed(
@@ -135,9 +124,11 @@ def _computed(
     recomputes: bool,
 ) -> Value:
     term, criterion, loss = bound.term, bound.criterion, bound.loss_function()
-    (inside, outside), takes_samples = around.gates, around.sharded_dims is not None
-    replicas: list[Tensor] = []
-    on_replica = (lambda replica: replicas.append(sample(replica))) if takes_samples else None
+    inside, outside = around.gates
+    shards = None if around.follow_shards is None else around.follow_shards()
+    on_replica = None if shards is None else shards.on_replica
+    if shards is not None:
+        shards.start(evaluation.tensor)
 
     # The user's head or loss may work in place, so it gets a copy of what is read again.
     may_change = len(links) > 0 or not criterion.keeps_arguments
@@ -148,14 +139,18 @@ def _computed(
     if criterion.reads_router and not links:
         routed = routers.read(around.record, value, around.records, isinstance(loss, TokenLoss))
         value = routed.logits
-    value, samples = _through_head(bound, value, links, around, on_replica)
+    for index, link in enumerate(links):
+        through = functools.partial(_through_link, bound, index, link, value, around, on_replica)
+        value = through() if shards is None else shards.through_link(index, value, through)
     value = _gated(value, inside) if links else value
     arguments = [value]
     for each in evaluation.inputs:
         is_read_again = (each.is_shared or recomputes) and not criterion.keeps_arguments
         argument = _copy_if(_gated(each.value, outside), is_read_again)
         arguments.append(_beside(value, argument, each, loss))
-    before = [sample(each) for each in arguments] if takes_samples else []
+    further = [arguments[i + 1] for i, each in enumerate(evaluation.inputs) if each.is_shard]
+    if shards is not None and (loss is None or criterion.follows_masks):
+        shards.refuse_any(further)
 
     at, wrong, basis = Counted(), [], None
     count: Number = 0
@@ -175,25 +170,25 @@ def _computed(
         def run(*plain: object) -> object:
             return criterion.value(loss, lambda *args: gates.call(loss, args, gate), plain, at)
 
-        value = dtensors.call(loss, tuple(arguments[: len(term.inputs) + 1]), run, on_replica)
+        own = tuple(arguments[: len(term.inputs) + 1])
+        call = functools.partial(dtensors.call, loss, own, run, on_replica)
+        value = call() if shards is None else shards.through_last("its loss", value, further, call)
         value, count = (value[0], whole(value[1])) if criterion.counts_scores else (value, count)
     if isinstance(value, Tensor) and is_dtensor(value) and value.numel() == 1:
         value = replicated(whole(value), like=value)
-    if takes_samples:
-        result, gathers_nothing = sample(value), dtensors.is_ours(loss)
-        # Such a loss is wrong on shards even where the ranks' values are equal.
-        samples += [each for own in before for each in (own, own if gathers_nothing else result)]
-        samples += [each for own in (result, *replicas) for each in (own, own)]
-    return Value(value, count, wrong, basis, samples)
+    return Value(value, count, wrong, basis)
 
 
-def _through_head(
+def _through_link(
     bound: BoundTerm,
+    index: int,
+    link: Any,
     value: Any,
-    links: list[Any],
     around: Surroundings,
-    on_replica: OnReplica | None,
-) -> tuple[Any, list[Tensor]]:
+    on_replica: dtensors.OnReplica | None,
+) -> Any:
+    """Run one part of the head."""
+
     def call(module: nn.Module, tensor: object, **masks: Tensor) -> Any:
         tensor = heads.fitted_to(module, tensor)
         gate = devices.moved(around.gates.outside, devices.device_of(tensor))
@@ -201,42 +196,23 @@ def _through_head(
             module, (tensor,), lambda *plain: gates.call(module, plain, gate, masks), on_replica
         )
 
-    samples, dims, survey, place = [], around.sharded_dims, around.survey, around.place
-    for index, link in enumerate(links):
-        if dims is not None:
-            samples += [sample_of_shard(value, dims[index]), sample(None)]
-            # On shards, each rank would give a plain parameter a gradient of its own.
-            samples.append(sample(value if _trains_plain_parameters(link) else None))
-        path, is_last = bound.chain[index], index == len(links) - 1
-        ending: LanguageModel | None = None
-        if is_last and isinstance(path, tuple):
-            ending = survey.output_layers.get(".".join(path))
-        if isinstance(link, str):
-            value = around.teachers.run_as_head(link, value, is_last)
-        elif isinstance(link, ModelHead):
-            path, way = survey.language_models[around.record.route.path]
-            value = way.from_last_block(heads.module_at(around.net, path), value, call)
-        elif ending is not None:
-            value = ending.way.through_output_layer(
-                heads.module_at(around.net, ending.path), value, call
-            )
-        elif not any(around.ways_to_mask[index]):
-            value = call(link, value)
-        else:
-            for position, stage in enumerate(attending_heads.layers_of(link)):
-                way_to_mask = around.ways_to_mask[index][position]
-                masks = attending_heads.masks_for(
-                    stage, way_to_mask, value, place.tokens, place.axes
-                )
-                value = call(stage, value, **masks)
-        if dims is not None:
-            samples.append(sample(value))
-    return value, samples
-
-
-def _trains_plain_parameters(link: object) -> bool:
-    parameters = list(link.parameters()) if isinstance(link, nn.Module) else []
-    return any([each.requires_grad and not is_dtensor(each) for each in parameters])
+    survey, place = around.survey, around.place
+    path, is_last = bound.chain[index], index == len(bound.chain) - 1
+    if isinstance(link, str):
+        return around.teachers.run_as_head(link, value, is_last)
+    if isinstance(link, ModelHead):
+        path, way = survey.language_models[around.record.route.path]
+        return way.from_last_block(heads.module_at(around.net, path), value, call)
+    if is_last and isinstance(path, tuple) and ".".join(path) in survey.output_layers:
+        path, way = survey.output_layers[".".join(path)]
+        return way.through_output_layer(heads.module_at(around.net, path), value, call)
+    if not any(around.ways_to_mask[index]):
+        return call(link, value)
+    for position, stage in enumerate(attending_heads.layers_of(link)):
+        way_to_mask = around.ways_to_mask[index][position]
+        masks = attending_heads.masks_for(stage, way_to_mask, value, place.tokens, place.axes)
+        value = call(stage, value, **masks)
+    return value
 
 
 def _gated(value: object, gate: Gate) -> object:
@@ -265,10 +241,10 @@ def _recomputed(compute: Callable[[object], Value], first: Tensor, parts: list[A
     def as_tensors(site: Tensor) -> tuple[object, ...]:  # A traced checkpoint returns nothing else.
         value = compute(site)
         wrong = torch.stack([*value.wrong, torch.zeros((), dtype=torch.bool, device=site.device)])
-        return value.tensor, devices.vector([value.count], site.device)[0], wrong, *value.samples
+        return value.tensor, devices.vector([value.count], site.device)[0], wrong
 
-    tensor, count, wrong, *samples = checkpoint(as_tensors, first, use_reentrant=False)
-    return Value(tensor, count, [wrong.any()] if len(wrong) > 1 else [], None, samples)
+    tensor, count, wrong = checkpoint(as_tensors, first, use_reentrant=False)
+    return Value(tensor, count, [wrong.any()] if len(wrong) > 1 else [], None)
 
 
 class _OnCopiesOfBuffers:

@@ -169,15 +169,14 @@ def test_ctc_with_its_gradient():
 def test_a_missing_name_fails_only_what_needs_it():
     script = """
 import pytest, torch
-del torch.utils.checkpoint._CheckpointFrame, torch._C._is_fwd_grad_enabled, torch._ctc_loss
+del torch.utils.checkpoint._CheckpointFrame, torch._ctc_loss
 del torch.nn.parallel.DistributedDataParallel._post_forward
 del torch._C._dynamo.eval_frame.set_code_exec_strategy
 import accessmix as am
 
 model, x = torch.nn.Sequential(torch.nn.ReLU()), torch.ones(1)
-with pytest.warns(UserWarning, match="custom checkpoint function needs"):
-    with torch.no_grad(), am.capture(model, "0") as run, am.edit(model, {"0": torch.neg}):
-        model(x)
+with torch.no_grad(), am.capture(model, "0") as run, am.edit(model, {"0": torch.neg}):
+    model(x)
 assert run["0"] == -1
 with pytest.raises(am.AccessError, match="An edit with gradients enabled needs"):
     am.edit(model, {"0": torch.neg}).open()

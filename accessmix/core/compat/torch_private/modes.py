@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,18 +12,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from accessmix.core.compat.torch_private.finding import lookup, missing
 
 
-def _probe(path: str, usual: object, detects: str) -> Callable[[], Any]:
+def _probe(path: str, detects: str) -> Callable[[], Any]:
     def blind() -> object:
-        warnings.warn(str(missing(f"torch._C.{path}", f"Detecting {detects}")), stacklevel=1)
-        return usual
+        raise missing(f"torch._C.{path}", f"Detecting {detects}")
 
     return lookup("torch._C", *path.split(".")) or blind
 
 
-backward_id = _probe("_current_graph_task_id", -1, "recomputation outside torch.utils.checkpoint")
-transform_level = _probe("_functorch.maybe_current_level", None, "vmap and torch.func")
-outside_autograd_function = _probe("_is_fwd_grad_enabled", True, "a custom checkpoint function")
-is_jit_tracing = _probe("_is_tracing", False, "torch.jit.trace")
+backward_id = _probe("_current_graph_task_id", "recomputation outside torch.utils.checkpoint")
+transform_level = _probe("_functorch.maybe_current_level", "vmap and torch.func")
+outside_autograd_function = _probe("_is_fwd_grad_enabled", "a custom checkpoint function")
+is_jit_tracing = _probe("_is_tracing", "torch.jit.trace")
 
 
 class BeforeWrites(TorchDispatchMode):

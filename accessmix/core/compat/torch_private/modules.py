@@ -37,8 +37,16 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
-def has_forward_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks)
+def forward_hooks(module: nn.Module) -> list[Callable[..., object]]:
+    return list(module._forward_hooks.values())
+
+
+def count_forward_hooks(module: nn.Module) -> int:
+    return len(module._forward_hooks)
+
+
+def has_global_forward_hooks() -> bool:
+    return len(nn.modules.module._global_forward_hooks) > 0
 
 
 def module_registration_hooks() -> dict[int, Callable[..., object]]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Iterator
 
 import torch
@@ -82,17 +81,13 @@ def _callers_fake_tensor() -> Tensor:
 def _traced_version() -> int | None:
     try:
         return version(_callers_fake_tensor())
-    except (KeyError, AttributeError):
-        warnings.warn(
-            str(missing("Dynamo's InstructionTranslator", "Detecting an in-place change")),
-            stacklevel=1,
-        )
-        return None
+    except (KeyError, AttributeError) as error:
+        raise missing("Dynamo's InstructionTranslator", "Detecting an in-place change") from error
 
 
 @run_while_tracing
 def _traced_memory_id() -> int | None:
-    """As `_traced_version`, which warns if Dynamo has changed."""
+    """As `_traced_version`, which raises if Dynamo has changed."""
     try:
         return _memory_id(_callers_fake_tensor())
     except (KeyError, AttributeError):

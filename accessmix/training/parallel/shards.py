@@ -1,0 +1,221 @@
+"""Refuse a term on local shards, by following them from the parallel plan through head and loss.
+
+The plan says which sites hold a shard, and what each parallel layer takes and returns. Only the
+user's own code has no plan. It may be given a shard if autograd's graph shows that it gathers.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from accessmix.core.compat import by_number, tensor_parallel, torch_private
+from accessmix.core.compat.tensors import is_dtensor
+from accessmix.core.local_shards import Layout, layout_of
+from accessmix.core.sites import nested
+from accessmix.core.sites.kinds import INPUT, OUTPUT
+from accessmix.errors import AccessError
+from accessmix.heads import ModelHead
+from accessmix.model import logits
+from accessmix.training.parallel import dtensors
+
+_FIXES = (
+    "Pass use_local_output=False to the parallel style, select a site that is whole, such as the "
+    "output of a RowwiseParallel layer, or gather the shards first: parallelize_module("
+    "nn.Identity(), mesh, PrepareModuleOutput(output_layouts=Shard(dim), desired_output_layouts="
+    "Replicate(), use_local_output=False)) can be the first head, or an input's fn."
+)
+MAY_BE_A_SHARD = (
+    " The model is tensor parallel. If torch can't do this on a DTensor, call full_tensor() on "
+    f"that in your own function. A plain tensor may be a local shard. {_FIXES}"
+)
+_SHARD = (
+    "under tensor parallelism, {} works on one rank's shard of a tensor, so the term would not be "
+    f"that of the whole model. {_FIXES}"
+)
+_SUMMED = (
+    "a tensor is whole on each rank of a tensor-parallel group, but the model sums its gradient "
+    "over them, so the term would count once for each rank. Select a site before that parallel "
+    "layer or after it, or have the layer return a DTensor."
+)
+_WHOLE = (
+    "the tensor is whole, but {} takes a plain tensor for a local shard, so the gradient would be "
+    "wrong. A whole tensor needs no gathering. Before a parallel head, make it a DTensor with "
+    "parallelize_module(nn.Identity(), mesh, PrepareModuleOutput(output_layouts=Replicate(), "
+    "desired_output_layouts=Replicate(), use_local_output=False))."
+)
+
+# What a part of a term does with a plain tensor.
+TAKES_SHARD, TAKES_WHOLE, TAKES_EITHER, KEEPS_SHARD, OWN_CODE = range(5)
+Part = tuple[int, bool]
+"""One of those, and whether a plain result is a shard. Dynamo takes only plain constants."""
+Plan = tuple[bool, bool, tuple[Part, ...], Part]
+"""Whether the ranks have batches of their own, and whether the plain tensor at a site is a shard;
+then the parts that it goes through: those of the head, and the loss or an input's `fn`."""
+
+_seen_to_gather: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
+"""For each term, the parts of its own that autograd's graph has cleared."""
+
+
+class Shards:
+    """Follows one tensor of one term."""
+
+    def __init__(self, term: str, plan: Plan, where: str) -> None:
+        self._term, self._where = term, where
+        self._has_own_batches, self.is_shard, self._links, self._last = plan
+        self._replicas: list[Tensor] = []
+
+    def on_replica(self, tensor: Tensor) -> None:
+        if not is_dynamo_compiling():
+            self._replicas.append(tensor)
+
+    def start(self, value: object) -> None:
+        """The graph, if there is one, knows of shards that the plan doesn't show."""
+        self.is_shard = self.is_shard and bool(_plain(value))
+        for tensor in [] if is_dynamo_compiling() else _plain(value):
+            if tensor_parallel.has_summed_gradient(tensor):
+                raise AccessError(_SUMMED)
+            self.is_shard = self.is_shard or self._is_from_shard(tensor, [])
+
+    def refuse_any(self, further: Sequence[object]) -> None:
+        """For a loss that gathers nothing. `further` are the shards among its other arguments."""
+        if self.is_shard or further:
+            raise AccessError(_SHARD.format("its loss"))
+
+    def through_link(self, index: int, value: object, run: Callable[[], Any]) -> Any:
+        return self._through(f"part {index} of its head", self._links[index], value, (), run)
+
+    def through_last(
+        self, what: str, value: object, further: Sequence[object], run: Callable[[], Any]
+    ) -> Any:
+        """`further` are the shards among its other arguments."""
+        return self._through(what, self._last, value, further, run)
+
+    def _through(
+        self,
+        what: str,
+        part: Part,
+        value: object,
+        further: Sequence[object],
+        run: Callable[[], Any],
+    ) -> Any:
+        takes, gives_shard = part
+        shards = _plain([value if self.is_shard else None, *further])
+        if takes == TAKES_SHARD and _plain(value) and not self.is_shard:
+            raise AccessError(_WHOLE.format(what))
+        if shards and takes == TAKES_WHOLE:
+            raise AccessError(_SHARD.format(what))
+        # Taken now, as the code may change its arguments in place.
+        nodes = [] if is_dynamo_compiling() else [each.grad_fn for each in shards]
+        result = run()
+        if takes == OWN_CODE and not gives_shard:
+            made = [] if is_dynamo_compiling() else [*_plain(result), *self._replicas]
+            is_shown = len(nodes) == len(shards) and None not in nodes and _has_graph(result)
+            if any([self._is_from_shard(each, nodes) for each in made]) or (
+                shards and not _gathers(self._term, f"{self._where} {what}", is_shown)
+            ):
+                raise AccessError(_SHARD.format(what))
+        self._replicas = []
+        self.is_shard = bool(_plain(result)) and (
+            self.is_shard if takes == KEEPS_SHARD else gives_shard
+        )
+        return result
+
+    def _is_from_shard(self, tensor: Tensor, nodes: list[Any]) -> bool:
+        return tensor_parallel.is_made_from_shard(tensor, nodes, self._has_own_batches)
+
+
+def _plain(value: object) -> list[Tensor]:
+    return [tensor for tensor in nested.tensors(value) if not is_dtensor(tensor)]
+
+
+def _has_graph(value: object) -> bool:
+    return any([tensor.requires_grad for tensor in nested.tensors(value)])
+
+
+@torch_private.run_while_tracing
+def _gathers(term: str, part: str, is_shown: bool) -> bool:
+    """A pass with no graph, or a compiled one, relies on an earlier pass."""
+    seen = _seen_to_gather.setdefault(by_number.find(nn.Module, term), set())
+    seen.update([part] if is_shown else [])
+    return part in seen
+
+
+def plan_of(selection: Any, name: str, source: int | None, site: str, route: Any) -> Plan | None:
+    """For a term's own site and its `route`, or for its input number `source`.
+
+    None if nothing that the term uses is parallel.
+    """
+    bound, net, teachers = selection.bound(name), selection.collector.model, selection.teachers
+    models = [net, *(teachers.separate_models() if bound.reads_teachers() else [])]
+    layouts = [each for each in map(layout_of, [*models, bound]) if each is not None]
+    if not layouts:
+        return None
+    own_batches = any(each.has_own_batches for each in layouts)
+
+    def holds_shard(module: nn.Module, kind: Any) -> bool:
+        return any(each.may_shard(module, kind) for each in layouts if module in each)
+
+    def is_a_models(module: nn.Module) -> bool:
+        return any(module in each for each in layouts if each.root is not bound)
+
+    def part(first: Any, last: Any) -> Part:
+        if not isinstance(first, nn.Module):
+            return TAKES_WHOLE if first is None or dtensors.needs_plain_tensors(
+                first
+            ) else OWN_CODE, False
+        gives_shard = (
+            holds_shard(last, OUTPUT) if is_a_models(last) else Layout(last).returns_shards(last)
+        )
+        dim = tensor_parallel.dim_taken_for_sharded(first)
+        if dim is not None and not (own_batches and dim == 0):
+            return TAKES_SHARD, bool(gives_shard)
+        if dtensors.is_elementwise(first) and not tensor_parallel.style_of(first):
+            return KEEPS_SHARD, False
+        if is_a_models(first) and holds_shard(first, INPUT):
+            return TAKES_EITHER, bool(gives_shard)
+        is_known = dtensors.needs_plain_tensors(first) or Layout(first).styles
+        return TAKES_WHOLE if is_known else OWN_CODE, bool(gives_shard)
+
+    def link_part(link: Any) -> Part:
+        if isinstance(link, ModelHead):
+            layer = logits.output_layer(logits.language_model(net, route[0]) or net)
+            return TAKES_EITHER, layer is not None and holds_shard(layer, OUTPUT)
+        modules = teachers.modules_of_head(link) if isinstance(link, str) else [link]
+        return part(modules[0], modules[-1])
+
+    if source is None:
+        loss, module = bound.loss_function(), selection.survey.modules_down_to(route[0])[-1]
+        links = tuple(map(link_part, bound.links(site, net)))
+        return own_batches, holds_shard(module, route[1]), links, (part(loss, loss)[0], False)
+    fn, sites = bound.term.sources()[source].fn, selection.modules_of_source(name, source)
+    last = (KEEPS_SHARD, False) if fn is None else part(fn, fn)
+    return own_batches, any(holds_shard(*each) for each in sites), (), last
+
+
+class SameHeads:
+    """Gives the ranks of a tensor-parallel group the first rank's new heads, as DDP would."""
+
+    def __init__(self) -> None:
+        self._done: set[int] = set()
+
+    def before_training_pass(self, net: nn.Module, terms: nn.Module) -> None:
+        if not tensor_parallel.may_be_in_use():
+            return
+        ready = [p for p in terms.parameters() if not (nn.parameter.is_lazy(p) or p.is_meta)]
+        new = [parameter for parameter in ready if id(parameter) not in self._done]
+        self._done.update(map(id, new))
+        layout = layout_of(net) if new else None
+        for group in [] if layout is None else layout.groups():
+            ranks = set(dist.get_process_group_ranks(group))
+            parameter: Any
+            for parameter in new:
+                if not is_dtensor(parameter):
+                    dist.broadcast(parameter.data, group=group, group_src=0)
+                elif len(ranks & {*parameter.device_mesh.mesh.flatten().tolist()}) == 1:
+                    dist.broadcast(parameter.data.to_local(), group=group, group_src=0)
