@@ -20,7 +20,7 @@ class Pickled:
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if cls.__module__.startswith("accessmix."):
-            _classes[cls.__name__] = cls
+            _classes.setdefault(cls.__name__, cls)  # An export makes a subclass of the same name.
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         reduced, cls = object.__reduce_ex__(self, 2), type(self)

@@ -55,6 +55,11 @@ class Layout:
         self._given_shards: set[int] = set()
         """The modules that may be called on a local shard."""
         self._with_shards_inside: set[int] = set()
+        self._with_whole_sequence = {id(self.root)}
+        for key, style in self.styles.items():
+            if self._split(style.inputs) and not style.gives_local_shards_to_forward:
+                inside = list(self._modules[key].modules())[1:]  # It gathers for its own code.
+                self._with_whole_sequence.update(map(id, inside))
         shards = [each for style in self.styles.values() for each in self._local_shards(style)]
         # Features are gathered within a layer, but a sharded sequence runs through the model.
         self._has_sharded_sequence = any(getattr(each, "dim", -1) in (0, 1) for each in shards)
@@ -108,7 +113,8 @@ class Layout:
             return True
         if kind is not INPUT and not is_output and key in self._with_shards_inside:
             return True
-        return (self._has_sharded_sequence and module is not self.root) or key in self._given_shards
+        is_in_sequence = self._has_sharded_sequence and key not in self._with_whole_sequence
+        return is_in_sequence or key in self._given_shards
 
     def returns_shards(self, module: nn.Module) -> bool | None:
         """None if the module has no parallel layer in it."""

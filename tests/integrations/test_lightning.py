@@ -80,9 +80,9 @@ def test_it_logs_at_the_step_of_self_log(task, accumulate, tmp_path):
         [(int(row["step"]), float(row[key])) for row in rows if row[key]]
         for key in ("number", "monitor/mean/number")
     )
-    assert len(ours) == 12
-    # Lightning logs only the last of the batches that are accumulated together.
-    assert list(dict(ours).items()) == theirs
+    assert [step for step, _ in ours] == [step for step, _ in theirs]
+    # Lightning logs only the last of the batches of a step, and the monitor pools them.
+    assert ours == (theirs if accumulate == 1 else [(0, 1.5), (1, 4.5), (2, 1.5), (3, 4.5)])
 
 
 def fit(*callbacks, **options):

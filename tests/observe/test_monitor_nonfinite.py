@@ -298,17 +298,18 @@ def test_parameters_and_their_updates(accumulated):
     model = around(nn.Tanh())
     weight, optimizer = model[0].weight, torch.optim.Adam(model.parameters(), 0.1)
     values, gradients, updates = [], [], []
-    with am.monitor(model, parameters=True, every=2 * accumulated) as monitor:
-        for _ in range(4):
+    first = 0 if accumulated == 1 else 2  # With every=2, only a part of step 0 was measured.
+    with am.monitor(model, parameters=True, every=2) as monitor:
+        for _ in range(6):
             values.append(weight.detach().clone())
             optimizer.zero_grad()
-            for index in range(accumulated):
+            for _ in range(accumulated):
                 model(torch.randn(3, 2)).square().sum().backward()
-                gradients += [weight.grad.clone()] * (index == 0)
+            gradients.append(weight.grad.clone())
             optimizer.step()
             updates.append(weight.detach() - values[-1])
     values, gradients, updates = (
-        torch.stack(tensors[::2]).norm(dim=(1, 2)) for tensors in (values, gradients, updates)
+        torch.stack(tensors[first::2]).norm(dim=(1, 2)) for tensors in (values, gradients, updates)
     )
     assert_close(monitor.series("0.weight", "norm"), values)
     assert_close(monitor.series("0.weight", "norm", grad=True), gradients)

@@ -7,7 +7,7 @@ import gc
 import pytest
 import torch
 from combinations import compile_blocks, compile_whole, penalty
-from helpers import Net, assert_same_gradients, batch, by_hand
+from helpers import Net, assert_same_gradients, batch, by_hand, skip_on_old_torch
 from torch import nn
 from torch.testing import assert_close
 
@@ -123,10 +123,9 @@ def test_an_optimiser_that_runs_the_step_in_its_closure(kind, every):
     model, x = nn.Sequential(nn.Linear(3, 3), nn.Tanh()), torch.randn(8, 3)
     options = {"max_iter": 3} if kind is torch.optim.LBFGS else {}
     optimizer, weight = kind(model.parameters(), lr=0.1, **options), model[0].weight
-    steps, expected = [], {}
+    expected = {}
 
     def closure():
-        steps.append(len(steps))
         optimizer.zero_grad()
         loss = penalty(model(x) - 0.5)
         loss.backward()
@@ -134,10 +133,10 @@ def test_an_optimiser_that_runs_the_step_in_its_closure(kind, every):
 
     with am.monitor(model, parameters=True, every=every) as monitor:
         for index in range(4):
-            before, start = weight.detach().clone(), len(steps)
+            before = weight.detach().clone()
             optimizer.step(closure) if index % 2 else optimizer.step(closure=closure)
-            if measured := [step for step in steps[start:] if step % every == 0]:
-                expected[measured[-1]] = (weight.detach() - before).square().mean().sqrt()
+            if index % every == 0:
+                expected[index] = (weight.detach() - before).square().mean().sqrt()
     assert monitor.steps("0.weight", stat="update_rms") == list(expected)
     assert_close(monitor.series("0.weight", "update_rms"), torch.stack(list(expected.values())))
 
@@ -166,7 +165,7 @@ def test_the_outer_of_two_optimisers_counts_even_after_it_has_failed():
             model(torch.ones(1)).backward()
             with contextlib.suppress(MemoryError):
                 optimizer.step(fails=step == 1)
-    assert monitor.steps("weight", stat="update_rms") == [0, 2]
+    assert monitor.steps("weight", stat="update_rms") == [0, 1]
     assert_close(monitor.series("weight", "update_rms"), torch.tensor([0.05, 0.05]))
 
 
@@ -234,14 +233,13 @@ def test_a_step_is_one_of_the_optimiser(way, every, compiled):
 
     with am.monitor(model, every=every, parameters=True) as monitor:
         for step in range(5):
-            if step or every == 1:
-                evaluate()
+            evaluate()
             if way == "closure":
                 optimizer.step(lambda step=step: micro_batches(step))
             else:
                 micro_batches(step)
                 scaler.step(optimizer), scaler.update()
-    steps = list(range(0, 5, every))
+    steps = [0, 1, 2, 3, 4] if every == 1 else [2, 4]  # Only a part of step 0 was measured.
     assert monitor.steps("seen") == monitor.steps("layer", grad=True) == steps
     assert monitor.steps("layer.weight") == steps
     assert monitor.series("seen", "mean").tolist() == [10 * step + 1 for step in steps]

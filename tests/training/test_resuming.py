@@ -111,6 +111,7 @@ def test_a_loop_of_ones_own(kind, weight, move, tmp_path):
 def test_a_pickle_names_no_module_but_one(kind):
     front, file = make(kind, 0), io.BytesIO()
     train(front, range(1))
+    am.WithCaptures(nn.Sequential(nn.Tanh()), "0").export((torch.ones(1),))
     torch.save((front.module, front.aux, am.WithCaptures(Net(), "embed")), file)
     archive = zipfile.ZipFile(file)
     data = archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))

@@ -156,8 +156,8 @@ class History:
             self._fetch()
             self._parts.clear()
             self._first.join_steps(step)
-            table: dict[Any, dict[int, Any]]
-            for table in (self._points, self._parameters, self._updates):
+            tables: list[dict[Any, Any]] = [self._points, self._parameters, self._updates]
+            for table in tables:
                 for key, series in list(table.items()):
                     later = {each: series.pop(each) for each in sorted(series) if each >= step}
                     for value in [value for each, value in later.items() if each >= first_kept]:

@@ -196,7 +196,11 @@ class Monitor(Scope):
             not steps.follows_optimizer
         ):  # Only now is it known that the passes so far were one step.
             steps.follows_optimizer, step = True, self._first_step
-            self._history.join_steps(step, self._first_training_step)
+            # With `every`, only some of them were measured, which must not pass for all.
+            is_whole = self._options.every == 1 or self._step == step
+            self._history.join_steps(
+                step, self._first_training_step if is_whole else self._step + 1
+            )
             for arrival in self._arrivals.values():
                 arrival.step = step
             self._step = step

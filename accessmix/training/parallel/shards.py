@@ -18,10 +18,11 @@ from accessmix.core.compat import by_number, tensor_parallel, torch_private
 from accessmix.core.compat.tensors import is_dtensor
 from accessmix.core.local_shards import Layout, layout_of
 from accessmix.core.sites import nested
-from accessmix.core.sites.kinds import INPUT, OUTPUT
+from accessmix.core.sites.kinds import INPUT, KINDS, OUTPUT
 from accessmix.errors import AccessError
 from accessmix.heads import ModelHead
 from accessmix.model import logits
+from accessmix.training import devices
 from accessmix.training.parallel import dtensors
 
 _FIXES = (
@@ -146,16 +147,44 @@ def _gathers(term: str, part: str, is_shown: bool) -> bool:
     return part in seen
 
 
-def plan_of(selection: Any, name: str, source: int | None, site: str, route: Any) -> Plan | None:
-    """For a term's own site and its `route`, or for its input number `source`.
+class Plans:
+    """Those of one `Selection`. They are kept until a module is parallelised or replaced."""
 
-    None if nothing that the term uses is parallel.
-    """
+    def __init__(self) -> None:
+        self._plans: dict[tuple[Any, ...], Plan | None] = {}
+        self._layouts: dict[int, Layout | None] = {}
+        self._made_for: list[object] = []
+
+    def before_pass(self, models: list[nn.Module], losses: list[object]) -> None:
+        if tensor_parallel.may_be_in_use():
+            modules = [module for model in models for module in devices.modules_of(model)]
+            now: list[object] = [(id(m), tensor_parallel.style_of(m) is None) for m in modules]
+            if (now := [*now, *map(id, losses)]) != self._made_for:
+                self._plans, self._layouts, self._made_for = {}, {}, now
+
+    def get(self, selection: Any, name: str, *key: Any) -> Plan | None:
+        """`key` is as for `_plan`. None if nothing that the term uses is parallel."""
+        if (name, *key) not in self._plans:
+            bound = selection.bound(name)
+            teachers = selection.teachers.separate_models() if bound.reads_teachers() else []
+            models = [selection.collector.model, *teachers, bound]
+            self._layouts |= {id(m): layout_of(m) for m in models if id(m) not in self._layouts}
+            layouts = [each for model in models if (each := self._layouts[id(model)])]
+            self._plans[(name, *key)] = _plan(selection, layouts, name, *key) if layouts else None
+        return self._plans[(name, *key)]
+
+
+def _plan(
+    selection: Any,
+    layouts: list[Layout],
+    name: str,
+    source: int | None,
+    site: str,
+    path: str,
+    kind: str,
+) -> Plan:
+    """For the term's input number `source`, or else for its own site."""
     bound, net, teachers = selection.bound(name), selection.collector.model, selection.teachers
-    models = [net, *(teachers.separate_models() if bound.reads_teachers() else [])]
-    layouts = [each for each in map(layout_of, [*models, bound]) if each is not None]
-    if not layouts:
-        return None
     own_batches = any(each.has_own_batches for each in layouts)
 
     def holds_shard(module: nn.Module, kind: Any) -> bool:
@@ -166,9 +195,8 @@ def plan_of(selection: Any, name: str, source: int | None, site: str, route: Any
 
     def part(first: Any, last: Any) -> Part:
         if not isinstance(first, nn.Module):
-            return TAKES_WHOLE if first is None or dtensors.needs_plain_tensors(
-                first
-            ) else OWN_CODE, False
+            is_known = first is None or dtensors.needs_plain_tensors(first)
+            return TAKES_WHOLE if is_known else OWN_CODE, False
         gives_shard = (
             holds_shard(last, OUTPUT) if is_a_models(last) else Layout(last).returns_shards(last)
         )
@@ -179,20 +207,20 @@ def plan_of(selection: Any, name: str, source: int | None, site: str, route: Any
             return KEEPS_SHARD, False
         if is_a_models(first) and holds_shard(first, INPUT):
             return TAKES_EITHER, bool(gives_shard)
-        is_known = dtensors.needs_plain_tensors(first) or Layout(first).styles
+        is_known = dtensors.needs_plain_tensors(first) or bool(Layout(first).styles)
         return TAKES_WHOLE if is_known else OWN_CODE, bool(gives_shard)
 
     def link_part(link: Any) -> Part:
         if isinstance(link, ModelHead):
-            layer = logits.output_layer(logits.language_model(net, route[0]) or net)
+            layer = logits.output_layer(logits.language_model(net, path) or net)
             return TAKES_EITHER, layer is not None and holds_shard(layer, OUTPUT)
         modules = teachers.modules_of_head(link) if isinstance(link, str) else [link]
         return part(modules[0], modules[-1])
 
     if source is None:
-        loss, module = bound.loss_function(), selection.survey.modules_down_to(route[0])[-1]
+        loss, module = bound.loss_function(), selection.survey.modules_down_to(path)[-1]
         links = tuple(map(link_part, bound.links(site, net)))
-        return own_batches, holds_shard(module, route[1]), links, (part(loss, loss)[0], False)
+        return own_batches, holds_shard(module, KINDS[kind]), links, (part(loss, loss)[0], False)
     fn, sites = bound.term.sources()[source].fn, selection.modules_of_source(name, source)
     last = (KEEPS_SHARD, False) if fn is None else part(fn, fn)
     return own_batches, any(holds_shard(*each) for each in sites), (), last

@@ -101,6 +101,8 @@ class Evaluator:
         """All that traced code can't do."""
         self.selection.read_model()
         self.teachers.before_pass(training)
+        losses = [self.term(name).loss_function() for name in self.all_names()]
+        self.selection.plans.before_pass([*self.teachers.with_student(), self.terms], losses)
         if training:
             self._same_heads.before_training_pass(self.net, self.terms)
 

@@ -25,7 +25,7 @@ from accessmix.errors import AccessError, add_note, errors_start_with, misspelt,
 from accessmix.heads import ModelHead
 from accessmix.model import adapters, axes, logits, routers, towers
 from accessmix.model.survey import Survey
-from accessmix.training.parallel.shards import Plan, Shards, plan_of
+from accessmix.training.parallel.shards import Plan, Plans, Shards
 from accessmix.training.teachers.teachers import Positions, Teachers
 from accessmix.training.terms import attending_heads, heads, masking, pairing
 from accessmix.training.terms.bound_term import BoundTerm
@@ -141,6 +141,7 @@ class Selection:
         self.number = by_number.number_of(self)
         self.survey = Survey(self.collector.model)
         self._bound = terms
+        self.plans = Plans()
         self._terms = {name: bound.term for name, bound in terms.items()}
         self._selectors = {}
         self._layers_at: dict[tuple[str, str], Any] = {}
@@ -383,4 +384,4 @@ def _plan_of_shards(
     if not tensor_parallel.may_be_in_use():
         return None
     selection = by_number.find(Selection, number)
-    return plan_of(selection, name, source, site, (path, KINDS.get(kind)))
+    return selection.plans.get(selection, name, source, site, path, kind)
