@@ -45,6 +45,31 @@ def another_version():
             loss.backward()
 
 
+def imported_later(first):
+    """The engine divides by the number of micro-batches, also a loss on a kept tensor."""
+    net, x = runs.Net(), torch.ones(2, runs.WIDTH)
+    reference = torch.autograd.grad(
+        net.blocks[0].up(net.embed(x) * net.blocks[0].scale).sin().sum(), net.embed.bias
+    )
+    before = net.embed.bias.detach().clone()
+    assert "deepspeed" not in sys.modules
+    if first == "flag":
+        am.AccessMixin.set_access_enabled(True)
+    else:
+        run = am.capture(net, "blocks.0/hidden").open()
+    start()
+    engine = runs.engine_of(net, 2, accumulation=2)
+    for _ in range(2):
+        engine(x)
+        if first == "flag":
+            kept = am.AccessMixin.get_module_registry(net)["blocks.0"]["hidden"]
+        else:
+            kept = run.calls("blocks.0/hidden")
+        kept[-1].sum().backward()
+        engine.step()
+    torch.testing.assert_close(before - net.embed.bias, runs.RATE * reference[0])
+
+
 def start():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -52,6 +77,9 @@ def start():
 
 
 if __name__ == "__main__":
-    start()
-    globals()[sys.argv[1]]()
+    if sys.argv[1] in ("flag", "scope"):
+        imported_later(sys.argv[1])
+    else:
+        start()
+        globals()[sys.argv[1]]()
     print("passed")

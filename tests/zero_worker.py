@@ -417,6 +417,15 @@ def an_optional_head(stage, kind):
         train(front, [5])
 
 
+def an_optional_head_in_a_compiled_wrapper():
+    term = am.Term("1/logits", am.losses.L2(), head=nn.Linear(3, 3), optional=True)
+    model = am.WithAuxLosses(nn.Sequential(Net(), Sometimes()), {"l2": term})
+    model.compile(backend="eager")
+    engine = engine_of(model, 2)
+    with pytest.raises(am.AccessError, match="Compile the model, and not"):
+        engine(torch.ones(2, runs.WIDTH))
+
+
 def a_partitioned_teacher_whose_layer_uses_its_childs_weights():
     def build():
         return nn.Sequential(nn.TransformerEncoderLayer(runs.WIDTH, 2, 8, dropout=0.0))
@@ -514,6 +523,7 @@ def cases():
         *each(teachers, [3], EAGER, ["zero.Init", "ema,zero.Init"]),
         (what_cannot_be_copied,),
         (a_partitioned_teacher_whose_layer_uses_its_childs_weights,),
+        (an_optional_head_in_a_compiled_wrapper,),
         (a_linear_function_site,),
         (deepcompile,),
         *each(fairscale_checkpoint, (False, True)),

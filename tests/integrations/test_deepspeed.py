@@ -36,7 +36,7 @@ def test_on_two_ranks(folder_of, worker, case):
         assert outcome == "passed", f"On rank {rank}: {outcome}"
 
 
-@pytest.mark.parametrize("case", ["heads_outside_the_engine", "another_version"])
+@pytest.mark.parametrize("case", ["heads_outside_the_engine", "another_version", "flag", "scope"])
 def test_on_one_rank(case, tmp_path):
     done = run_python(ROOT / "tests" / "zero_one_rank_worker.py", case, cwd=tmp_path)
     assert "passed" in done.stdout

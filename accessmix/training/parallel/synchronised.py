@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -90,6 +90,23 @@ def check_under_zero(net: nn.Module, terms: nn.Module, fix: str) -> None:
             )
 
 
+def _with_optional_heads(terms: nn.Module, names: Iterable[str]) -> list[str]:
+    bound: dict[str, Any] = {name: torch_private.children(terms)[name] for name in names}
+    optional = {name: each for name, each in bound.items() if each.term.optional}
+    return [n for n, each in optional.items() if each.term.head is not None or [*each.parameters()]]
+
+
+def why_not_compiled(net: nn.Module, terms: nn.Module, names: Iterable[str]) -> str:
+    """A graph can't make the comparison of `check_optional_heads`."""
+    is_spread = data_parallel.is_distributed() and torch.distributed.get_world_size() > 1
+    for name in _with_optional_heads(terms, names) if is_spread and is_under_zero(net) else []:
+        return (
+            f"The term {name!r} is optional, and under ZeRO all ranks have to run its head alike, "
+            "which compiled code can't check. Compile the model, and not the WithAuxLosses."
+        )
+    return ""
+
+
 def check_optional_heads(net: nn.Module, terms: nn.Module, paired: Mapping[str, Paired]) -> None:
     """ZeRO reduces gradients, and gathers parameters, in the order in which it meets them.
 
@@ -97,11 +114,10 @@ def check_optional_heads(net: nn.Module, terms: nn.Module, paired: Mapping[str, 
     """
     if not (zero.is_in_use() and data_parallel.is_distributed()):
         return
-    own = {}
-    for name, each in paired.items():
-        bound: Any = torch_private.children(terms)[name]
-        if bound.term.optional and (bound.term.head is not None or list(bound.parameters())):
-            own[name] = [evaluation.calls.site for evaluation in each.evaluations]
+    own = {
+        name: [evaluation.calls.site for evaluation in paired[name].evaluations]
+        for name in _with_optional_heads(terms, paired)
+    }
     # Before stage 3, one rank may evaluate alone.
     if not (own and (torch.is_grad_enabled() or zero.has_partitioned_parameters(net))):
         return

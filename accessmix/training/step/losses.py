@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from accessmix.core.compat import torch_private
-from accessmix.core.compat.operators import lasting_copy
+from accessmix.core.compat import by_number, torch_private
+from accessmix.core.compat.operators import lasting_copy, raise_when_run
 from accessmix.core.compat.tensors import is_dtensor, replicated, whole
 from accessmix.errors import AccessError, warn
 from accessmix.losses.check_operator import checked
@@ -104,6 +104,8 @@ def evaluate(
     paired = evaluator.selection.pair(tensors, given)
     if not is_dynamo_compiling():
         synchronised.check_optional_heads(evaluator.net, evaluator.terms, paired)
+    elif refusal := _why_not_compiled(step.number, tuple(paired)):
+        raise_when_run(refusal)
     device = tensors.records[0].tensor.device if tensors.records else device
     is_announced, sizes = trains and step.totals is not None, {}
     if is_announced or (logs and not trains):
@@ -263,6 +265,12 @@ def _measured(
         raise AccessError(message)
     _warn(message)
     return None
+
+
+@torch_private.run_while_tracing
+def _why_not_compiled(step: str, names: tuple[str, ...]) -> str:
+    evaluator = by_number.find(Step, step).evaluator
+    return synchronised.why_not_compiled(evaluator.net, evaluator.terms, names)
 
 
 @torch_private.run_while_tracing
