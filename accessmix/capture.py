@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import weakref
 from collections.abc import Iterator, Mapping, Sequence, ValuesView
 from types import TracebackType
@@ -68,6 +69,7 @@ class Capture(Scope, ModelRecording):
         if calls is not None:
             self._advice = TOO_FEW_CALLS
         self._count: CountPerGenerate | None = None
+        self._generates = itertools.count(1)
         self._layouts = Layouts()
         self._field_by_name: dict[str, Field] = {}
         self._records = RecordsBySite()
@@ -106,6 +108,8 @@ class Capture(Scope, ModelRecording):
         """
         self._drain()
         self._records.forget()
+        if self._opening is None:
+            self._generates = itertools.count(1)
         if self._reducer is not None:
             self._layouts, self._field_by_name = Layouts(), {}
         if self._gradients is not None:
@@ -130,7 +134,7 @@ class Capture(Scope, ModelRecording):
                 matches += routes.add(keep, group)
             self._reducer.check_rules(matches, have_run=False)
         if schedule is not None:
-            self._count = CountPerGenerate(routes)
+            self._count = CountPerGenerate(routes, self._generates)
             self._count.open()
         self._stopper = Stopper(routes, matches) if self._stops else None
         if self._gradients is not None:

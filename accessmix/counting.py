@@ -51,7 +51,7 @@ class CountsCalls(Tap[Any]):
             # With a schedule, each function has a tap of its own.
             names = [""] if route.kind.fires_in_call else [name for (name,) in route.patterns]
             route.call_cursors = {name: self.new_cursor(self.schedule.start) for name in names}
-            route.call_numbers = {name: self.new_cursor(-1) for name in names}
+            route.call_numbers = {name: self.new_cursor((0, -1)) for name in names}
 
     def is_due(self, route: Route, name: str) -> bool:
         assert self.schedule is not None
@@ -70,8 +70,9 @@ class _ChosenCall(Record):
 
     def deliver(self, log: object, is_repeat: bool) -> None:
         if not is_repeat:
-            number = self.route.call_numbers[self.name]
-            number.set(self.schedule.next_due(number.get()))
+            cursor = self.route.call_numbers[self.name]
+            generate, number = cursor.get()
+            cursor.set((generate, self.schedule.next_due(number)))
 
 
 def note_call_number(record: SiteRecord) -> None:

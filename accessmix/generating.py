@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import sys
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from torch import nn
@@ -37,8 +38,9 @@ _here = _OpenCounts()
 class CountPerGenerate:
     """Restarts the counts of a scope's taps in each `generate`, from `open` until `close`."""
 
-    def __init__(self, routes: RouteSet) -> None:
-        self._routes = routes
+    def __init__(self, routes: RouteSet, generates: Iterator[int] | None = None) -> None:
+        """`generates` numbers the calls of `generate`."""
+        self._routes, self._generates = routes, generates or itertools.count(1)
         self._classes = _classes_that_generate(routes.model)
         self._open_counts = _here.counts  # Another thread may be the one to close the scope.
 
@@ -68,11 +70,15 @@ class CountPerGenerate:
         if not any(id(route.module) in inside for route in routes):
             return []  # It is another model's, such as the assistant's in assisted decoding.
         starts: SavedCursors = []
+        numbers = [
+            each for route in routes for each in vars(route).get("call_numbers", {}).values()
+        ]
+        # One `generate` may call another, as an adapter's calls the model's.
+        generate = (numbers and numbers[0].get()[0]) or next(self._generates)
         for route in routes:
             if isinstance(route.tap, CountsCalls) and route.tap.schedule is not None:
                 starts += [(each, route.tap.schedule.start) for each in route.call_cursors.values()]
-                starts += [(each, -1) for each in route.call_numbers.values()]
-        return starts
+        return starts + [(each, (generate, -1)) for each in numbers]
 
 
 def _classes_that_generate(model: nn.Module) -> set[type]:

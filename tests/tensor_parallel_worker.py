@@ -92,10 +92,10 @@ def scopes_at_every_site(plan, shards):
     """Values and gradients are the whole model's, or the scope is refused."""
     reference, (ids, given) = Model(), batch()
     model = parallel(copy.deepcopy(reference), plan)
-    for site in INSIDE + AROUND:
+    for site in [*INSIDE, *AROUND, "blocks.1.mlp:input", "head:input"]:
         if site in shards:
-            with refused():
-                am.capture(model, site).open()
+            with refused(), am.capture(model, site):
+                model(ids)
             with am.capture(model, site, strict=False) as run:
                 model(ids)
             assert type(run[site]) is torch.Tensor

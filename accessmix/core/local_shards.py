@@ -10,26 +10,47 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from accessmix.core.compat import tensor_parallel
 from accessmix.core.compat.tensor_parallel import Style
+from accessmix.core.compat.tensors import is_dtensor
 from accessmix.core.sites.kinds import DECLARED, INPUT, OUTPUT, SiteKind
 from accessmix.core.sites.tree import Tree
-from accessmix.core.taps import Route
-from accessmix.errors import AccessError, listed
+from accessmix.core.taps import Observer, Route, SiteRecord
+from accessmix.errors import AccessError
+
+
+class RefuseShards(Observer[SiteRecord]):
+    """A site that may hold a shard may also hold a DTensor, which shows only when it fires."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+
+    def prepare(self, routes: list[Route]) -> None:
+        for route in routes:
+            route.may_shard = self._layout.may_shard(route.module, route.kind)
+
+    def observe(self, route: Route, key: str, tensor: Tensor) -> None:
+        if route.may_shard and not is_dtensor(tensor):
+            raise _refusal(route.site(key))
 
 
 def refuse_local_shards(model: nn.Module, routes: Iterable[Route]) -> None:
+    """For a model that was parallelised while the scope was open."""
     layout = layout_of(model)
-    shards = [r.site("") for r in routes if layout.may_shard(r.module, r.kind)] if layout else []
-    if shards:
-        raise AccessError(
-            f"Under tensor parallelism, {listed(shards)} would be only this rank's shard of the "
-            "tensor. To have the whole, pass use_local_output=False to the parallel styles, or "
-            "select a site that is whole, such as the output of a RowwiseParallel layer. To work "
-            "on the shards, pass strict=False."
-        )
+    for route in routes if layout else ():
+        if layout and route.fired and layout.may_shard(route.module, route.kind):
+            raise _refusal(route.site(next(iter(route.fired))))
+
+
+def _refusal(site: str) -> AccessError:
+    return AccessError(
+        f"By the plan of tensor parallelism, {site!r} may be only this rank's shard of the tensor. "
+        "To have the whole, pass use_local_output=False to the parallel styles, or select a site "
+        "that is whole, such as the output of a RowwiseParallel layer or of its parent. To work on "
+        "it as it is, pass strict=False."
+    )
 
 
 def layout_of(model: nn.Module) -> Layout | None:

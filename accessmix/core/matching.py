@@ -88,7 +88,10 @@ def yielded_nothing(tree: Tree, match: Match, advice: str) -> AccessError:
     selector, routes = match
     offered = {route.site(key) for route in routes for key in (*route.offered, *route.fired)}
     reasons = [tree.why_never_called(route.path, route.module) for route in routes]
-    how_to_call = "Call it inside the scope, on the thread that opened that, outside am.paused()."
+    how_to_call = (
+        "Call it inside the scope, on the thread that opened that, outside am.paused(), and not "
+        "through a forward that was looked up before the scope opened."
+    )
     if any(route.met_integers for route in routes):
         cause = "its dtype is not a floating-point one, so it has no gradient to edit."
     elif declaring := [route for route in routes if route.kind is DECLARED]:

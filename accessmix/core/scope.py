@@ -13,7 +13,7 @@ from typing_extensions import Self
 from accessmix.core import call_hook
 from accessmix.core.compat import checkpoint, patches, torch_private
 from accessmix.core.compat.torch_private import eager_only
-from accessmix.core.local_shards import refuse_local_shards
+from accessmix.core.local_shards import RefuseShards, layout_of, refuse_local_shards
 from accessmix.core.log import Log
 from accessmix.core.matching import Match, yielded_nothing
 from accessmix.core.route_set import RouteSet
@@ -34,6 +34,7 @@ class Scope:
     _reuses_routes = False
     """Whether the next opening may use the routes of the last; see `RouteSet.start_again`."""
     _last_opening: _Opening | None = None
+    _watches_shards = False
 
     def __init__(self, model: nn.Module, strict: bool) -> None:
         self._model = model
@@ -68,8 +69,11 @@ class Scope:
             self._opening, self._log = opening, state.log
             if last is None:
                 opening.required.extend(self._add_taps(opening.routes))
-            if self._strict:
-                refuse_local_shards(self._model, (r for m in opening.required for r in m.routes))
+                layout = layout_of(self._model) if self._strict else None
+                self._watches_shards = layout is not None
+                if layout is not None:
+                    selectors = [match.selector for match in opening.required]
+                    opening.routes.add(RefuseShards(layout), selectors)
             opening.routes.connect(state)
             patches.NEW_CHILDREN.acquire(self._on_new_child)
             if self._reuses_routes:
@@ -113,7 +117,8 @@ class Scope:
             if not match.has_fired():
                 raise yielded_nothing(routes.tree, match, self._advice)
         refuse_missed_changes(routes)
-        refuse_local_shards(self._model, (r for each in required for r in each.routes if r.fired))
+        if not self._watches_shards:
+            refuse_local_shards(self._model, (r for match in required for r in match.routes))
 
     def _on_new_child(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
         opening = self._opening

@@ -145,8 +145,9 @@ class Route:
     # A tap's `prepare` sets these. They can't stand in a dict on the tap: Dynamo would guard on the
     # route's identity, and compile each block anew.
     call_cursors: dict[str, Cursor[Any]]
-    call_numbers: dict[str, Cursor[int]]
+    call_numbers: dict[str, Cursor[tuple[int, int]]]
     number: Tensor
+    may_shard: bool
 
     offered: frozenset[str] = frozenset()
     """The keys that came by and weren't asked for, for the error message."""
@@ -204,8 +205,8 @@ def forget_passes(routes: list[Route]) -> None:
 class SiteRecord(Record):
     """One firing of a site. Subclass it to add what a tap has found there."""
 
-    call_number: int | None = None
-    """If `calls=` has chosen this call of the site, its number."""
+    call_number: tuple[int, int] | None = None
+    """If `calls=` has chosen this call: which `generate` it is in, from 1, and its number there."""
 
     def __init__(self, route: Route, key: str) -> None:
         self.route = route

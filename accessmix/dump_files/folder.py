@@ -79,7 +79,7 @@ def list_folder(folder: Path) -> Listing:
 
 def last_part(manifests: Manifests, rank: int) -> Manifest | None:
     """The part from which a resume on `rank` goes on."""
-    own = [m for part, m in manifests.items() if part.rank == rank and m and not m.is_false_start]
+    own = [m for part, m in manifests.items() if part.rank == rank and m and m.can_be_resumed]
     return own[-1] if own else None
 
 
@@ -95,7 +95,7 @@ def next_part(folder: Path, rank: int, ranks: int, opening: Opening) -> Manifest
         return filter(None, (read(p) for p in reversed(listing.manifests) if p.rank == rank))
 
     resumed = opening.resumed
-    if resumed and resumed != next((m for m in own_parts() if not m.is_false_start), None):
+    if resumed and resumed != next((m for m in own_parts() if m.can_be_resumed), None):
         raise AccessError(
             f"Another dump has written to {str(folder)!r} since this one began to resume. Let it "
             "end, and resume again."

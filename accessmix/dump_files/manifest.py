@@ -71,6 +71,11 @@ class Manifest:
         """Whether its run failed before it had anything to show."""
         return not self.records and self.state != CLOSED
 
+    @property
+    def can_be_resumed(self) -> bool:
+        """An append that added nothing is no run to go on from."""
+        return bool(self.records) or (self.resumes and self.state == CLOSED)
+
 
 def damaged(path: Path, cause: object) -> AccessError:
     return AccessError(f"Can't read {str(path)!r}: {cause}. Restore the file, or dump again.")

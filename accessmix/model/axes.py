@@ -26,7 +26,11 @@ _TRANSFORMERS = (
 
 
 def says_time_first(module: nn.Module) -> bool:
-    return any(getattr(each, "batch_first", True) is False for each in module.modules())
+    return any(
+        # XLNet's layers are time first, and have no attribute that says so.
+        getattr(each, "batch_first", type(each).__name__ != "XLNetLayer") is False
+        for each in module.modules()
+    )
 
 
 def token_axes(
@@ -39,7 +43,11 @@ def token_axes(
     if any(name in ("experts", "local_experts") for name in path.split(".")[:-1]):
         return ROWS
     for module in reversed(way):
-        if isinstance(module, _TRANSFORMERS) or hasattr(module, "batch_first"):
+        if (
+            isinstance(module, _TRANSFORMERS)
+            or hasattr(module, "batch_first")
+            or type(module).__name__ == "XLNetLayer"
+        ):
             return TIME_FIRST if says_time_first(module) else BATCH_FIRST
     return EITHER if any_time_first else BATCH_FIRST
 

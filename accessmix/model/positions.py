@@ -124,8 +124,8 @@ def layout_of(positions: Sequence[int], table: Sequence[int], axes: str) -> str 
         if steps == length and rows in (1, batch):  # One row may serve the whole batch.
             is_unclear = axes == EITHER and batch == steps > 1
             return None if is_unclear else TIME_FIRST if axes == TIME_FIRST else BATCH_FIRST
-    if positions == (rows * length,):
-        return FLAT
+    if positions == (rows * length,):  # Time-first tokens are flattened in another order.
+        return None if axes in (TIME_FIRST, EITHER) and min(rows, length) > 1 else FLAT
     return (
         EXAMPLES
         if all([size == 1 for size in positions[1:]]) and positions[:1] in ((), (rows,))

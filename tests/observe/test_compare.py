@@ -292,9 +292,14 @@ def test_each_generate_numbers_its_calls_from_0(compiled):
     if compiled:
         torch.compiler.reset()
         model.compile(backend="eager")
-    with am.capture(model, "0", calls=slice(1, None)) as run:
-        model.generate(5), model.generate(3)
-    assert [row.call for row in am.compare(run, run)] == [1, 2, 3, 4, 1, 2]
+    with am.capture(model, "0", calls=slice(1, None)) as a:
+        model.generate(5), model.generate(4)
+    with am.capture(model, "0", calls=slice(1, None)) as b:
+        model.generate(3), model.generate(4)
+    report = am.compare(a, b)
+    assert [row.call for row in report] == [1, 2, 3, 4, 1, 2, 3]
+    assert [(row.generate, row.call) for row in report.differing] == [(0, 3), (0, 4)]
+    assert "3 of generate 1" in str(report)
 
 
 def test_a_parameter_may_have_no_gradient():

@@ -66,7 +66,7 @@ def test_resuming_again_and_again_stores_each_batch_once(tmp_path):
         cut_short(tmp_path / "cut", at, model=model, resume=True)
     for _ in range(2):
         assert_close(everything(write(tmp_path / "cut", loader(), model, resume=True)), whole)
-    assert model.seen == [0, 1, 1, 1, 2, 3, 4, 4, 5, 5]  # A resume runs the last batch again.
+    assert model.seen == [0, 1, 0, 1, 0, 1, 2, 3, 4, 0, 4, 5, 0, 5]  # First and last run again.
     longer = write(tmp_path / "cut", loader(range(7)), resume=True)
     assert len(longer.calls("embed")) == 7
 
@@ -86,6 +86,23 @@ def test_an_append_that_was_cut_short(tmp_path):
     cut_short(tmp_path, append=True)
     acts = write(tmp_path, loader(), resume=True)
     assert [int(y[0]) for y in acts.calls(":batch.y")] == [80, 70, 0, 10, 20, 30, 40, 50]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_only_more_of_the_same_sites_makes_a_dump_whole(tmp_path, strict):
+    cut_short(tmp_path / "a"), cut_short(tmp_path / "b")
+    with pytest.raises(am.AccessError, match="yielded nothing" if strict else "is not whole"):
+        write(tmp_path / "a", [], append=True, strict=strict)
+    with pytest.raises(am.AccessError, match="is not whole"):
+        write(tmp_path / "b", loader(), sites="act", keep=None, append=True, forward=by_ids)
+    for name in "ab":
+        with pytest.raises(am.AccessError, match="is not whole"):
+            am.load(tmp_path / name)
+    assert len(write(tmp_path / "a", loader(), resume=True).calls("embed")) == 6
+
+
+def by_ids(model, batch):
+    return model(batch["ids"])
 
 
 def picking(units):
@@ -246,7 +263,7 @@ def test_the_stored_sample_with_all_optional_keys(tmp_path):
     assert acts.metadata == {"model": "é"}
     model = Tokens()
     write(folder, loader(), model, resume=True)
-    assert model.seen == [3, 4, 5]
+    assert model.seen == [0, 3, 4, 5]
     fields = am.load(ROOT / "tests/stored/dump_v2_fields")
     assert (fields["0"].indices, fields["1"], fields["2"]) == (1, (3, 4), {"a.b#c": 7})
 
@@ -281,7 +298,7 @@ def test_another_process_resumes_after_a_kill(tmp_path):
 
 
 RANKS = """
-import contextlib, json, pathlib, sys, torch, torch.distributed as dist, accessmix as am
+import contextlib, json, pathlib, pytest, sys, torch, torch.distributed as dist, accessmix as am
 from torch.utils.data import DataLoader
 folder = pathlib.Path(sys.argv[1])
 
@@ -295,6 +312,18 @@ def work(rank):
         with contextlib.suppress(ZeroDivisionError):
             options = {"resume": True, "progress": False, "metadata": {"rank": rank}}
             return am.dump_batches(torch.nn.Identity(), loader(), folder / "dump", "", **options)
+
+    def scaled(factor, batches):
+        options = {"resume": True, "progress": False, "reduce": lambda t: t * factor}
+        return am.dump_batches(torch.nn.Identity(), batches, folder / "one", "", **options)
+
+    # Rank 1 holds nothing by which to tell that the second run differs.
+    with contextlib.suppress(am.AccessError):
+        scaled(1, [torch.ones(1)] * (1 - rank))
+    dist.barrier()
+    with pytest.raises(am.AccessError, match="has refused" if rank else "was run again"):
+        scaled(2, [torch.ones(1)] * 2)
+    assert scaled(1, [torch.ones(1)] * 2).calls("") == [1, 1]
 
     write(1 + rank)
     if rank == 0:  # The other rank is killed before it gets to this resume.

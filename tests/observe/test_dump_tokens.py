@@ -76,7 +76,7 @@ def test_flat_tokens_and_a_reduce_are_masked(tmp_path):
 @pytest.mark.parametrize(
     ("function", "options", "message"),
     [
-        (lambda x: x.transpose(0, 1), {}, r"\[3, 2, 4\].*mask's, \[2, 3\]"),
+        (lambda x: x.transpose(0, 1), {}, r"\[3, 2, 4\].*mask of shape \[2, 3\]"),
         (lambda x: x.mean(1), {}, "another folder without mask"),
         (torch.neg, {"mask": lambda b: (b["mask"] - 1) * 1e9}, "0 or false at padding"),
         (torch.neg, {"mask": lambda b: b["mask"] / 2}, "0 or false at padding"),
@@ -136,7 +136,7 @@ class Pools(nn.Module):
 )
 def test_sizes_that_are_equal_by_chance_are_refused(tmp_path, site, reduce, examples):
     batch = {"ids": torch.randint(9, (examples, 4)), "mask": torch.ones(examples, 4).tril()}
-    with pytest.raises(am.AccessError, match=r"the mask's, \[\d, 4\]"):
+    with pytest.raises(am.AccessError, match=r"mask of shape \[\d, 4\]"):
         dump_batches(Pools(), [batch], tmp_path, site, mask="mask", reduce=reduce)
 
 
@@ -149,6 +149,67 @@ def test_an_earlier_batch_tells_where_the_tokens_are(tmp_path):
     assert_close(acts.calls("embed")[1], hidden.norm(dim=-1)[real])
     states = model.lstm(hidden.transpose(0, 1))[0].transpose(0, 1)
     assert_close(acts.calls("between")[1], states[real])
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention, self.head = nn.MultiheadAttention(8, 2), nn.Linear(8, 2)
+
+    def forward(self, x, padding_mask):
+        out, _ = self.attention(x, x, x, key_padding_mask=padding_mask)
+        return self.head(out.flatten(0, 1))
+
+
+def tagged(examples):
+    padding = torch.ones(examples, 4).triu(1).bool()
+    tags = torch.arange(4 * examples).view(4, examples)
+    return {"x": torch.randn(4, examples, 8), "padding_mask": padding, "tags": tags}
+
+
+def dump_tagger(folder, batches, site, **options):
+    options = {"mask": lambda batch: ~batch["padding_mask"], **options}
+    forward = lambda model, batch: model(batch["x"], batch["padding_mask"])  # noqa: E731
+    torch.manual_seed(0)
+    return dump_batches(Tagger(), batches, folder, site, forward=forward, **options)
+
+
+@pytest.mark.parametrize(
+    ("site", "examples", "options", "message"),
+    [
+        ("attention:output.1", 4, {}, "two ways"),
+        ("attention", 4, {"keep": "tags"}, "time first or second"),
+        ("head", 3, {}, "another order"),
+        ("attention", 3, {"mask": "padding_mask"}, "other tokens"),
+    ],
+)
+def test_what_a_time_first_model_leaves_open_is_refused(tmp_path, site, examples, options, message):
+    with pytest.raises(am.AccessError, match=message):
+        dump_tagger(tmp_path, [tagged(examples)], site, **options)
+
+
+def test_a_resume_knows_what_the_first_batch_settled(tmp_path):
+    batches, site = [tagged(3), tagged(4), tagged(4)], "attention:output.1"
+    dump_tagger(tmp_path, batches[:2], site, keep="tags")
+    acts = dump_tagger(tmp_path, batches, site, keep="tags", resume=True)
+    torch.manual_seed(0)
+    x, padding, tags = batches[2].values()
+    weights = Tagger().attention(x, x, x, key_padding_mask=padding)[1]
+    assert_close(acts.calls(site)[2], weights[~padding])
+    assert_close(acts.calls(":batch.tags")[2], tags.T[~padding])
+
+
+def test_attention_weights_with_and_without_their_heads(tmp_path):
+    model, batch = gpt2(), next(padded())
+    model.set_attn_implementation("eager")
+    weights, real = (
+        model(**{**batch, "label": None}, output_attentions=True).attentions[0],
+        batch["attention_mask"] > 0,
+    )
+    sites = ["transformer.h.0.attn:output.1", "**.0.attn/attentions"]
+    options = {"mask": "attention_mask", "reduce": {sites[1]: lambda t: t.mean(1)}}
+    by_head, mean = dump_batches(model, [batch], tmp_path, sites, **options).values()
+    assert_close((by_head, mean), (weights.transpose(1, 2)[real], weights.mean(1)[real]))
 
 
 def test_a_vector_of_labels_that_is_as_long_as_a_batch_by_chance(tmp_path):

@@ -317,3 +317,9 @@ def test_the_first_nan_outranks_an_earlier_spike():
     ]
     assert summary.all[0] == summary[0]
     assert "in step 15" in summary[0].detail
+
+
+def test_a_tiny_gradient_that_is_less_tiny_in_one_block_is_no_finding():
+    model, site = llama(12), "model.layers.0.self_attn.q_proj"
+    with am.edit(model, {site: lambda gradient: gradient * 150}, grad=True):
+        assert train(model, 2).summary().all == []

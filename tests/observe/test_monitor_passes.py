@@ -135,7 +135,8 @@ def test_an_optimiser_that_runs_the_step_in_its_closure(kind, every):
         for index in range(4):
             before = weight.detach().clone()
             optimizer.step(closure) if index % 2 else optimizer.step(closure=closure)
-            if index % every == 0:
+            is_partial = index == 0 and every > 1 and kind is torch.optim.LBFGS
+            if index % every == 0 and not is_partial:
                 expected[index] = (weight.detach() - before).square().mean().sqrt()
     assert monitor.steps("0.weight", stat="update_rms") == list(expected)
     assert_close(monitor.series("0.weight", "update_rms"), torch.stack(list(expected.values())))
@@ -264,3 +265,23 @@ def test_a_trainer_that_accumulates_has_its_own_step_reported(tmp_path, broken):
         transformers.Trainer(model, arguments, train_dataset=data).train()
     assert monitor.first_nonfinite == ("seen", broken, "forward")
     assert monitor.steps("seen") == list(range(5))
+
+
+@pytest.mark.parametrize("watched", ["a model that is never called", "a frozen part", "the model"])
+def test_steps_where_the_optimiser_trains_no_call_of_the_module(watched):
+    model = Passes()
+    root = {"the model": model, "a frozen part": model.seen}.get(watched, nn.ModuleList([model]))
+    site = {"the model": "seen", "a frozen part": ""}.get(watched, "0.seen")
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    with am.monitor(root, site) as monitor:
+        for step in range(4):
+            for value in (10.0 * step, 10.0 * step + 2):
+                model(torch.tensor([value]))["loss"].backward()
+            optimizer.step()
+            if watched != "a frozen part":
+                with torch.no_grad():
+                    model(torch.tensor([1000.0]))
+            if watched == "the model":
+                model.eval()(torch.tensor([1000.0])), model.train()
+    assert monitor.steps(site) == [0, 1, 2, 3]
+    assert monitor.series(site, "mean").tolist() == [1, 11, 21, 31]

@@ -21,12 +21,19 @@ from accessmix.observe.compare.runs import Firing, Run
 _WIDER_FOR_GRADIENTS = 3  # They carry the rounding of both passes.
 
 
+class _Call(NamedTuple):
+    generate: int
+    number: int
+    repeat: int
+    """A capture that is opened again counts from 0 again."""
+
+
 class _Pair(NamedTuple):
     """One call on each side. One that has no partner has None for the other."""
 
     a: Firing | None
     b: Firing | None
-    number: int
+    call: _Call
 
 
 class _Measured(NamedTuple):
@@ -95,26 +102,24 @@ def _pairs(a: Run, b: Run, rename: Rename | None) -> list[_Pair]:
     names = partners(a.sites, b.sites, rename)
     if b.is_gradient and not a.is_gradient:  # Only `b` knows the order of the backward pass.
         backwards = {name: site for site, name in names.items()}
-        return [_Pair(pair.b, pair.a, pair.number) for pair in _in_order(b, a, backwards)]
+        return [_Pair(pair.b, pair.a, pair.call) for pair in _in_order(b, a, backwards)]
     return _in_order(a, b, names)
 
 
-def _calls(run: Run, site: str, other: Run, partner: str | None) -> list[tuple[int, int]]:
-    """For each call that a run holds: its number, and how many before it had that number too.
-
-    Each `generate` counts from 0. A dump or a dict is taken to hold the calls that its partner has.
-    """
+def _calls(run: Run, site: str, other: Run, partner: str | None) -> list[_Call]:
+    """Those that a run holds. A dump or a dict is taken to hold the calls that its partner has."""
     count, theirs = run.count(site), None if partner is None else other.numbers(partner)
     numbers = run.numbers(site)
-    if numbers is None and theirs is not None and theirs != list(range(len(theirs))):
+    if numbers is None and theirs and theirs != [(0, n) for n in range(len(theirs))]:
         if len(theirs) != count:
             raise AccessError(
                 f"Can't pair the calls of {site!r}: one run has kept {len(theirs)} with calls=, "
                 f"and the other holds {count} with no numbers. Capture both with the same calls=."
             )
         numbers = theirs
-    repeats: dict[int, Iterator[int]] = defaultdict(itertools.count)
-    return [(number, next(repeats[number])) for number in numbers or range(count)]
+    repeats: dict[object, Iterator[int]] = defaultdict(itertools.count)
+    numbers = numbers or [(0, n) for n in range(count)]
+    return [_Call(*each, next(repeats[each])) for each in numbers]
 
 
 def _in_order(a: Run, b: Run, names: dict[str, str]) -> list[_Pair]:
@@ -122,23 +127,20 @@ def _in_order(a: Run, b: Run, names: dict[str, str]) -> list[_Pair]:
     backwards = {name: site for site, name in names.items()}
     calls_a = {site: _calls(a, site, b, names.get(site)) for site in a.sites}
     calls_b = {site: _calls(b, site, a, backwards.get(site)) for site in b.sites}
+    in_b: dict[tuple[str | None, _Call], Firing]
     in_b = {(site, calls_b[site][at]): (site, at) for site, at in b.firings()}
-    pairs = [
-        _Pair(
-            (site, at),
-            in_b.get((names.get(site, ""), calls_a[site][at])) if site in names else None,
-            calls_a[site][at][0],
-        )
-        for site, at in a.firings()
-    ]
+    pairs = []
+    for site, at in a.firings():
+        call = calls_a[site][at]
+        pairs.append(_Pair((site, at), in_b.get((names.get(site), call)), call))
     paired = {pair.b for pair in pairs}
     following: dict[Firing | None, list[_Pair]] = {}
     previous = None
-    for (_, (number, _)), firing in in_b.items():
+    for (_, call), firing in in_b.items():
         if firing in paired:
             previous = firing
         else:
-            following.setdefault(previous, []).append(_Pair(None, firing, number))
+            following.setdefault(previous, []).append(_Pair(None, firing, call))
     merged = following.pop(None, [])
     for pair in pairs:
         merged += [pair, *following.get(pair.b, [])]
@@ -148,7 +150,8 @@ def _in_order(a: Run, b: Run, names: dict[str, str]) -> list[_Pair]:
 def _measure(pair: _Pair, run_a: Run, run_b: Run) -> _Measured:
     firing = pair.a or pair.b
     assert firing is not None
-    row = Row(firing[0], pair.number, "close", site_b=pair.b[0] if pair.b else None)
+    row = Row(firing[0], pair.call.number, "close", site_b=pair.b[0] if pair.b else None)
+    row = row._replace(generate=pair.call.generate)
     if pair.a is None or pair.b is None:
         return _Measured(row._replace(status="only in a" if pair.a else "only in b"))
     a, b = run_a.read(*pair.a), run_b.read(*pair.b)

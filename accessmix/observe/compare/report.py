@@ -34,6 +34,8 @@ class Row(NamedTuple):
     site_b: str | None = None
     """The site's name in `b`, if it is there."""
     detail: str = ""
+    generate: int = 0
+    """Which `generate` the call was in, if `calls=` has counted several."""
 
 
 class Report:
@@ -106,7 +108,7 @@ class Report:
         what = "gradients" if self._are_gradients else "runs"
         if first is None:
             return f"The {what} agree."
-        place = f"{printable(first.site)}, call {first.call}"
+        place = f"{printable(first.site)}, call {_call(first)}"
         if first.status == "no gradient":
             return "Neither run has any gradient. Call backward first."
         if first.status not in _ONE_SIDED:
@@ -130,6 +132,10 @@ class Report:
         return sorted(chosen)
 
 
+def _call(row: Row) -> str:
+    return f"{row.call} of generate {row.generate}" if row.generate else str(row.call)
+
+
 def _cells(row: Row) -> tuple[str, str, str, str, str, str, str]:
     def number(value: float, style: str) -> str:
         return "-" if math.isnan(value) else format(value, style)
@@ -137,7 +143,7 @@ def _cells(row: Row) -> tuple[str, str, str, str, str, str, str]:
     partner = "" if row.site_b in (None, row.site) else f" -> {printable(row.site_b or '')}"
     return (
         printable(row.site) + partner,
-        str(row.call),
+        _call(row),
         number(row.abs_error, ".1e"),
         number(row.rel_error, ".1e"),
         number(row.cosine, ".6f"),

@@ -49,14 +49,13 @@ class Run:
     def count(self, site: str) -> int:
         return len(self._calls[site])
 
-    def numbers(self, site: str) -> list[int] | None:
-        """The numbers of the site's calls. Only a capture knows them."""
+    def numbers(self, site: str) -> list[tuple[int, int]] | None:
+        """For each call: its `generate`, from 0, and its number. Only a capture knows them."""
         if not isinstance(self._source, ModelRecording):
             return None
         records = cast("Sequence[SiteRecord]", self._calls[site])
-        return [
-            n if each.call_number is None else each.call_number for n, each in enumerate(records)
-        ]
+        numbers = [each.call_number or (0, n) for n, each in enumerate(records)]
+        return [(max(generate - 1, 0), number) for generate, number in numbers]
 
     def firings(self) -> list[Firing]:
         """In the order of execution, which for gradients is that of the backward pass."""

@@ -95,8 +95,15 @@ class BatchDumping(Dumping):
         return super()._to_store(name, tensor, record)
 
     def _check(self, routes: RouteSet, required: list[Match]) -> None:
-        if self._has_run or not self.progress.batches:  # A resume may find nothing left to do.
+        if not self._was_done():
             super()._check(routes, required)
+
+    def _lacks_sites(self) -> bool:
+        return not self._was_done() and super()._lacks_sites()
+
+    def _was_done(self) -> bool:
+        """Whether this is a resume that has found nothing left to do."""
+        return bool(self.progress.batches) and not self._has_run
 
     def _finish(self) -> None:
         if self._stopper is not None:

@@ -21,6 +21,7 @@ from accessmix.dump_files.part_writer import rank_and_ranks
 from accessmix.dump_files.shard import SiteTensor
 from accessmix.dump_files.values import check_dtype
 from accessmix.errors import AccessError, check_flag
+from accessmix.model.axes import says_time_first
 from accessmix.observe.common import device_of, with_config_sites
 from accessmix.observe.dump import resuming
 from accessmix.observe.dump.batch_scope import BatchDumping, Rehearsal
@@ -76,7 +77,9 @@ def dump_batches(
         )
     path, dtype, device = as_path(folder), check_dtype(dtype), device_of(model)
     config = getattr(hugging_face_model(bare_model(model)), "config", None)
-    keys = BatchKeys(mask, keep, getattr(config, "is_encoder_decoder", False))
+    keys = BatchKeys(
+        mask, keep, getattr(config, "is_encoder_decoder", False), says_time_first(model)
+    )
     reducer = Reducer(model, reduce)
     selectors = reducer.selectors(with_config_sites(dump_batches, sites, more))
     settings = {
@@ -87,10 +90,8 @@ def dump_batches(
         "stop": stop,
     }
     notes = check_metadata(metadata)
-    resumed = resuming.part_to_resume(path, settings) if resume else None
-    opening = Opening(append, notes, settings, resumed)
     rows = None if mask is None else TokenRows(model, keys)
-    arguments = (model, path, selectors, reducer, dtype, opening)
+    arguments = (model, path, selectors, reducer, dtype)
     run = forward or default_forward(model, keys)
 
     def run_batch(scope: BatchDumping, batch: Any) -> None:
@@ -103,15 +104,15 @@ def dump_batches(
         scope.run_batch(functools.partial(run, model, moved), kept, done)
 
     def records_of(batch: Any) -> list[SiteTensor]:
-        with Rehearsal(*arguments, False, stop, rows) as rehearsal:
+        with Rehearsal(*arguments, Opening(False, {}), False, stop, rows) as rehearsal:
             run_batch(rehearsal, batch)
         return rehearsal.records
 
     with keeping_modes(model), torch.no_grad(), _counted(batches, progress) as remaining:
         model.eval()
-        if resumed is not None:
-            resuming.skip_batches(path, remaining, resumed.progress, keys, records_of)
-        with BatchDumping(*arguments, strict, stop, rows) as scope:
+        resumed = resuming.resume(path, settings, remaining, keys, records_of) if resume else None
+        opening = Opening(append, notes, settings, resumed)
+        with BatchDumping(*arguments, opening, strict, stop, rows) as scope:
             for batch in remaining:
                 run_batch(scope, batch)
     rank, ranks = rank_and_ranks()

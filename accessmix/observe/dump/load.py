@@ -23,11 +23,10 @@ from accessmix.dump_files.folder import (
     Listing,
     Manifests,
     as_path,
-    last_part,
     list_folder,
     read_parts,
 )
-from accessmix.dump_files.manifest import CLOSED, FAILED, OPEN, Manifest, damaged
+from accessmix.dump_files.manifest import CLOSED, FAILED, OPEN, Manifest, Part, damaged
 from accessmix.dump_files.metadata import merge_metadata
 from accessmix.dump_files.part_writer import being_written
 from accessmix.dump_files.shard import Entry, read_index, read_tensor, verify
@@ -207,10 +206,12 @@ def load_ranks(folder: Path, rank: int | None, partial: bool, peers_are_done: bo
         raise damaged(folder / next(iter(manifests)).manifest_name, "it is empty")
 
     entries: dict[str, list[Entry]] = {}
+    sites: dict[Part, set[str]] = {manifest.part: set() for manifest in readable}
     for manifest in readable:
         for entry in entries_of(folder, manifest):
             entries.setdefault(entry.site, []).append(entry)
-    doubts = list(_losses(manifests))
+            sites[manifest.part].add(entry.site)
+    doubts = list(_losses(manifests, sites))
     if rank is not None and peers_are_done:
         doubts += _parts_that_only_peers_have(listing, rank)
     if doubts and not partial:
@@ -246,26 +247,33 @@ def entries_of(folder: Path, manifest: Manifest) -> list[Entry]:
     return kept + entries[start:]
 
 
-def _losses(manifests: Manifests) -> Iterator[str]:
-    """A sentence for each part that lacks passes. An append or a resume after it makes it good."""
-    lasts = [each for each in {p.rank: m for p, m in manifests.items()}.values() if each]
+def _losses(manifests: Manifests, sites: Mapping[Part, set[str]]) -> Iterator[str]:
+    """A sentence for each part that lacks passes."""
     for part, manifest in manifests.items():
         if manifest is None:
             yield f"{part.manifest_name!r} is empty, as after a power cut. Restore the file."
-    has_records = any(each and not each.is_false_start for each in manifests.values())
-    for last in lasts:
-        real = last_part(manifests, last.part.rank)
+    real = [each for each in manifests.values() if each and not each.is_false_start]
+    unfinished: list[Manifest] = []
+    for _, own in itertools.groupby(real, lambda each: each.part.rank):
+        pending: list[Manifest] = []
+        covered: set[str] = set()
+        for each in own:  # A resume, or an append to the same sites, makes good what came before.
+            covered = sites[each.part] | (covered if each.resumes else set())
+            pending = [before for before in pending if covered.isdisjoint(sites[before.part])]
+            pending += [] if each.state == CLOSED else [each]
+        unfinished += pending
+    lasts = [each for each in {p.rank: m for p, m in manifests.items()}.values() if each]
+    for last in [each for each in lasts if each.is_false_start]:
         # A run that failed on all its ranks before it had anything has left the dump as it was.
         peers = [each for each in lasts if each.part.ranks == last.part.ranks]
-        was_killed = last.state == OPEN and real is not None
-        counts = was_killed or not has_records or not all(each.is_false_start for each in peers)
-        for manifest in [last if counts else None, None if real is last else real]:
-            # A program that loads a dump inside its own scope knows that more may come.
-            if manifest and manifest.state != CLOSED and manifest.id not in being_written:
-                how = "failed" if manifest.state == FAILED else "is being written, or was killed"
-                way = "append" if manifest.settings is None else "resume"
-                yield f"{manifest.part.name} {how}: add the missing batches with {way}=True."
-                break
+        was_killed = last.state == OPEN and any(m.part.rank == last.part.rank for m in real)
+        if was_killed or not real or not all(each.is_false_start for each in peers):
+            unfinished.append(last)
+    # A program that loads a dump inside its own scope knows that more may come.
+    for each in [each for each in unfinished if each.id not in being_written]:
+        how = "failed" if each.state == FAILED else "is being written, or was killed"
+        way = "append" if each.settings is None else "resume"
+        yield f"{each.part.name} {how}: add the missing batches with {way}=True."
 
 
 def _parts_that_only_peers_have(listing: Listing, rank: int) -> Iterator[str]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from accessmix.core.compat.torch_private import default_store
 from accessmix.core.sites import nested
 from accessmix.dump_files.folder import last_part, list_folder, read_parts
 from accessmix.dump_files.manifest import Manifest, Progress, read_manifest
@@ -30,8 +32,42 @@ _CONSTANTS = (bool, int, float, complex, str, bytes, type(None), slice, range, t
 _NOISE = 2e-5
 """How far another order of the sums may move a float32 result, as a fraction of its size."""
 
+_resumes: Counter[Path] = Counter()
+"""How often this process has been asked to resume each folder."""
 
-def part_to_resume(folder: Path, settings: dict[str, Any]) -> Manifest | None:
+
+def resume(
+    folder: Path,
+    settings: dict[str, Any],
+    batches: Iterator[Any],
+    keys: BatchKeys,
+    records_of: Callable[[Any], list[SiteTensor]],
+) -> Manifest | None:
+    """Skip the batches that this rank has stored, and return the part to go on from, if any.
+
+    A rank that holds no batch can check nothing, so it waits for the verdict of one that can. A
+    collective won't do for that, as one rank may dump alone.
+    """
+    rank, ranks = rank_and_ranks()
+    _resumes[folder] += 1
+    key, verdict = f"accessmix/resume/{folder.name}/{_resumes[folder]}/", "other"
+    try:
+        held = _part_to_resume(folder, settings)
+        if held is not None:
+            _skip_batches(folder, batches, held.progress, keys, records_of)
+        elif ranks > 1 and folder.is_dir():
+            parts = (read_manifest(folder, part) for part in list_folder(folder).manifests)
+            peer = next((each.part.rank for each in parts if each and each.records), None)
+            if peer is not None and default_store().get(f"{key}{peer}") != b"same":
+                raise AccessError(f"Can't resume {str(folder)!r}: rank {peer} has refused to.")
+        verdict = "same"
+        return held
+    finally:
+        if ranks > 1:
+            default_store().set(f"{key}{rank}", verdict)
+
+
+def _part_to_resume(folder: Path, settings: dict[str, Any]) -> Manifest | None:
     """This rank's last part, or None if it has none. Raises if that had other settings."""
     if not folder.is_dir():
         return None
@@ -95,7 +131,7 @@ def _checksum(tensor: Tensor) -> int:
     return zlib.crc32(bytes_of(values), checksum)
 
 
-def skip_batches(
+def _skip_batches(
     folder: Path,
     batches: Iterator[Any],
     held: Progress,
@@ -105,14 +141,15 @@ def skip_batches(
     """Take from `batches` those that the folder holds. Raises if they or their values differ."""
     seen = Progress()
     last: list[Any] = []
+    first: list[Any] = []
     for batch in itertools.islice(batches, held.batches):
         seen = after(seen, batch)
         real = None
         # If it can't be read, it is another batch, and the checksum says so.
         with contextlib.suppress(AccessError):
             real = keys.real_tokens(batch)
-            if seen.batches == 1:  # It decides which kept keys have a row for each token.
-                keys.kept(batch, real)
+        if seen.batches == 1 and real is not None and held.batches > 1:
+            first.append(batch)
         # A batch that is all padding has no values to compare.
         last = [batch] if real is None or real.any() else [*last, batch]
     if seen.batches < held.batches:
@@ -126,6 +163,8 @@ def skip_batches(
             "those that it holds, so some examples would be dumped twice and others never. Give "
             f"the loader the same data, batch size and seed as before, {_START_AGAIN}."
         )
+    for batch in first:  # It shows where the tokens lie, which a later batch may leave open.
+        records_of(batch)
     again = [record for batch in last for record in records_of(batch)]
     if held.batches and (cause := _difference(_stored(folder), again)):
         raise AccessError(

@@ -146,12 +146,16 @@ class Dumping(Scope):
     def _finish(self) -> None:
         if self._writer is None:
             return
+        is_flawed = self._passes.may_be_misaligned or (self._strict and self._lacks_sites())
         try:
-            self._writer.flush(FAILED if self._passes.may_be_misaligned else self._final_state)
+            self._writer.flush(FAILED if is_flawed else self._final_state)
         except AccessError:
             self._forget_writer()
             raise
         self._forget_writer()
+
+    def _lacks_sites(self) -> bool:
+        return self._opening is not None and not all(m.has_fired() for m in self._opening.required)
 
     def _forget_writer(self) -> None:
         self._writer = None

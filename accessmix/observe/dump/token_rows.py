@@ -14,7 +14,7 @@ from accessmix.core.route_set import RouteSet
 from accessmix.core.sites import nested
 from accessmix.errors import AccessError
 from accessmix.model import axes, positions, towers
-from accessmix.model.positions import BATCH_FIRST, BY_HEAD, EITHER, FLAT, ROWS, TIME_FIRST
+from accessmix.model.positions import BATCH_FIRST, BY_HEAD, EITHER, FLAT, TIME_FIRST
 from accessmix.model.survey import Survey
 from accessmix.observe.dump.taps import CopyRecord
 from accessmix.observe.dump.tokens import BatchKeys, other_tokens
@@ -32,7 +32,7 @@ class TokenRows:
         self._places: dict[str, tuple[str, axes.Widths]] = {}
 
     def watch(self, routes: RouteSet, matches: list[Match]) -> None:
-        if self._keys.is_models_mask:
+        if isinstance(self._keys.mask, str):
             modules = [route.module for match in matches for route in match.routes]
             noting = NoteCalls(towers.describe).deliver_to(self._open_calls.on_record)
             routes.add(noting, self._survey.towers.around(modules))
@@ -50,7 +50,7 @@ class TokenRows:
             return
         own = self._survey.towers.tokens_at(record.copies[0], self._given)
         is_readable = isinstance(own.mask, Tensor) and own.mask.dim() in (2, 4)
-        if own.mask is self._given[self._keys.mask] or own.doubt:
+        if own.doubt or (own.mask is self._given[self._keys.mask] and not is_readable):
             return
         if not (is_readable and torch.equal(positions.real_tokens(own)[0].cpu(), self._real)):
             raise other_tokens(record.site, self._keys.mask)
@@ -65,14 +65,16 @@ class TokenRows:
             if tensor.shape[: real.dim()] == real.shape:
                 tensor = tensor.flatten(0, real.dim() - 1)
         if tensor.shape[:1] != (real.numel(),):
-            raise self._misfit(name, tensor, "which doesn't start with")
+            raise self._misfit(name, tensor, "has no row for each token of")
         return tensor if real.all() else tensor.index_select(0, real.flatten().nonzero()[:, 0])
 
     def _layout(self, name: str, tensor: Tensor, record: CopyRecord) -> str:
         said, widths = self._place(record)
         shape, (rows, length) = tuple(tensor.shape), self._real.shape
-        allowed = {TIME_FIRST if said == EITHER else said, BATCH_FIRST} - {ROWS}
-        is_unreduced = record.shape is None
+        before, is_unreduced = record.shape or (), record.shape is None
+        allowed = {BATCH_FIRST, TIME_FIRST if said in (EITHER, TIME_FIRST) else BATCH_FIRST}
+        if len(shape) == 4 or (said == BY_HEAD and shape[1:2] == (before or shape)[1:2]):
+            allowed.add(BY_HEAD)
         fits = [
             layout
             for layout in allowed
@@ -80,21 +82,24 @@ class TokenRows:
             if positions.layout_of(shape[: 2 + (layout == BY_HEAD)], table, layout) == layout
             and shape[layout == TIME_FIRST] == table[0]
         ]
-        if shape[:1] == (rows * length,) and not fits and not (said == ROWS and is_unreduced):
-            return FLAT
+        if not fits and shape[:1] == (rows * length,):
+            # A reduce is taken to have put the rows in the order of the examples.
+            if not is_unreduced or positions.layout_of(shape[:1], (rows, length), said) == FLAT:
+                return FLAT
+            raise self._misfit(name, tensor, "may have its rows in another order than")
         if not fits or (is_unreduced and axes.features_dim(shape, widths) == 1 < len(shape) - 1):
-            raise self._misfit(name, tensor, "which doesn't start with")
+            raise self._misfit(name, tensor, "has no row for each token of")
         if self._layouts.get(name) in fits or length == 1:
             return self._layouts[name] if self._layouts.get(name) in fits else min(fits)
-        if is_unreduced and said in fits and len(shape) > 2:
+        # A time-first attention still returns its weights with the batch first.
+        is_square = len(shape) > 2 and shape[2] == length and said != BY_HEAD
+        if is_unreduced and said in fits and len(shape) > 2 and not is_square:
             fits = [said]
-        # The texts may be as long as a pooled tensor is wide, or as attention has heads.
-        before = record.shape or ()
+        # The texts may be as long as a pooled tensor is wide.
         features = before[2:] if len(before) > 2 else self._widths
         may_be_pooled = len(shape) == 2 and tensor.is_floating_point() and length in features
-        may_be_by_head = said != BY_HEAD and shape[1:] == (length,) * 3
-        if len(fits) > 1 or may_be_pooled or may_be_by_head:
-            raise self._misfit(name, tensor, "which can be read in two ways beside")
+        if len(fits) > 1 or may_be_pooled:
+            raise self._misfit(name, tensor, "can be read in two ways, by chance, beside")
         self._layouts[name] = fits[0]
         return fits[0]
 
@@ -110,8 +115,9 @@ class TokenRows:
 
     def _misfit(self, name: str, tensor: Tensor, which: str) -> AccessError:
         return AccessError(
-            f"{name!r} has the shape {list(tensor.shape)}, {which} the mask's, "
-            f"{list(self._real.shape)}. Make it [batch, tokens, features] with a reduce, as in "
-            "reduce={site: lambda t: t.transpose(1, 2)}, or [batch * tokens, features]; or, if it "
-            "has no row for each token, dump it to another folder without mask."
+            f"{name!r}, of shape {list(tensor.shape)}, {which} a mask of shape "
+            f"{list(self._real.shape)}. Say where its tokens are with a reduce that returns "
+            "[batch * tokens, features], one example after another, as in reduce={site: lambda t: "
+            "t.transpose(0, 1).flatten(0, 1)} if the time comes first. If it has no row for each "
+            "token, dump it to another folder without mask."
         )

@@ -12,7 +12,7 @@ from accessmix.dump_files.shard import SiteTensor
 from accessmix.dump_files.values import check_plain
 from accessmix.errors import AccessError, listed
 from accessmix.model import positions
-from accessmix.model.positions import MASK, PADDING_MASK, Tokens
+from accessmix.model.positions import BATCH_FIRST, EXAMPLES, MASK, PADDING_MASK, TIME_FIRST, Tokens
 from accessmix.recording import BATCH
 
 Key = str | int
@@ -27,9 +27,15 @@ class BatchKeys:
     """Reads the mask and the kept keys of each batch."""
 
     def __init__(
-        self, mask: Mask | None, keep: Key | Iterable[Key] | None, has_decoder: bool
+        self,
+        mask: Mask | None,
+        keep: Key | Iterable[Key] | None,
+        has_decoder: bool,
+        time_first: bool,
     ) -> None:
-        """`has_decoder` says that the model has two sequences, as one for translation does."""
+        """`has_decoder` says that the model has two sequences, as one for translation does.
+        `time_first` says that some of its layers put the time first.
+        """
         if not (mask is None or _is_key(mask) or callable(mask)):
             raise AccessError(
                 "mask must be a key of the batch, such as 'attention_mask', or a function of the "
@@ -43,7 +49,8 @@ class BatchKeys:
         self.mask = mask
         self.keep: list[Key] = list(dict.fromkeys(keys))
         self._has_decoder = has_decoder
-        self._is_per_token: dict[Key, bool] = {}
+        self._time_first = time_first
+        self._layouts: dict[Key, str] = {}
 
     @property
     def keys(self) -> list[Key]:
@@ -83,16 +90,24 @@ class BatchKeys:
 
     def _for_each_token(self, key: Key, tensor: Tensor, real: Tensor) -> Tensor:
         # The first batch decides. A later one may be as long as a vector of labels by chance.
-        fits = tensor.shape[: real.ndim] == real.shape
-        is_per_token = self._is_per_token.setdefault(key, fits)
+        fits = {BATCH_FIRST: tensor.shape[: real.ndim] == real.shape}
+        fits[TIME_FIRST] = self._time_first and real.ndim == 2 and tensor.shape[:2] == real.T.shape
+        fits[EXAMPLES] = tensor.shape[:1] == real.shape[:1]
+        if key not in self._layouts and fits[BATCH_FIRST] and fits[TIME_FIRST] and len(real) > 1:
+            raise AccessError(
+                f"The batch's {key!r} may have the time first or second, as the first batch has as "
+                "many examples as tokens. Start with a batch of another size."
+            )
+        layout = self._layouts.setdefault(key, next(filter(fits.get, fits), BATCH_FIRST))
+        is_per_token = layout != EXAMPLES
         if is_per_token and self._has_decoder and self.is_models_mask:
             is_decoders = key == "labels" or str(key).startswith("decoder_")
             is_known = is_decoders or key in ("input_ids", "inputs_embeds", MASK)
             if is_known and is_decoders != str(self.mask).startswith("decoder_"):
                 raise other_tokens(f"{BATCH}{key}", self.mask)
-        if is_per_token and fits:
-            return tensor[real]
-        if not is_per_token and tensor.shape[:1] == real.shape[:1]:
+        if is_per_token and fits[layout]:
+            return (tensor.transpose(0, 1) if layout == TIME_FIRST else tensor)[real]
+        if fits[layout]:
             return tensor[real.nonzero()[:, 0]]
         raise AccessError(
             f"The batch's {key!r} has the shape {list(tensor.shape)}, and the mask "
@@ -142,7 +157,7 @@ def _as_tensor(value: Any, what: str) -> Tensor:
 
 def other_tokens(name: str, mask: object) -> AccessError:
     return AccessError(
-        f"{name!r} has other tokens than those that {mask!r} marks, as a decoder has beside its "
-        "encoder. Dump each part with its own mask, to its own folder. If you do mean this mask, "
-        f"pass mask=lambda batch: batch[{mask!r}]."
+        f"{name!r} has other tokens than those that {mask!r} marks, by the mask that the model has "
+        "there. Dump an encoder and its decoder each with its own mask, to its own folder. Or pass "
+        "a function of the batch as mask, which is true at this site's real tokens."
     )

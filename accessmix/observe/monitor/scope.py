@@ -104,6 +104,7 @@ class Monitor(Scope):
         routes.add(steps.deliver_to(self._on_pass), MODEL if self._counts_passes else [])
         selectors = self._selectors or _leaf_selectors(routes.tree)
         context = self._context = BackwardContext(Locator() if options.locate_nonfinite else None)
+        context.begin_step(is_measured=first == 0 and self._counts_passes)
         self._meters = [Meter(options.stats, of_values) for of_values in (True, False)]
         values = MeasureValue(steps, self._meters[0], context).deliver_to(self._on_value)
         matches = routes.add(values, selectors)
@@ -122,6 +123,7 @@ class Monitor(Scope):
                 parameters, self._history, context, options.grad, options.parameters
             )
             self._parameters.open()
+            self._parameters.begin_step(0, is_measured=first == 0)  # The model may never be called.
         self._stop_following = optimizer_steps.follow(self)
         if context.locator is not None:
             context.locator.__enter__()  # type: ignore[no-untyped-call]
@@ -190,33 +192,35 @@ class Monitor(Scope):
             return
         self._drain()
         # An optimiser that steps inside backward does so for each parameter, in each pass.
-        if not self._passes or torch_private.backward_id() != -1 or not self._trains(optimizer):
+        if not steps.has_run or torch_private.backward_id() != -1:
             return
-        if (
-            not steps.follows_optimizer
-        ):  # Only now is it known that the passes so far were one step.
-            steps.follows_optimizer, step = True, self._first_step
+        is_frozen = not any(parameter.requires_grad for parameter in self._model.parameters())
+        if not (is_frozen or self._is_trained_by(optimizer)):
+            return
+        if not steps.follows_optimizer:  # Only now is it known that the passes so far were one.
+            step, was_called = self._first_step, self._step >= self._first_step
+            steps.follows_optimizer = True
+            steps.needs_graph = self._passes > 0 or not (was_called or is_frozen)
+            first_kept = self._first_training_step if self._passes else step
             # With `every`, only some of them were measured, which must not pass for all.
-            is_whole = self._options.every == 1 or self._step == step
-            self._history.join_steps(
-                step, self._first_training_step if is_whole else self._step + 1
-            )
+            is_whole = self._options.every == 1 or self._step <= step
+            self._history.join_steps(step, first_kept if is_whole else self._step + 1)
             for arrival in self._arrivals.values():
                 arrival.step = step
             self._step = step
             steps.start_again()
-        self._passes = 0
+        steps.has_run, steps.needs_training_mode = False, self._model.training
         self._begin_step()
+        self._begin_training_pass()
+        self._passes = 0
         steps.begin()
 
-    def _trains(self, optimizer: Optimizer) -> bool:
-        if not optimizer_steps.parameter_ids([optimizer]).isdisjoint(
-            map(id, self._model.parameters())
-        ):
+    def _is_trained_by(self, optimizer: Optimizer) -> bool:
+        held = [each for group in optimizer.param_groups for each in group["params"]]
+        if not set(map(id, held)).isdisjoint(map(id, self._model.parameters())):
             self._optimizer_holds_model = True
             return True
         # DeepSpeed's optimisers step plain tensors, which are copies of the parameters.
-        held = (each for group in optimizer.param_groups for each in group["params"])
         return not (self._optimizer_holds_model or any(isinstance(p, nn.Parameter) for p in held))
 
     def _on_value(self, record: StatisticsRecord) -> None:

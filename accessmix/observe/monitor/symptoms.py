@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 import statistics
@@ -184,6 +185,7 @@ def _misfits(
     }
     drifted = depth_rules.far_from_the_start(sizes, kinds, grad, outlying)
     found = {}
+    largest_before = dict(zip(sizes, itertools.accumulate(sizes.values(), max), strict=True))
     for site, size in sizes.items():
         track = tracks[site]
         point = track.points[0 if at_start else -1]
@@ -197,6 +199,9 @@ def _misfits(
         else:
             continue
         kind = _kind_of_misfit(ratio, grad)
+        # The gradients of attention's queries and keys are tiny, and differ much between blocks.
+        if grad and kind == "outlying" and ratio > 1 and size < largest_before[site]:
+            continue
         # Softmax ignores what all logits share, and a trained model's may share a large offset.
         is_offset = not grad and abs(point.mean) > 0.9 * point.rms
         if kind == "outlying" and is_offset and site == next(reversed(sizes)):

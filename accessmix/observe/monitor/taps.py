@@ -49,6 +49,10 @@ class PassRecord(SiteRecord):
         self.has_graph = has_graph
 
 
+def _has_graph() -> bool:
+    return torch.is_grad_enabled() or here.state.in_reentrant_checkpoint
+
+
 class Steps(CallTap[PassRecord]):
     """Knows whether the pass under way is one to measure."""
 
@@ -56,36 +60,56 @@ class Steps(CallTap[PassRecord]):
         self._schedule = schedule
         self._position = self.new_cursor(schedule.start)
         self._is_due = False
-        self.is_measured = self.new_cursor(first_is_due)  # A layer may run before the model does.
+        self._is_measured = self.new_cursor(first_is_due)  # A layer may run before the model does.
+        self._is_in_pass = self.new_cursor(False)
+        self.has_run = False
+        """Whether any site has fired since the optimiser's last step."""
         self.follows_optimizer = False
         """If not, each call of the tap's module begins a step."""
+        # What the optimiser's passes are like. Any other is an evaluation, and part of no step.
+        self.needs_graph = self.needs_training_mode = False
 
     def begin(self) -> None:
         self._is_due = self._schedule.advance(self._position)
-        self.is_measured.set(self._is_due)
+        self.resume()
 
     def start_again(self) -> None:
         self._position.set(self._schedule.start)
         self.begin()
 
     def resume(self) -> None:
-        self.is_measured.set(self._is_due)
+        self._is_measured.set(self._is_due)
 
     def pause(self) -> bool:
         """Measure nothing for now. Returns whether the step is one to measure."""
-        self.is_measured.set(False)
+        self._is_measured.set(False)
         return self._is_due
+
+    def is_measured(self) -> bool:
+        """Ask it whenever a site fires. The model's own pass may run a part without gradients."""
+        self.has_run = True
+        return self._is_measured.get() and (
+            not self.needs_graph or _has_graph() or self._is_in_pass.get()
+        )
 
     def enter(self, route: Route, call: ModuleCall) -> None:
         if is_dynamo_compiling():
             drain_when_run()
-        state = here.state
-        has_graph = torch.is_grad_enabled() or state.in_reentrant_checkpoint
-        if not self.follows_optimizer:
-            self.is_measured.set(self._schedule.advance(self._position))
-        else:  # An evaluation is part of no step.
-            self.is_measured.set(self._is_due and (has_graph or route.module.training))
-        state.log.write(PassRecord(route, has_graph))
+        has_graph = _has_graph()
+        if self.follows_optimizer:
+            is_in_mode = route.module.training or not self.needs_training_mode
+            self._is_measured.set(
+                self._is_due and is_in_mode and (has_graph or not self.needs_graph)
+            )
+            self._is_in_pass.set(True)
+        else:
+            self._is_measured.set(self._schedule.advance(self._position))
+        here.state.log.write(PassRecord(route, has_graph))
+
+    def leave(self, route: Route, output: object) -> None:
+        if self.follows_optimizer:
+            self._is_in_pass.set(False)
+            self.resume()
 
 
 class _Measure(Tap[Any]):
@@ -98,7 +122,7 @@ class _Measure(Tap[Any]):
         self.context = context
 
     def is_due(self, route: Route, name: str) -> bool:
-        return self.steps.is_measured.get()
+        return self.steps.is_measured()
 
 
 class StatisticsRecord(SiteRecord):

@@ -36,7 +36,7 @@ MAY_BE_A_SHARD = (
     f"that in your own function. A plain tensor may be a local shard. {_FIXES}"
 )
 _SHARD = (
-    "under tensor parallelism, {} works on one rank's shard of a tensor, so the term would not be "
+    "under tensor parallelism, {} may get one rank's shard of a tensor, so the term would not be "
     f"that of the whole model. {_FIXES}"
 )
 _SUMMED = (

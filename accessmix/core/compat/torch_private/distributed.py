@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import torch
 from torch import nn
 
 from accessmix.core.compat.torch_private.finding import lookup, missing
@@ -45,6 +48,11 @@ def weight_pass_of_pipelines() -> tuple[object, str]:
     if not hasattr(module, "stage_backward_weight"):
         raise missing("stage_backward_weight", "Following a pipeline")
     return module, "stage_backward_weight"
+
+
+def default_store() -> Any:
+    """The table of keys and values through which the ranks have found each other."""
+    return torch.distributed.distributed_c10d._get_default_store()
 
 
 def inside_ddp() -> bool:
