@@ -13,14 +13,16 @@ import itertools
 import sys
 import threading
 from collections.abc import Callable, Generator, Iterator
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
 from accessmix.core.compat import torch_private
 from accessmix.core.compat.patch import AttributePatch, wrap
+from accessmix.core.records import Record
 from accessmix.core.route_set import RouteSet
 from accessmix.core.state import SavedCursors, here, lock
+from accessmix.core.taps import Route
 from accessmix.counting import CountsCalls
 
 _patches: dict[type, AttributePatch] = {}
@@ -61,24 +63,47 @@ class CountPerGenerate:
                 if cls in _patches:
                     _patches[cls].release(self)
 
-    def starts(self, generator: object) -> SavedCursors:
-        """The cursors that a `generate` of `generator` counts anew, each with its start."""
+    def _routes_in(self, generator: object) -> list[Route]:
+        """Those that a `generate` of `generator` counts anew."""
         if not isinstance(generator, nn.Module):
             return []
         routes = self._routes.routes()
         inside = {id(module) for module in generator.modules()}
         if not any(id(route.module) in inside for route in routes):
             return []  # It is another model's, such as the assistant's in assisted decoding.
-        starts: SavedCursors = []
-        numbers = [
-            each for route in routes for each in vars(route).get("call_numbers", {}).values()
+        return [r for r in routes if isinstance(r.tap, CountsCalls) and r.tap.schedule is not None]
+
+    def starts(self, generator: object) -> SavedCursors:
+        """The cursors that choose the calls, each with its start."""
+        return [
+            (cursor, cast(Any, route.tap).schedule.start)
+            for route in self._routes_in(generator)
+            for cursor in route.call_cursors.values()
         ]
+
+    def first_numbers(self, generator: object) -> SavedCursors:
+        """The same for those that number the calls."""
+        cursors = [each for r in self._routes_in(generator) for each in r.call_numbers.values()]
+        if not cursors:
+            return []
         # One `generate` may call another, as an adapter's calls the model's.
-        generate = (numbers and numbers[0].get()[0]) or next(self._generates)
-        for route in routes:
-            if isinstance(route.tap, CountsCalls) and route.tap.schedule is not None:
-                starts += [(each, route.tap.schedule.start) for each in route.call_cursors.values()]
-        return starts + [(each, (generate, -1)) for each in numbers]
+        generate = cursors[0].get()[0] or next(self._generates)
+        return [(cursor, (generate, -1)) for cursor in cursors]
+
+
+class _Numbering(Record):
+    """Calls are numbered when their records arrive, so each start and end of a `generate` is a
+    record too. It swaps the numbers inside for those outside.
+    """
+
+    def __init__(self, generator: object) -> None:
+        self._counts, self._generator = list(_here.counts), generator
+        self._others: SavedCursors | None = None
+
+    def deliver(self, log: object, is_repeat: bool) -> None:
+        if self._others is None:
+            self._others = [x for each in self._counts for x in each.first_numbers(self._generator)]
+        self._others = _swap(self._others)
 
 
 def _classes_that_generate(model: nn.Module) -> set[type]:
@@ -106,9 +131,10 @@ def _starts(generator: object) -> SavedCursors:
 
 
 @torch_private.no_graph_from_here
-def _swap(positions: SavedCursors) -> SavedCursors:
+def _swap(positions: SavedCursors, numbering: _Numbering | None = None) -> SavedCursors:
     """Move the cursors to `positions`, and return where they stood."""
-    here.state.log.drain()  # Records that wait there are still to get the numbers of their calls.
+    if numbering is not None:
+        here.state.log.write(numbering)
     before: SavedCursors = [(cursor, cursor.get()) for cursor, _ in positions]
     for cursor, position in positions:
         cursor.set(position)
@@ -119,26 +145,27 @@ def _swap(positions: SavedCursors) -> SavedCursors:
 def _generate_counting_anew(
     generate: Callable[..., object], model: object, /, *args: object, **kwargs: object
 ) -> object:
-    outside = _swap(_starts(model))
+    numbering = _Numbering(model)
+    outside = _swap(_starts(model), numbering)
     try:
         return generate(model, *args, **kwargs)
     finally:
-        _swap(outside)
+        _swap(outside, numbering)
 
 
 class _CountedStream(Generator[object, object, object]):
     """Its count holds only while it runs, since other calls may come between its steps."""
 
-    def __init__(self, stream: Generator[object, object, object], starts: SavedCursors) -> None:
+    def __init__(self, stream: Generator[object, object, object], model: object) -> None:
         self._stream = stream
-        self._positions = starts
+        self._positions, self._numbering = _starts(model), _Numbering(model)
 
     def _step(self, resume: Callable[..., object], *args: object) -> object:
-        outside = _swap(self._positions)
+        outside = _swap(self._positions, self._numbering)
         try:
             return resume(*args)
         finally:
-            self._positions = _swap(outside)
+            self._positions = _swap(outside, self._numbering)
 
     def send(self, value: object) -> object:
         return self._step(self._stream.send, value)
@@ -150,4 +177,4 @@ class _CountedStream(Generator[object, object, object]):
 def _stream_counting_anew(
     generate: Callable[..., Any], model: object, /, *args: object, **kwargs: object
 ) -> Generator[object, object, object]:
-    return (yield from _CountedStream(generate(model, *args, **kwargs), _starts(model)))
+    return (yield from _CountedStream(generate(model, *args, **kwargs), model))

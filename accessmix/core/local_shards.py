@@ -61,15 +61,15 @@ def layout_of(model: nn.Module) -> Layout | None:
 
 class Layout:
     def __init__(self, model: nn.Module) -> None:
-        self._modules = {key: module for key, (_, module) in Tree(model).modules().items()}
-        found = {key: tensor_parallel.style_of(module) for key, module in self._modules.items()}
+        self._by_id = {key: module for key, (_, module) in Tree(model).modules().items()}
+        found = {key: tensor_parallel.style_of(module) for key, module in self._by_id.items()}
         self.styles = {
             key: style for key, style in found.items() if style and style.mesh.size() > 1
         }
-        self.root = next(iter(self._modules.values()))
+        self.root = next(iter(self._by_id.values()))
         first = next(iter(self.styles), None)
         self.has_own_batches = first is not None and _takes_split_rows(
-            self._modules[first], self.styles[first]
+            self._by_id[first], self.styles[first]
         )
         """Whether the rows are split over the ranks before they reach the first parallel layer, as
         for a large classifier after a data-parallel backbone. A rank's rows are then no shard."""
@@ -79,16 +79,16 @@ class Layout:
         self._with_whole_sequence = {id(self.root)}
         for key, style in self.styles.items():
             if self._split(style.inputs) and not style.gives_local_shards_to_forward:
-                inside = list(self._modules[key].modules())[1:]  # It gathers for its own code.
+                inside = list(self._by_id[key].modules())[1:]  # It gathers for its own code.
                 self._with_whole_sequence.update(map(id, inside))
         shards = [each for style in self.styles.values() for each in self._local_shards(style)]
         # Features are gathered within a layer, but a sharded sequence runs through the model.
         self._has_sharded_sequence = any(getattr(each, "dim", -1) in (0, 1) for each in shards)
-        for module in self._modules.values() if self.styles else []:
+        for module in self._by_id.values() if self.styles else []:
             self._follow_children(module)
 
     def __contains__(self, module: object) -> bool:
-        return isinstance(module, nn.Module) and id(Tree(module).root) in self._modules
+        return isinstance(module, nn.Module) and id(Tree(module).root) in self._by_id
 
     def groups(self) -> list[dist.ProcessGroup]:
         """The groups of ranks that share parallel layers."""

@@ -80,7 +80,10 @@ def test_the_best_checkpoint_restores_the_heads(tmp_path):
     assert not trainer.state.best_model_checkpoint.endswith("-5")
     saved = load_file(f"{trainer.state.best_model_checkpoint}/aux_losses.safetensors")
     assert_close(aux.state_dict(), saved)
-    assert trainer.evaluate()["eval_aux/probes"] == pytest.approx(trainer.state.best_metric)
+    at_best = next(
+        x for x in trainer.state.log_history if x.get("eval_loss") == trainer.state.best_metric
+    )
+    assert trainer.evaluate()["eval_aux/probes"] == pytest.approx(at_best["eval_aux/probes"])
 
 
 def test_a_checkpoint_without_the_heads_is_refused(tmp_path):

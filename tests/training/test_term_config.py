@@ -91,7 +91,7 @@ LINEAR = "_target_: torch.nn.LazyLinear"
         ("loss: {_target_: accessmix.losses.L2, _partial_: true}", "loss must be.*no _partial_"),
         ("loss: {_target_: torch.nn.functional.mse_loss}", "loss: .*add _partial_: true"),
         ("loss: {_target_: accessmix.losses.L2, _partial_: maybe}", "loss: .*_partial_"),
-        ("loss: torch.dist, inputs: [y, {site: 'a:outptu'}]", r"inputs\[1\].site: "),
+        ("loss: torch.dist, inputs: [y, {site: 'a:outptu'}]", "inputs: .*Nearest: 'output'"),
     ],
 )
 def test_a_mistake_names_the_term_and_the_key(keys, message):

@@ -96,10 +96,16 @@ class _Walk:
         return found
 
     def find(
-        self, value: object, key: str, address: Address, keys: Pattern, every: bool
+        self,
+        value: object,
+        key: str,
+        address: Address,
+        keys: Pattern,
+        every: bool,
+        parents: Parents,
     ) -> list[Leaf]:
         if not keys:
-            return (self.leaves if every else self.first)(value, key, address, ())
+            return (self.leaves if every else self.first)(value, key, address, parents)
         wanted, children = keys[0], self.children(value, ())
         chosen = [child for child in children if _is_named(child[0], keys, every)]
         is_position = wanted.isdecimal() or counts_from_end(wanted)
@@ -111,7 +117,9 @@ class _Walk:
         found = []
         for name, index, child in chosen:
             rest = keys[name.count(".") + 1 :]
-            found += self.find(child, _join(key, name), (*address, index), rest, every)
+            found += self.find(
+                child, _join(key, name), (*address, index), rest, every, (*parents, value)
+            )
         return found
 
 
@@ -163,7 +171,7 @@ def find(value: object, pattern: Pattern) -> list[Leaf]:
         return [Leaf("", (), value)]
     if len(pattern) > MAX_DEPTH:
         raise AccessError(f"A selector has at most {MAX_DEPTH} keys. Leave some out.")
-    return _Walk().find(value, "", (), pattern, has_wildcard(pattern))
+    return _Walk().find(value, "", (), pattern, has_wildcard(pattern), ())
 
 
 def attribute_keys(value: object) -> set[str]:
