@@ -4,8 +4,12 @@ BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 TRAIN = $(BIN)/python examples/train.py --multirun
 EXPERIMENTS = baseline,deep_supervision,ctc_baseline,interctc,moe_baseline,moe_balanced,student_baseline,distillation
+QUICK = accessmix $(addprefix tests/,test_capture.py test_edit_reach.py test_mixin.py core/sites \
+	dump/test_dump_tokens.py losses/test_losses.py observe/test_compare.py observe/test_monitor.py \
+	observe/test_trace.py training/test_attach.py training/test_aux_losses.py \
+	training/test_positions.py training/test_teachers.py training/test_term_config.py)
 
-.PHONY: demo test test-shuffled lint experiments bench test-nemo test-deepspeed
+.PHONY: demo test test-quick test-shuffled lint experiments bench test-nemo test-deepspeed
 
 demo: $(VENV)/.examples
 	@rm -rf outputs/demo
@@ -14,6 +18,9 @@ demo: $(VENV)/.examples
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+
+test-quick: $(VENV)/.dev
+	$(BIN)/python -m pytest --numprocesses 2 -k "not compil and not ranks and not memory" $(QUICK)
 
 test-shuffled: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --random-order-bucket=global

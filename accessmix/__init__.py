@@ -1,17 +1,18 @@
 """Any tensor inside a PyTorch model, by name, safe to train on."""
 
 from accessmix import heads, integrations, losses
-from accessmix.capture import Capture, capture
-from accessmix.config import configure, set_access_cfg
+from accessmix.capture.scope import Capture, capture
+from accessmix.capture.with_captures import WithCaptures
 from accessmix.core.scope import paused
+from accessmix.dump.reading.load import load
+from accessmix.dump.writing.batches import dump_batches
+from accessmix.dump.writing.scope import dump
 from accessmix.edit import edit
 from accessmix.errors import AccessError, NonFiniteError
 from accessmix.gather import gather
-from accessmix.mixin import AccessMixin
+from accessmix.mixin.config import configure, set_access_cfg
+from accessmix.mixin.layer import AccessMixin
 from accessmix.observe.compare import compare
-from accessmix.observe.dump.batches import dump_batches
-from accessmix.observe.dump.load import load
-from accessmix.observe.dump.scope import dump
 from accessmix.observe.monitor.scope import monitor
 from accessmix.observe.trace.run import Shape, trace, tracer
 from accessmix.pgd import pgd
@@ -22,7 +23,6 @@ from accessmix.training.teachers.teacher import Teacher
 from accessmix.training.terms.schedule import Schedule
 from accessmix.training.terms.term import Term
 from accessmix.training.with_aux_losses import WithAuxLosses
-from accessmix.with_captures import WithCaptures
 
 pickles.install()
 

@@ -10,9 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from accessmix.capture.counting import (
+    TOO_FEW_CALLS,
+    Calls,
+    ChosenCalls,
+    CountPerGenerate,
+    CountsCalls,
+    check_countable,
+    counted_apart,
+    read_calls,
+)
 from accessmix.core.call_schedule import CallSchedule
-from accessmix.core.compat.tensors import same_shape, shape_of
-from accessmix.core.compat.torch_private import eager_only
 from accessmix.core.gradients.tap import GradientTap
 from accessmix.core.matching import Match
 from accessmix.core.module_call import ModuleCall
@@ -23,17 +31,9 @@ from accessmix.core.sites.selectors import Selector, parse_required
 from accessmix.core.sites.tree import only_holds_modules
 from accessmix.core.state import here
 from accessmix.core.taps import EDIT_GRADIENT, CallTap, Editor, Route, SiteRecord
-from accessmix.counting import (
-    TOO_FEW_CALLS,
-    Calls,
-    ChosenCalls,
-    CountsCalls,
-    check_countable,
-    counted_apart,
-    read_calls,
-)
+from accessmix.engines.tensors import same_shape, shape_of
 from accessmix.errors import AccessError, check_flag, listed
-from accessmix.generating import CountPerGenerate
+from accessmix.torch_private import eager_only
 
 Change = Tensor | Callable[[Tensor], Tensor | None]
 

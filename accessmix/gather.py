@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from accessmix.core.compat.data_parallel import is_distributed
-from accessmix.core.compat.tensors import is_dtensor
-from accessmix.core.compat.torch_private import eager_only
+from accessmix.engines.data_parallel import is_distributed
+from accessmix.engines.tensors import is_dtensor
 from accessmix.errors import AccessError
+from accessmix.torch_private import eager_only
 
 
 class _Gather(torch.autograd.Function):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accessmix.capture import Capture, capture
+from accessmix.capture.scope import Capture, capture
 from accessmix.core.sites.selectors import Sites
 from accessmix.errors import AccessError, check_count, check_flag, check_number
 

@@ -9,7 +9,7 @@ from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses import FakeTensorMode
 
-from accessmix.core.compat import cpu_copy
+from accessmix.engines import cpu_copy
 
 
 @contextlib.contextmanager

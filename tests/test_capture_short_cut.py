@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import accessmix as am
-from accessmix.captured_values import KeepCopy
+from accessmix.capture.values import KeepCopy
 from accessmix.core.state import here
 from accessmix.core.taps import Observer
 

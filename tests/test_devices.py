@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 import accessmix as am
 from accessmix import losses
-from accessmix.core.compat import cpu_copy
+from accessmix.engines import cpu_copy
 
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_a_gpu)])

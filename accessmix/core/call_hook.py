@@ -15,19 +15,8 @@ from typing import Any, cast
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from accessmix import torch_private
 from accessmix.core import dispatch
-from accessmix.core.compat import torch_private
-from accessmix.core.compat.execution_mode import ORDINARY, current_mode
-from accessmix.core.compat.function_mode import run_with
-from accessmix.core.compat.module_classes import engine_hooks
-from accessmix.core.compat.operators import raise_when_run
-from accessmix.core.compat.torch_private import (
-    CALL_OVERRIDE,
-    CALL_WITH_HOOKS,
-    OLD_DYNAMO,
-    REPLICATE,
-)
-from accessmix.core.compat.torch_private.plain_calls import only_calls
 from accessmix.core.forwards import (
     HOOK_ATTRIBUTE,
     ClassCache,
@@ -41,7 +30,13 @@ from accessmix.core.route_table import Routes, RouteTable, RouteTables, TracedRo
 from accessmix.core.sites.tree import ROUTES_ATTRIBUTE, only_holds_modules
 from accessmix.core.state import ThreadState, here
 from accessmix.core.taps import Route
+from accessmix.engines.execution_mode import ORDINARY, current_mode
+from accessmix.engines.function_mode import run_with
+from accessmix.engines.module_classes import engine_hooks
+from accessmix.engines.operators import raise_when_run
 from accessmix.errors import AccessError
+from accessmix.torch_private import CALL_OVERRIDE, CALL_WITH_HOOKS, OLD_DYNAMO, REPLICATE
+from accessmix.torch_private.plain_calls import only_calls
 
 _ATTRIBUTES = (
     *(HOOK_ATTRIBUTE, CALL_OVERRIDE, REPLICATE, "__reduce_ex__", "compile"),

@@ -11,9 +11,9 @@ from collections.abc import Callable
 
 from torch.compiler import is_dynamo_compiling
 
-from accessmix.core.compat.operators import drain_when_run
-from accessmix.core.records import Record
+from accessmix.core.log import Record
 from accessmix.core.state import Cursor, here
+from accessmix.engines.operators import drain_when_run
 from accessmix.errors import AccessError
 
 LOOKAHEAD = 4096

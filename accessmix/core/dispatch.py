@@ -8,16 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from accessmix.core.compat import torch_private
-from accessmix.core.compat.execution_mode import (
-    ExecutionMode,
-    current_mode,
-    may_act,
-    traced_from_outside,
-)
-from accessmix.core.compat.function_mode import run_with
-from accessmix.core.compat.operators import is_exporting, raise_when_run
-from accessmix.core.compat.traced_checks import check_when_run
+from accessmix import torch_private
 from accessmix.core.firing import Firing
 from accessmix.core.gradients.tap import GradientTap
 from accessmix.core.input_firing import InputFiring
@@ -29,6 +20,15 @@ from accessmix.core.sites import nested
 from accessmix.core.sites.nested import Leaf
 from accessmix.core.state import ThreadState, here
 from accessmix.core.taps import WHOLE, CallTap, Editor, Observer, Route
+from accessmix.engines.execution_mode import (
+    ExecutionMode,
+    check_when_run,
+    current_mode,
+    may_act,
+    traced_from_outside,
+)
+from accessmix.engines.function_mode import run_with
+from accessmix.engines.operators import is_exporting, raise_when_run
 from accessmix.errors import AccessError
 
 Args = tuple[object, ...]

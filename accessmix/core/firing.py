@@ -11,14 +11,15 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from accessmix.core.compat import bytecode, torch_private, views
-from accessmix.core.compat.tensors import is_differentiable
+from accessmix import torch_private
 from accessmix.core.gradients import frozen, hooking
 from accessmix.core.gradients.tap import GradientRecord, GradientTap
 from accessmix.core.sites import nested
 from accessmix.core.sites.nested import Address, Leaf
 from accessmix.core.state import here
 from accessmix.core.taps import EDIT_GRADIENT, Editor, Route, SiteRecord
+from accessmix.engines import bytecode, views
+from accessmix.engines.tensors import is_differentiable
 from accessmix.errors import AccessError
 
 Refusal = str

@@ -13,11 +13,11 @@ from types import CodeType, MethodType, SimpleNamespace
 
 from torch import nn
 
-from accessmix.core.compat import torch_private
-from accessmix.core.compat.bytecode import IN_TORCH
+from accessmix import torch_private
 from accessmix.core.dispatch import call_forward
 from accessmix.core.functions.watch import run_watched
 from accessmix.core.route_table import RouteTables, TracedRouteTables
+from accessmix.engines.bytecode import IN_TORCH
 
 HOOK_ATTRIBUTE = "_accessmix_hook"
 

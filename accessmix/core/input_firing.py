@@ -6,15 +6,16 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from accessmix.core.compat import torch_private, views
-from accessmix.core.compat.operators import raise_when_run
-from accessmix.core.compat.tensors import shape_of
+from accessmix import torch_private
 from accessmix.core.firing import READ_ONLY, Firing, Refusal, is_among, restore_later
 from accessmix.core.gradients import frozen, hooking
 from accessmix.core.module_call import ModuleCall
 from accessmix.core.sites import nested
 from accessmix.core.sites.nested import Address, Leaf
 from accessmix.core.taps import Route
+from accessmix.engines import views
+from accessmix.engines.operators import raise_when_run
+from accessmix.engines.tensors import shape_of
 
 
 class ReplacedInput:

@@ -8,12 +8,12 @@ from typing import NamedTuple, TypeVar
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from accessmix.core.compat import torch_private
-from accessmix.core.compat.cpu_copy import copy_to_cpu
-from accessmix.core.compat.operators import lasting_copy
-from accessmix.core.records import KeptTensor
+from accessmix import torch_private
+from accessmix.core.log import KeptTensor
 from accessmix.core.state import here
 from accessmix.core.taps import Observer, Route, TensorRecord
+from accessmix.engines.cpu_copy import copy_to_cpu
+from accessmix.engines.operators import lasting_copy
 from accessmix.errors import AccessError
 
 T = TypeVar("T")

@@ -12,12 +12,12 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from accessmix.core.compat import tensor_parallel
-from accessmix.core.compat.tensor_parallel import Style
-from accessmix.core.compat.tensors import is_dtensor
 from accessmix.core.sites.kinds import DECLARED, INPUT, OUTPUT, SiteKind
 from accessmix.core.sites.tree import Tree
 from accessmix.core.taps import Observer, Route, SiteRecord
+from accessmix.engines import tensor_parallel
+from accessmix.engines.tensor_parallel import Style
+from accessmix.engines.tensors import is_dtensor
 from accessmix.errors import AccessError
 
 

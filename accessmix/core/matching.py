@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from accessmix.core.compat import torch_private
+from accessmix import torch_private
 from accessmix.core.functions import callers
 from accessmix.core.sites import function_keys
 from accessmix.core.sites.function_keys import SCORES, WEIGHTS

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from accessmix.core.compat import bytecode
+from accessmix.engines import bytecode
 
 
 class Signature(NamedTuple):

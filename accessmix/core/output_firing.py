@@ -6,8 +6,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.utils.weak import TensorWeakRef
 
-from accessmix.core.compat import bytecode, torch_private
-from accessmix.core.compat.torch_private import base_of
+from accessmix import torch_private
 from accessmix.core.firing import READ_ONLY, Firing, Refusal, is_among, restore_later
 from accessmix.core.gradients import hooking
 from accessmix.core.module_call import ModuleCall
@@ -15,7 +14,9 @@ from accessmix.core.sites import nested
 from accessmix.core.sites.nested import Address, Leaf
 from accessmix.core.state import here
 from accessmix.core.taps import EDIT_GRADIENT, Route
+from accessmix.engines import bytecode
 from accessmix.errors import AccessError
+from accessmix.torch_private import base_of
 
 
 class OutputFiring(Firing):

@@ -13,11 +13,8 @@ from typing import NamedTuple
 
 from torch import nn
 
+from accessmix import torch_private
 from accessmix.core.call_hook import Tables, connect_routes, disconnect_routes
-from accessmix.core.compat import checkpoint, patches, pipelines, torch_private, views
-from accessmix.core.compat.execution_mode import current_mode
-from accessmix.core.compat.module_classes import FIRST_FSDP
-from accessmix.core.compat.patch import Patch
 from accessmix.core.forwards import ClassCache
 from accessmix.core.gradients.tap import GradientTap
 from accessmix.core.matching import Match, descendant_routes, make_routes
@@ -26,6 +23,10 @@ from accessmix.core.sites.selectors import Selector, output_of
 from accessmix.core.sites.tree import Tree
 from accessmix.core.state import SavedCursors, ThreadState, here, lock
 from accessmix.core.taps import EDIT_GRADIENT, AnyTap, Route, forget_passes
+from accessmix.engines import checkpoint, patches, pipelines, views
+from accessmix.engines.execution_mode import current_mode
+from accessmix.engines.module_classes import FIRST_FSDP
+from accessmix.engines.patch import Patch
 from accessmix.errors import AccessError
 
 MODEL = [output_of("")]

@@ -10,15 +10,16 @@ from typing import NamedTuple
 from torch import nn
 from typing_extensions import Self
 
+from accessmix import torch_private
 from accessmix.core import call_hook
-from accessmix.core.compat import checkpoint, patches, torch_private
-from accessmix.core.compat.torch_private import eager_only
 from accessmix.core.local_shards import RefuseShards, layout_of, refuse_local_shards
 from accessmix.core.log import Log
 from accessmix.core.matching import Match, yielded_nothing
 from accessmix.core.route_set import RouteSet
 from accessmix.core.state import ThreadState, here
+from accessmix.engines import checkpoint, patches
 from accessmix.errors import AccessError, listed
+from accessmix.torch_private import eager_only
 
 
 class _Opening(NamedTuple):

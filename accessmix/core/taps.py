@@ -16,13 +16,12 @@ from typing import Any, ClassVar, Generic, TypeVar
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from accessmix.core.compat.execution_mode import ExecutionMode
-from accessmix.core.log import Log
+from accessmix.core.log import KeptTensor, Log, Record
 from accessmix.core.module_call import ModuleCall
-from accessmix.core.records import KeptTensor, Record
 from accessmix.core.sites.kinds import SiteKind
 from accessmix.core.sites.wildcards import Pattern
 from accessmix.core.state import Cursor, ThreadState
+from accessmix.engines.execution_mode import ExecutionMode
 
 # The taps at one site run in this order. Backward meets them in reverse, so that gradients, like
 # values, are observed after they are edited.

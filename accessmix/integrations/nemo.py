@@ -8,9 +8,9 @@ from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from accessmix.config import set_access_cfg
 from accessmix.errors import AccessError
-from accessmix.mixin import AccessMixin
+from accessmix.mixin.config import set_access_cfg
+from accessmix.mixin.layer import AccessMixin
 
 _MODULE = "nemo.core.classes.mixins.access_mixins"
 

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
+from accessmix.capture.with_captures import WithCaptures
 from accessmix.core.sites import nested
 from accessmix.core.sites.selectors import Sites
 from accessmix.errors import AccessError
 from accessmix.observe.common import require
-from accessmix.with_captures import WithCaptures
 
 if TYPE_CHECKING:
     from tensordict import TensorDict

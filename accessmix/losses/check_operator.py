@@ -8,7 +8,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from accessmix.core.compat import operators, torch_private
+from accessmix import torch_private
+from accessmix.engines import operators
 from accessmix.errors import AccessError
 
 

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accessmix.core.compat import operators, torch_private
+from accessmix import torch_private
+from accessmix.engines import operators
 
 
 def _ctc(

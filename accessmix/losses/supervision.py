@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from accessmix.core.compat import torch_private
+from accessmix import torch_private
 from accessmix.errors import AccessError, check_count, check_flag, check_number
 from accessmix.losses import ctc_operator  # noqa: F401 - defines the operator.
 from accessmix.losses.check_operator import checked

@@ -18,12 +18,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from accessmix.core.compat import torch_private
-from accessmix.core.compat.module_classes import inside_engine
-from accessmix.core.compat.tensors import whole
+from accessmix import torch_private
 from accessmix.core.sites import nested
 from accessmix.core.sites.selectors import split_path
 from accessmix.core.sites.tree import Tree, bare_model
+from accessmix.engines.module_classes import inside_engine
+from accessmix.engines.tensors import whole
 from accessmix.errors import AccessError
 from accessmix.model.probing import probing, sharded_around
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from accessmix.core.compat.tensors import whole
+from accessmix.engines.tensors import whole
 from accessmix.errors import AccessError
 
 MASK = "attention_mask"

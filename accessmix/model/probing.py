@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from accessmix.core.compat import zero
-from accessmix.core.compat.module_classes import is_fully_sharded
 from accessmix.core.scope import paused
-from accessmix.untouched import untouched
+from accessmix.engines import zero
+from accessmix.engines.module_classes import is_fully_sharded
+from accessmix.model.untouched import untouched
 
 
 @contextlib.contextmanager

@@ -13,12 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from accessmix.core.compat import torch_private
-from accessmix.core.compat.tensors import whole
+from accessmix import torch_private
 from accessmix.core.sites.kinds import FUNCTION, OUTPUT
 from accessmix.core.sites.selectors import Selector, split_path
 from accessmix.core.sites.tree import Tree, only_holds_modules
 from accessmix.core.taps import TensorRecord
+from accessmix.engines.tensors import whole
 from accessmix.errors import AccessError
 
 _SCORINGS = {"softmax": "softmax", "sigmoid": "sigmoid", "softplus": "sqrtsoftplus"}

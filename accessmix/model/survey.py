@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from torch import nn
 
-from accessmix.core.compat.tensors import is_dtensor
 from accessmix.core.sites.selectors import split_path
 from accessmix.core.sites.tree import Tree
+from accessmix.engines.tensors import is_dtensor
 from accessmix.errors import AccessError
 from accessmix.model import axes, labels, logits
 from accessmix.model.towers import Towers

@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from accessmix.collector import Collector
-from accessmix.core.compat import torch_private
+from accessmix import torch_private
+from accessmix.capture.collector import Collector
+from accessmix.capture.with_captures import WithCaptures
 from accessmix.core.sites.kinds import KINDS
 from accessmix.core.sites.selectors import Segment, Selector
 from accessmix.core.sites.wildcards import Pattern
@@ -29,7 +30,6 @@ from accessmix.training.terms import heads
 from accessmix.training.terms.schedule import Schedule
 from accessmix.training.terms.term import GivenInput, SiteInput, Term
 from accessmix.training.with_aux_losses import WithAuxLosses
-from accessmix.with_captures import WithCaptures
 
 
 class _Selector:
@@ -138,6 +138,8 @@ _GONE = (
 )
 _MOVED: dict[str, dict[str, Any]] = {
     "collect": {"Collector": Collector, "WithCaptures": WithCaptures},
+    "collector": {"Collector": Collector},
+    "with_captures": {"WithCaptures": WithCaptures},
     "core.selectors": {"Selector": _Selector},
     "losses.bound_term": {"BoundTerm": _BoundTerm},
     "losses.schedule": {"Schedule": Schedule},

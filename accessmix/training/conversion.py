@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from accessmix.core.compat import torch_private
+from accessmix import torch_private
 from accessmix.training import devices
 
 Conversion = Callable[[Tensor], Tensor]

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from accessmix.core.compat import torch_private
-from accessmix.core.compat.tensors import is_dtensor
+from accessmix import torch_private
 from accessmix.core.sites import nested
+from accessmix.engines.tensors import is_dtensor
 
 T = TypeVar("T")
 

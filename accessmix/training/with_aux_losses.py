@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from typing_extensions import Self
 
-from accessmix.collector import Args, Kwargs, opens_a_scope
-from accessmix.core.compat import data_parallel, torch_private
-from accessmix.core.compat.module_classes import is_class_of_fully_shard, is_fully_sharded
-from accessmix.core.compat.operators import raise_when_run
+from accessmix import torch_private
+from accessmix.capture.collector import Args, Kwargs, opens_a_scope
 from accessmix.core.sites import nested
 from accessmix.core.sites.tree import Tree
+from accessmix.engines import data_parallel
+from accessmix.engines.module_classes import is_class_of_fully_shard, is_fully_sharded
+from accessmix.engines.operators import raise_when_run
 from accessmix.errors import AccessError, check_number
 from accessmix.pickling import Pickled
 from accessmix.training import conversion
@@ -24,7 +25,7 @@ from accessmix.training.front import Front
 from accessmix.training.parallel import mixed_precision, synchronised
 from accessmix.training.step import losses
 from accessmix.training.step.losses import AuxLosses, Evaluated
-from accessmix.training.step.saved_state import SavedState
+from accessmix.training.step.state import SavedState
 from accessmix.training.step.step import Step
 from accessmix.training.teachers.arguments import Arguments
 from accessmix.training.terms import sizing

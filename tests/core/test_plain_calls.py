@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 
 import accessmix as am
-from accessmix.core.compat.torch_private import plain_calls
+from accessmix.torch_private import plain_calls
 
 HOOKS = ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"]
 

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import accessmix as am
-from accessmix.core.compat import torch_private
+from accessmix import torch_private
 
 
 class Gate(nn.Module):

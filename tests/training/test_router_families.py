@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.auto.configuration_auto import model_type_to_module_name
 
 import accessmix as am
-from accessmix.collector import Collector
+from accessmix.capture.collector import Collector
 from accessmix.core.sites.selectors import parse_required
 from accessmix.core.sites.tree import Tree
 from accessmix.model import routers

@@ -17,7 +17,8 @@ from torch import Tensor, fx, is_inference_mode_enabled, nn
 from torch.compiler import is_dynamo_compiling
 from torch.utils import checkpoint
 
-from accessmix.core.compat import function_mode, torch_private
+from accessmix import torch_private
+from accessmix.engines import function_mode
 
 _ENTRY = function_mode.run_with.__code__
 _METHODS = ("forward", "backward", "setup_context", torch_private.CALL_WITH_HOOKS)

@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.utils.weak import TensorWeakRef
 
-from accessmix.core.compat.tensors import is_dense
-from accessmix.core.compat.torch_private import base_of, memory_id, version
 from accessmix.core.sites import nested
 from accessmix.core.state import here
 from accessmix.core.taps import Route
+from accessmix.engines.tensors import is_dense
 from accessmix.errors import AccessError
+from accessmix.torch_private import base_of, memory_id, version
 
 _ADVICE = "Edit the site that the memory comes from, or the function that uses the view."
 

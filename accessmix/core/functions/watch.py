@@ -9,14 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from accessmix.core.compat import torch_private, traced_functions
-from accessmix.core.compat.function_mode import changing_state, run_with
+from accessmix import torch_private
 from accessmix.core.functions import attention, callers, edited_views
+from accessmix.core.functions.attention import multi_head
 from accessmix.core.functions.call import CallSites, Function, arguments_of
-from accessmix.core.functions.multi_head import multi_head
 from accessmix.core.route_table import Routes
 from accessmix.core.sites import function_names, nested
 from accessmix.core.sites.function_names import ATTENTION, MULTI_HEAD
+from accessmix.engines import traced_functions
+from accessmix.engines.function_mode import changing_state, run_with
 
 
 @torch_private.no_graph_of_its_own

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import Node
 
-from accessmix.core.compat import operators, torch_private, views
-from accessmix.core.compat.tensors import is_strided_nested
+from accessmix import torch_private
 from accessmix.core.sites.tree import Tree
+from accessmix.engines import operators, views
+from accessmix.engines.tensors import is_strided_nested
 from accessmix.errors import AccessError
 
 with torch.inference_mode(False):

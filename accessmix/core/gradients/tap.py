@@ -9,7 +9,7 @@ import weakref
 import torch
 from torch import Tensor
 
-from accessmix.core.compat import torch_private
+from accessmix import torch_private
 from accessmix.core.taps import OBSERVE_GRADIENT, Route, SiteRecord, Tap
 
 _route_numbers = itertools.count()

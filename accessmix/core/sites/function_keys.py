@@ -10,9 +10,9 @@ import functools
 import re
 from typing import NamedTuple
 
-from accessmix.core.compat.torch_private import run_while_tracing
 from accessmix.core.sites.function_names import ATTENTION, usual_name
 from accessmix.core.sites.wildcards import Pattern, glob
+from accessmix.torch_private import run_while_tracing
 
 ARGUMENTS, RESULT = ":input", ":output"
 SCORES, WEIGHTS = "/scores", "/weights"

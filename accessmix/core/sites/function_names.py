@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from accessmix.core.compat.torch_private import run_while_tracing
+from accessmix.torch_private import run_while_tracing
 
 ATTENTION = "attention"
 MULTI_HEAD = "multi_head_attention_forward"

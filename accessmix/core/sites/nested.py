@@ -15,9 +15,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from accessmix.core.compat.torch_private import OLD_DYNAMO
 from accessmix.core.sites.wildcards import Pattern, counts_from_end, glob, has_wildcard
 from accessmix.errors import AccessError
+from accessmix.torch_private import OLD_DYNAMO
 
 _MOST_NODES_FOR_ADVICE = 500
 MAX_DEPTH = 100

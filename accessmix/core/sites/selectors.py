@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import itertools
 import math
 import re
-from collections.abc import Iterable
-from typing import NamedTuple, TypeGuard
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeGuard
 
 from torch import nn
 
@@ -16,7 +17,7 @@ from accessmix.core.sites import function_keys
 from accessmix.core.sites.function_names import is_torch_function
 from accessmix.core.sites.kinds import FUNCTION, INPUT, OUTPUT, REGISTERED, SiteKind
 from accessmix.core.sites.wildcards import Pattern
-from accessmix.errors import AccessError
+from accessmix.errors import AccessError, check_keys
 
 MAX_LENGTH = 2000
 MAX_ALTERNATIVES = 1024
@@ -109,6 +110,17 @@ def parse_required(sites: Sites) -> list[Selector]:
             "No site was given. Pass a selector such as 'blocks.3', or '**' for every module."
         )
     return selectors
+
+
+def with_config_sites(
+    function: Callable[..., object], sites: tuple[Sites, ...], more: dict[str, Any]
+) -> tuple[Sites, ...]:
+    """Let `function(model, **cfg.node)` work, with the selectors under the key `sites`."""
+    valid = [
+        name for name in inspect.signature(function).parameters if name not in ("model", "more")
+    ]
+    check_keys(more, valid, f"the options of {function.__name__}")
+    return sites if more.get("sites") is None else (*sites, more["sites"])
 
 
 @functools.lru_cache(maxsize=16384)

@@ -10,8 +10,7 @@ from types import NoneType
 
 from torch import jit, nn
 
-from accessmix.core.compat import torch_private
-from accessmix.core.compat.module_classes import ENGINE, SpecialClass, inside_engine, special_class
+from accessmix import torch_private
 from accessmix.core.sites import declared
 from accessmix.core.sites.kinds import FUNCTION, REGISTERED
 from accessmix.core.sites.selectors import (
@@ -22,6 +21,7 @@ from accessmix.core.sites.selectors import (
     split_path,
 )
 from accessmix.core.sites.wildcards import counts_from_end, glob
+from accessmix.engines.module_classes import ENGINE, SpecialClass, inside_engine, special_class
 from accessmix.errors import AccessError, nearest
 
 ROUTES_ATTRIBUTE = "_accessmix_routes"

@@ -12,14 +12,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from accessmix.collector import Args, Kwargs
-from accessmix.core.compat import data_parallel, patches, pipelines, torch_private
-from accessmix.core.compat.module_classes import is_fully_sharded
-from accessmix.core.compat.operators import drain_when_run, lasting_copy
-from accessmix.core.records import Record
+from accessmix import torch_private
+from accessmix.capture.collector import Args, Kwargs
+from accessmix.core.log import Record
 from accessmix.core.sites import nested
 from accessmix.core.sites.tree import Tree
 from accessmix.core.state import here
+from accessmix.engines import data_parallel, patches, pipelines
+from accessmix.engines.module_classes import is_fully_sharded
+from accessmix.engines.operators import drain_when_run, lasting_copy
 from accessmix.errors import AccessError, check_flag, errors_start_with
 from accessmix.integrations.pipelining import carried, portions
 from accessmix.integrations.pipelining.cut import Cut, refuse_what_tracing_changed

@@ -13,9 +13,9 @@ import torch
 from torch import nn
 from torch.utils.data import IterableDataset
 
-from accessmix.core.compat import zero
-from accessmix.core.compat.module_classes import DDP, ENGINE
 from accessmix.core.sites.tree import Tree
+from accessmix.engines import zero
+from accessmix.engines.module_classes import DDP, ENGINE
 from accessmix.errors import AccessError, warn
 from accessmix.integrations.trainers import WrappedMethods, connect
 from accessmix.integrations.transformers.checkpoints import Checkpoints
@@ -23,10 +23,10 @@ from accessmix.integrations.transformers.columns import Columns, model_arguments
 from accessmix.integrations.transformers.evaluation import Evaluation
 from accessmix.integrations.transformers.optimisers import join_optimisers
 from accessmix.integrations.transformers.steps import TrainingSteps
+from accessmix.model.untouched import untouched
 from accessmix.observe.common import require
 from accessmix.training.attach import Attachment
 from accessmix.training.attached.connection import Connection
-from accessmix.untouched import untouched
 
 _WRAPPED = (
     *("get_batch_samples", "training_step", "compute_loss", "log", "prediction_step"),

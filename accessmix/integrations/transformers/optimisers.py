@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from accessmix.core.compat import torch_private
-from accessmix.core.compat.optimizer_steps import parameter_ids
+from accessmix import torch_private
+from accessmix.engines.optimizer_steps import parameter_ids
 from accessmix.errors import AccessError
 from accessmix.integrations.trainers import WrappedMethods
 from accessmix.training.attached.connection import Connection

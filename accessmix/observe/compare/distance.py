@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from accessmix.core.compat.tensors import elements
+from accessmix.engines.tensors import elements
 from accessmix.observe.common import MASK_DEPTH
 
 _PIECE = 2**20  # Sums are made in float64, so a whole tensor would need four times its memory.

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from accessmix.core.compat.tensors import same_shape, shape_of
-from accessmix.core.compat.torch_private import eager_only
+from accessmix.engines.tensors import same_shape, shape_of
 from accessmix.errors import AccessError, check_number
 from accessmix.observe.compare.distance import Distance, distance, usual_rtol
 from accessmix.observe.compare.rename import Rename, partners
 from accessmix.observe.compare.report import Report, Row
 from accessmix.observe.compare.runs import Firing, Run
+from accessmix.torch_private import eager_only
 
 _WIDER_FOR_GRADIENTS = 3  # They carry the rounding of both passes.
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping
 
+from accessmix.core.fields import MARK
 from accessmix.errors import AccessError, listed, nearest
-from accessmix.fields import MARK
 
 Rename = Mapping[str, str] | Callable[[str], str | None]
 

@@ -8,11 +8,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from accessmix.captured_gradients import Gradients
+from accessmix.capture.gradients import Gradients
+from accessmix.capture.recording import ModelRecording, Recording
+from accessmix.core.fields import TUPLE, Field, take_apart
 from accessmix.core.taps import SiteRecord
 from accessmix.errors import AccessError
-from accessmix.fields import TUPLE, Field, take_apart
-from accessmix.recording import ModelRecording, Recording
 
 Firing = tuple[str, int]
 """A site, and the position of a call among those that the run holds."""

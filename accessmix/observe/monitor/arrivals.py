@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from accessmix.core.compat import torch_private
+from accessmix import torch_private
 
 REACHED_TWICE = (
     "backward reached it twice, and the first gradient could not be kept. If it lies in a "

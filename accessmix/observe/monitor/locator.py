@@ -22,9 +22,9 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from accessmix.core.compat import torch_private
-from accessmix.core.compat.tensors import is_dense, is_dtensor
+from accessmix import torch_private
 from accessmix.core.sites import nested
+from accessmix.engines.tensors import is_dense, is_dtensor
 from accessmix.observe.monitor.nonfinite import Source
 
 _MONITOR = os.path.dirname(__file__) + os.sep

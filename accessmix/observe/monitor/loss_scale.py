@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.compiler import is_dynamo_compiling
 
-from accessmix.core.compat import torch_private
-from accessmix.core.compat.patch import AttributePatch, Override, wrap
+from accessmix import torch_private
 from accessmix.core.sites import nested
 from accessmix.core.state import here
+from accessmix.engines.patch import AttributePatch, Override, wrap
 
 
 class LossScale:

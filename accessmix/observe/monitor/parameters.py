@@ -14,11 +14,11 @@ from torch.optim.optimizer import (
 )
 from torch.utils.hooks import RemovableHandle
 
-from accessmix.core.compat import torch_private
-from accessmix.core.compat.optimizer_steps import parameter_ids
-from accessmix.core.compat.tensors import is_dtensor
+from accessmix import torch_private
 from accessmix.core.sites.tree import Tree
 from accessmix.core.state import here
+from accessmix.engines.optimizer_steps import parameter_ids
+from accessmix.engines.tensors import is_dtensor
 from accessmix.observe.monitor.history import Direction, History, Measurement
 from accessmix.observe.monitor.point import Numbers
 from accessmix.observe.monitor.statistics import as_floats, measure_built_in, rms_of

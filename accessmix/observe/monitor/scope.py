@@ -9,20 +9,20 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from accessmix import torch_private
 from accessmix.core.call_schedule import CallSchedule
-from accessmix.core.compat import optimizer_steps, torch_private
-from accessmix.core.compat.module_classes import is_helper
 from accessmix.core.gradients.tap import GradientRecord
 from accessmix.core.local_shards import layout_of
 from accessmix.core.matching import Match
 from accessmix.core.route_set import MODEL, RouteSet
 from accessmix.core.scope import Scope
 from accessmix.core.sites.kinds import OUTPUT
-from accessmix.core.sites.selectors import Selector, Sites, output_of, parse_all
+from accessmix.core.sites.selectors import Selector, Sites, output_of, parse_all, with_config_sites
 from accessmix.core.sites.tree import Tree
 from accessmix.core.state import here
+from accessmix.engines import optimizer_steps
+from accessmix.engines.module_classes import is_helper
 from accessmix.errors import AccessError, check_count, check_flag
-from accessmix.observe.common import with_config_sites
 from accessmix.observe.monitor import plots
 from accessmix.observe.monitor.arrivals import Arrival, Arrivals
 from accessmix.observe.monitor.causes import summarise

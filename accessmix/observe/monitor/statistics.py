@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.utils.weak import TensorWeakRef
 
-from accessmix.core.compat import torch_private
-from accessmix.core.compat.tensors import elements, is_dense
+from accessmix import torch_private
 from accessmix.core.keep import call_without_change
 from accessmix.core.taps import Route
+from accessmix.engines.tensors import elements, is_dense
 from accessmix.errors import AccessError
 from accessmix.observe.common import MASK_DEPTH
 from accessmix.observe.monitor.point import FEWEST_DEAD_UNITS, MEASURED, Numbers

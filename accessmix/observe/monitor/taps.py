@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from accessmix.core.call_schedule import CallSchedule
-from accessmix.core.compat.operators import drain_when_run, lasting_copy
-from accessmix.core.compat.tensors import is_differentiable
 from accessmix.core.gradients.tap import GradientTap
 from accessmix.core.module_call import ModuleCall
 from accessmix.core.state import here
 from accessmix.core.taps import CallTap, Observer, Route, SiteRecord, Tap
+from accessmix.engines.operators import drain_when_run, lasting_copy
+from accessmix.engines.tensors import is_differentiable
 from accessmix.observe.monitor.arrivals import REACHED_TWICE, Arrivals
 from accessmix.observe.monitor.history import History, Measurement
 from accessmix.observe.monitor.locator import Locator

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from accessmix.core.compat.tensors import shape_of
 from accessmix.core.sites import nested
+from accessmix.engines.tensors import shape_of
 
 
 @dataclass(eq=False)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Literal, overload
 import torch
 from torch import nn
 
-from accessmix.core.compat.module_classes import is_helper
+from accessmix.engines.module_classes import is_helper
 from accessmix.errors import check_count, check_flag
 from accessmix.observe.common import printable
 from accessmix.observe.trace import folding

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from accessmix.core.compat import torch_private
+from accessmix import torch_private
 from accessmix.core.matching import Match
 from accessmix.core.route_set import RouteSet
 from accessmix.core.scope import Scope, paused
@@ -18,10 +18,9 @@ from accessmix.core.sites.kinds import FUNCTION, OUTPUT
 from accessmix.core.sites.selectors import Selector, Sites, parse_all
 from accessmix.core.sites.tree import Tree, can_register
 from accessmix.errors import AccessError, nearest
-from accessmix.observe.common import device_of
+from accessmix.model.untouched import device_of, untouched
 from accessmix.observe.trace.rows import Trace, describe_all
 from accessmix.observe.trace.taps import FollowCalls, FollowFunctions, FollowNames
-from accessmix.untouched import untouched
 
 
 class Shape:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from accessmix.core.compat.tensors import shape_of
 from accessmix.core.module_call import ModuleCall
 from accessmix.core.sites import function_keys
 from accessmix.core.sites.function_keys import ARGUMENTS, SCORES, WEIGHTS
 from accessmix.core.sites.function_names import ATTENTION
 from accessmix.core.taps import CallTap, Observer, Route, SiteRecord
+from accessmix.engines.tensors import shape_of
 from accessmix.observe.trace.row import Row, columns
 
 

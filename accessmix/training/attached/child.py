@@ -8,9 +8,9 @@ from typing import Any, NoReturn, TypeVar
 
 from torch import Tensor, nn
 
-from accessmix.core.compat import torch_private
-from accessmix.core.compat.module_classes import is_fully_sharded
+from accessmix import torch_private
 from accessmix.core.sites.tree import ATTACHED_CHILD, Tree, only_holds_modules
+from accessmix.engines.module_classes import is_fully_sharded
 from accessmix.errors import AccessError
 from accessmix.pickling import Pickled
 from accessmix.training import conversion

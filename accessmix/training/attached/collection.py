@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from accessmix.core.compat import data_parallel, zero
-from accessmix.core.compat.torch_private import eager_only
-from accessmix.core.records import KeptTensor
+from accessmix.core.log import KeptTensor
 from accessmix.core.state import here
+from accessmix.engines import data_parallel, zero
 from accessmix.errors import AccessError
+from accessmix.torch_private import eager_only
 from accessmix.training.attached.child import inside_calls_of
 from accessmix.training.attached.passes import CallRules, Pass, PassScope
 from accessmix.training.parallel import synchronised

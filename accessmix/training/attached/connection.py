@@ -12,17 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accessmix.core.compat import torch_private, zero
-from accessmix.core.compat.module_classes import inside_engine, is_fully_sharded
-from accessmix.core.compat.tensors import is_dtensor
+from accessmix import torch_private
 from accessmix.core.sites.tree import ATTACHED_CHILD, Tree
+from accessmix.engines import zero
+from accessmix.engines.module_classes import inside_engine, is_fully_sharded
+from accessmix.engines.tensors import is_dtensor
 from accessmix.errors import AccessError, listed
 from accessmix.model import adapters
 from accessmix.training.attached.child import AttachedTerms, PlainSave, way_to_host
 from accessmix.training.attached.collection import Collection, Context, Setting
 from accessmix.training.attached.passes import CallRules
 from accessmix.training.parallel import synchronised
-from accessmix.training.step.saved_state import SavedState
+from accessmix.training.step.state import SavedState
 from accessmix.training.step.step import Step
 from accessmix.training.terms import sizing
 from accessmix.training.terms.config import read_terms

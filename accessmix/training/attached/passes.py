@@ -9,8 +9,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from accessmix.core.compat import deepspeed_calls, no_grad_depth, patches
-from accessmix.core.compat.unserved import RefusedAtOnce
 from accessmix.core.keep import KeepOptions, KeepValue, keep
 from accessmix.core.matching import Match
 from accessmix.core.module_call import ModuleCall
@@ -19,6 +17,8 @@ from accessmix.core.route_set import MODEL, RouteSet
 from accessmix.core.scope import Scope
 from accessmix.core.state import here
 from accessmix.core.taps import CallTap, Route, SiteRecord, TensorRecord
+from accessmix.engines import deepspeed_calls, no_grad_depth, patches
+from accessmix.engines.data_parallel import RefusedAtOnce
 from accessmix.training.parallel import synchronised
 from accessmix.training.step.gradient_meter import CallIds
 from accessmix.training.step.step import Step

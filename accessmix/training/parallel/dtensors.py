@@ -12,12 +12,12 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from accessmix.core.compat import torch_private
-from accessmix.core.compat.function_mode import changing_state
-from accessmix.core.compat.tensors import is_dtensor, replicated, whole
-from accessmix.core.compat.torch_private import parallel_styles
+from accessmix import torch_private
 from accessmix.core.sites import function_names, nested
+from accessmix.engines.function_mode import changing_state
+from accessmix.engines.tensors import is_dtensor, replicated, whole
 from accessmix.losses import TokenLoss
+from accessmix.torch_private import parallel_styles
 
 OnReplica = Callable[[Tensor], None]
 """It is shown each plain tensor that counts as replicated, and so has to be alike on all ranks."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from accessmix.core.compat import torch_private
+from accessmix import torch_private
 from accessmix.core.sites import nested
 from accessmix.training.terms.term import Given
 

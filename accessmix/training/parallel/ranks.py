@@ -8,7 +8,7 @@ from typing import TypeVar, Union
 import torch.distributed as dist
 from torch import Tensor
 
-from accessmix.core.compat import data_parallel
+from accessmix.engines import data_parallel
 
 T = TypeVar("T")
 

@@ -14,11 +14,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from accessmix.core.compat import by_number, tensor_parallel, torch_private
-from accessmix.core.compat.tensors import is_dtensor
+from accessmix import torch_private
 from accessmix.core.local_shards import Layout, layout_of
 from accessmix.core.sites import nested
 from accessmix.core.sites.kinds import INPUT, KINDS, OUTPUT
+from accessmix.engines import by_number, tensor_parallel
+from accessmix.engines.tensors import is_dtensor
 from accessmix.errors import AccessError
 from accessmix.heads import ModelHead
 from accessmix.model import logits

@@ -10,16 +10,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from accessmix.core.compat import data_parallel, torch_private, zero
-from accessmix.core.compat.module_classes import (
+from accessmix import torch_private
+from accessmix.core.sites.tree import Tree
+from accessmix.engines import data_parallel, zero
+from accessmix.engines.module_classes import (
     DDP,
     ENGINE,
     REPLICATED,
     is_fully_sharded,
     special_class,
 )
-from accessmix.core.compat.tensors import is_dtensor
-from accessmix.core.sites.tree import Tree
+from accessmix.engines.tensors import is_dtensor
 from accessmix.errors import AccessError
 from accessmix.training.parallel import ranks
 from accessmix.training.terms.pairing import Paired

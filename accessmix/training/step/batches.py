@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accessmix.core.compat.tensors import is_dense, is_dtensor, whole
 from accessmix.core.sites import nested
+from accessmix.engines.tensors import is_dense, is_dtensor, whole
 from accessmix.errors import AccessError, nearest
 from accessmix.losses.maths import is_not_whole
 from accessmix.model import positions

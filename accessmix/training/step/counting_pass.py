@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from accessmix.model.probing import leaving_no_trace
+from accessmix.model.untouched import untouched
 from accessmix.training.teachers.arguments import Arguments
 from accessmix.training.terms.criteria import Number
 from accessmix.training.terms.evaluator import Evaluator
 from accessmix.training.terms.masking import Basis
 from accessmix.training.terms.pairing import Evaluation
 from accessmix.training.terms.term import Given
-from accessmix.untouched import untouched
 
 Key = tuple[str, str, str]
 """A term, one of its sites, and the number of that site's call."""

@@ -14,11 +14,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from accessmix.model.positions import MASK
+from accessmix.model.untouched import untouched
 from accessmix.training.step import batches
 from accessmix.training.terms import pairing
 from accessmix.training.terms.criteria import Number
 from accessmix.training.terms.masking import Basis
-from accessmix.untouched import untouched
 
 Tensors = dict[str, Tensor]
 Measure = tuple[str, int, int]

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accessmix.core.compat import by_number, operators, torch_private
-from accessmix.core.compat.tensors import is_dtensor
+from accessmix import torch_private
+from accessmix.engines import by_number, operators
+from accessmix.engines.tensors import is_dtensor
 from accessmix.training import devices
 
 

@@ -14,14 +14,14 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from accessmix.core.compat import torch_private
-from accessmix.core.compat.execution_mode import ORDINARY
-from accessmix.core.compat.tensors import whole
+from accessmix import torch_private
 from accessmix.core.gradients import hooking
 from accessmix.core.gradients.tap import GradientRecord, GradientTap
 from accessmix.core.sites.kinds import OUTPUT
 from accessmix.core.state import here
 from accessmix.core.taps import WHOLE, Route
+from accessmix.engines.execution_mode import ORDINARY
+from accessmix.engines.tensors import whole
 from accessmix.errors import AccessError
 from accessmix.losses.maths import widen
 

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from accessmix.core.compat import by_number, torch_private
-from accessmix.core.compat.operators import lasting_copy, raise_when_run
-from accessmix.core.compat.tensors import is_dtensor, replicated, whole
+from accessmix import torch_private
+from accessmix.engines import by_number
+from accessmix.engines.operators import lasting_copy, raise_when_run
+from accessmix.engines.tensors import is_dtensor, replicated, whole
 from accessmix.errors import AccessError, warn
 from accessmix.losses.check_operator import checked
 from accessmix.training import devices

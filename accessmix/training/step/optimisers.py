@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from accessmix.core.compat import zero
-from accessmix.core.compat.optimizer_steps import parameter_ids
+from accessmix.engines import zero
+from accessmix.engines.optimizer_steps import parameter_ids
 from accessmix.errors import AccessError, listed
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from accessmix.core.compat.tensors import elements
+from accessmix.engines.tensors import elements
 from accessmix.errors import AccessError
 
 FORMAT = "2"

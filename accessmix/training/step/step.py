@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
-from accessmix.collector import WatchedGradients
-from accessmix.core.compat import by_number, optimizer_steps, torch_private, zero
-from accessmix.core.compat.module_classes import is_fully_sharded
-from accessmix.core.compat.operators import lasting_copy
+from accessmix import torch_private
+from accessmix.capture.collector import WatchedGradients
+from accessmix.engines import by_number, optimizer_steps, zero
+from accessmix.engines.module_classes import is_fully_sharded
+from accessmix.engines.operators import lasting_copy
 from accessmix.errors import AccessError, check_count, check_flag, check_number, listed
 from accessmix.training.parallel import ranks
 from accessmix.training.step import batches, from_graphs, optimisers, state

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from accessmix.core.compat import zero
 from accessmix.core.sites import nested
+from accessmix.engines import zero
 from accessmix.errors import AccessError
 from accessmix.training import devices
 from accessmix.training.parallel import ranks

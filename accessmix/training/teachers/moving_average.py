@@ -8,10 +8,11 @@ from collections.abc import Container, Mapping
 import torch
 from torch import Tensor, nn
 
-from accessmix.core.compat import torch_private, zero
-from accessmix.core.compat.module_classes import inside_engine, is_fully_sharded
-from accessmix.core.compat.tensors import elements
+from accessmix import torch_private
 from accessmix.core.sites.tree import ATTACHED_CHILD, Tree
+from accessmix.engines import zero
+from accessmix.engines.module_classes import inside_engine, is_fully_sharded
+from accessmix.engines.tensors import elements
 from accessmix.errors import AccessError, listed
 from accessmix.training.parallel import ranks
 from accessmix.training.teachers.teacher import Teacher, read_decay

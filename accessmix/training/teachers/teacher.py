@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import nn
 
-from accessmix.config import plain
 from accessmix.errors import (
     AccessError,
     check_flag,
@@ -16,6 +15,7 @@ from accessmix.errors import (
     errors_start_with,
     misspelt,
 )
+from accessmix.mixin.config import plain
 from accessmix.pickling import Pickled
 from accessmix.training.terms.config import instantiate_node
 

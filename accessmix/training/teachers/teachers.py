@@ -10,27 +10,32 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from accessmix.collector import Args, Collector, Kwargs, SiteTensors
-from accessmix.core.compat import by_number, torch_private, zero
-from accessmix.core.compat.module_classes import is_fully_sharded
-from accessmix.core.compat.tensors import is_dtensor
+from accessmix import torch_private
+from accessmix.capture.collector import Args, Collector, Kwargs, SiteTensors
 from accessmix.core.module_call import signature_of
 from accessmix.core.sites.kinds import OUTPUT
 from accessmix.core.sites.selectors import Selector, parse_required
 from accessmix.core.sites.tree import Tree, bare_model
 from accessmix.core.state import here
+from accessmix.engines import by_number, zero
+from accessmix.engines.module_classes import is_fully_sharded
+from accessmix.engines.tensors import is_dtensor
 from accessmix.errors import AccessError, add_note, errors_start_with, nearest
 from accessmix.model import adapters
 from accessmix.model.survey import Survey
+from accessmix.model.untouched import keeping_modes
 from accessmix.training import devices
 from accessmix.training.parallel import dtensors
-from accessmix.training.teachers import placement
-from accessmix.training.teachers.arguments import Arguments, copy_arguments
+from accessmix.training.teachers.arguments import (
+    Arguments,
+    copy_arguments,
+    fitted,
+    follow_to_accelerator,
+)
 from accessmix.training.teachers.moving_average import MovingAverage, copy_of
 from accessmix.training.teachers.teacher import UNNAMED, Teacher
 from accessmix.training.terms import heads
 from accessmix.training.terms.term import Given
-from accessmix.untouched import keeping_modes
 
 T = TypeVar("T")
 Positions = tuple[int, ...]
@@ -274,7 +279,7 @@ class Teachers:
     def before_pass(self, training: bool) -> None:
         student = self._student["model"]
         for model in self.separate_models() if self._is_sharded() else []:
-            placement.follow_to_accelerator(model, student)
+            follow_to_accelerator(model, student)
         for average in self.averages().values():
             average.start(student, training)
         self.read_models()
@@ -305,7 +310,7 @@ class Teachers:
             arguments = teacher.arguments(students, given, copies=len(chosen) > 1)
             if not teacher.is_student:
                 student, casts = self._student["model"], self._is_sharded()
-                arguments = placement.fitted(arguments, teacher.model, student, casts)
+                arguments = fitted(arguments, teacher.model, student, casts)
             try:
                 found = teacher.run(arguments, tuple([self._places[p].position for p in own]), stop)
             except Exception as error:

@@ -10,9 +10,9 @@ import typing
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from accessmix.config import plain
 from accessmix.core.sites.selectors import parse_required
 from accessmix.errors import AccessError, check_keys, errors_start_with
+from accessmix.mixin.config import plain
 from accessmix.training.terms.term import SITE, TEACHER, Term, locate
 
 _HYDRA_KEYS = ("_target_", "_partial_", "_args_", "_convert_", "_recursive_")

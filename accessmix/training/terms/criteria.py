@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from accessmix import losses
-from accessmix.core.compat.tensors import whole
+from accessmix.engines.tensors import whole
 from accessmix.errors import AccessError
 from accessmix.losses.maths import features_last, tokens
 from accessmix.losses.routing import Routing

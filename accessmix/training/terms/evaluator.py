@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from accessmix import registry
-from accessmix.collector import Args, Kwargs, WatchedGradients
-from accessmix.core.compat import by_number, torch_private
+from accessmix import torch_private
+from accessmix.capture.collector import Args, Kwargs, WatchedGradients
 from accessmix.core.sites.tree import Tree
+from accessmix.engines import by_number
 from accessmix.errors import AccessError, errors_start_with
+from accessmix.mixin import registry
 from accessmix.model import adapters
 from accessmix.model.positions import Tokens
 from accessmix.training import conversion

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 
-from accessmix.core.compat import zero
-from accessmix.core.compat.module_classes import is_fully_sharded
 from accessmix.core.sites import nested
+from accessmix.engines import zero
+from accessmix.engines.module_classes import is_fully_sharded
 
 Gate = Tensor | None
 """Gradient passes where it is true. None is a gate that is sure to be open."""

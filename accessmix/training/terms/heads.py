@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from accessmix.core.compat import torch_private
-from accessmix.core.compat.module_classes import inside_engine
+from accessmix import torch_private
 from accessmix.core.matching import make_routes
 from accessmix.core.sites import nested
 from accessmix.core.sites.kinds import FUNCTION, OUTPUT
@@ -20,6 +19,7 @@ from accessmix.core.sites.selectors import Selector, split_path
 from accessmix.core.sites.tree import Tree
 from accessmix.core.sites.wildcards import has_wildcard
 from accessmix.core.taps import Tap
+from accessmix.engines.module_classes import inside_engine
 from accessmix.errors import AccessError
 from accessmix.model import adapters
 from accessmix.model.survey import LanguageModel

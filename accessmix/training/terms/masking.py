@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from accessmix.core.compat.tensors import whole
 from accessmix.core.sites.kinds import INPUT
+from accessmix.engines.tensors import whole
 from accessmix.errors import AccessError
 from accessmix.losses.token_loss import TokenLoss, both, with_partners
 from accessmix.model import axes, positions

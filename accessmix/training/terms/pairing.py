@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from accessmix.collector import SiteTensors
-from accessmix.core.compat.tensors import is_dtensor
+from accessmix.capture.collector import SiteTensors
+from accessmix.engines.tensors import is_dtensor
 from accessmix.errors import AccessError, misspelt, nearest
 from accessmix.training import devices
 from accessmix.training.parallel import dtensors

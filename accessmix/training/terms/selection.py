@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from accessmix.collector import Collector, SiteTensors, WatchedCalls
-from accessmix.core.compat import by_number, tensor_parallel, torch_private
+from accessmix import torch_private
+from accessmix.capture.collector import Collector, SiteTensors, WatchedCalls
 from accessmix.core.matching import Match, yielded_nothing
 from accessmix.core.module_call import signature_of
 from accessmix.core.sites import function_keys
@@ -21,6 +21,7 @@ from accessmix.core.sites.kinds import FUNCTION, INPUT, KINDS, OUTPUT, SiteKind
 from accessmix.core.sites.selectors import Selector, is_class_segment
 from accessmix.core.sites.tree import Tree
 from accessmix.core.taps import TensorRecord
+from accessmix.engines import by_number, tensor_parallel
 from accessmix.errors import AccessError, add_note, errors_start_with, misspelt, nearest
 from accessmix.heads import ModelHead
 from accessmix.model import adapters, axes, logits, routers, towers

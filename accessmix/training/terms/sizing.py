@@ -7,13 +7,13 @@ import contextlib
 import torch
 from torch import nn
 
-from accessmix.collector import Args, Kwargs
+from accessmix.capture.collector import Args, Kwargs
 from accessmix.core.scope import paused
 from accessmix.errors import AccessError, listed, warn
+from accessmix.model.untouched import keeping_modes, untouched
 from accessmix.training.terms import heads
 from accessmix.training.terms.evaluator import Evaluator
 from accessmix.training.terms.term import Given
-from accessmix.untouched import keeping_modes, untouched
 
 
 def materialize(evaluator: Evaluator, args: Args, kwargs: Kwargs, given: Given) -> None:

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.utils.checkpoint import checkpoint
 
-from accessmix.core.compat import tensor_parallel, torch_private
-from accessmix.core.compat.checkpoint import require_graph
-from accessmix.core.compat.tensors import is_dtensor, replicated, whole
+from accessmix import torch_private
 from accessmix.core.taps import TensorRecord
+from accessmix.engines import tensor_parallel
+from accessmix.engines.checkpoint import require_graph
+from accessmix.engines.tensors import is_dtensor, replicated, whole
 from accessmix.errors import AccessError, add_note
 from accessmix.heads import ModelHead
 from accessmix.losses import TokenLoss

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from accessmix.core.compat import data_parallel, zero
+from accessmix.engines import data_parallel, zero
 from accessmix.errors import AccessError
 from accessmix.training import devices
 from accessmix.training.terms.bound_term import BoundTerm

@@ -1,0 +1,1 @@
+"""`capture` and `WithCaptures`, and the ways of reading what they keep."""

@@ -1,0 +1,1 @@
+"""`load`, and the batches of rows that a loaded dump gives."""

@@ -1,0 +1,124 @@
+"""DeepSpeed: captured tensors count as outputs of the engine, and of each module under ZeRO-3.
+
+The engine learns that backward has begun from hooks on its outputs. ZeRO-3 gathers a module's
+parameters for backward when the gradient reaches that module's outputs. A loss on a tensor from
+inside would pass both by, so the tensors that were kept during a call are treated as its outputs.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from typing import Any
+
+from torch import nn
+from torch.torch_version import TorchVersion
+
+from accessmix import torch_private
+from accessmix.core.sites import nested
+from accessmix.core.state import here
+from accessmix.engines import data_parallel
+from accessmix.engines.data_parallel import Method, WrapperPatch, kept_during_call
+from accessmix.engines.patch import Override, wrap
+
+ENGINE_MODULE = "deepspeed.runtime.engine"
+_TESTED_VERSION = "0.20"
+_ZERO_3_MODULE = "deepspeed.runtime.zero.parameter_offload"
+
+_engines_by_id: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+_joined_outputs: dict[int, object] = {}
+"""What an engine's call is to return. The function that hooks the outputs can't replace them."""
+_lacks: list[str] = []
+"""The functions that the library would patch, and this version of DeepSpeed doesn't have."""
+
+
+def running_engine() -> Any:
+    """The innermost engine whose call began while a scope was open; None if there is none."""
+    calls = [key for key in here.state.log.wrapper_calls if isinstance(key, int)]
+    return next((_engines_by_id[key] for key in reversed(calls) if key in _engines_by_id), None)
+
+
+@torch_private.no_graph_of_its_own
+def _call_engine(original: Method, engine: nn.Module, /, *args: object, **kwargs: object) -> object:
+    log = here.state.log
+    _engines_by_id[id(engine)] = engine
+    log.begin_wrapper_call(id(engine))
+    try:
+        output = original(engine, *args, **kwargs)
+        output = _joined_outputs.get(id(engine), output)
+        if _lacks:
+            _refuse_loss_without(output, engine)
+    finally:
+        log.wrapper_calls.pop(id(engine), None)
+        _joined_outputs.pop(id(engine), None)
+    log.stop_if_due()
+    return output
+
+
+@torch_private.eager_only
+def _refuse_loss_without(output: object, engine: nn.Module) -> None:
+    # Older versions scale the loss itself. A newer one may scale only what reaches its outputs.
+    is_older = TorchVersion(sys.modules["deepspeed"].__version__) < _TESTED_VERSION
+    data_parallel.refuse_loss_without(
+        output if is_older else None,
+        kept_during_call(engine),
+        f"needs DeepSpeed's {_lacks[0]}, which this version doesn't have. Install a version that "
+        "accessmix is tested with.",
+    )
+
+
+@torch_private.eager_only
+def _hook_outputs(original: Method, outputs: object, *args: object, **kwargs: object) -> object:
+    engine = running_engine()
+    records = [] if engine is None else kept_during_call(engine)
+    if not records:
+        return original(outputs, *args, **kwargs)
+    if engine.is_deepcompile_enabled():
+        data_parallel.refuse_loss_without(
+            None,
+            records,
+            "isn't served under DeepCompile, which gathers and reduces inside its own graphs. "
+            "Turn deepcompile off, or capture with detach=True.",
+        )
+        return original(outputs, *args, **kwargs)
+    # After `loss.backward()`, the hooks divide by the number of micro-batches. A kept tensor may be
+    # computed from an output, so the hooks go on new tensors, and nothing is divided twice.
+    outputs, tensors = data_parallel.join((outputs, [record.tensor for record in records]))
+    for record, tensor in zip(records, tensors, strict=True):
+        record.reroute(tensor)
+    _joined_outputs[id(engine)] = outputs
+    # With copy=False, one tensor may be an output and be kept, and it must have one hook.
+    returned = set(map(id, nested.tensors(outputs)))
+    once_each = {id(tensor): tensor for tensor in tensors if id(tensor) not in returned}
+    return original((outputs, list(once_each.values())), *args, **kwargs)
+
+
+@torch_private.eager_only
+def _begin_module(original: Method, zero: object, module: nn.Module) -> object:
+    # Without gradients too, as `stop` must not cut a call short while its parameters are gathered.
+    here.state.log.begin_wrapper_call(id(module))
+    return original(zero, module)
+
+
+@torch_private.eager_only
+def _end_module(original: Method, zero: object, module: Any) -> object:
+    for record in kept_during_call(module):
+        record.reroute(module.pre_bwd_fn.apply(record.tensor))
+    return original(zero, module)
+
+
+def _engine_overrides() -> list[Override]:
+    engine = sys.modules[ENGINE_MODULE]
+    zero = getattr(sys.modules.get(_ZERO_3_MODULE), "DeepSpeedZeRoOffload", None)
+    wanted: list[tuple[object, str, Method]] = [
+        (engine, "register_output_backward_hooks", _hook_outputs),
+        (zero, "pre_sub_module_forward_function", _begin_module),
+        (zero, "post_sub_module_forward_function", _end_module),
+    ]
+    # Accelerate imports DeepSpeed wherever it is installed, so another version is no error yet.
+    _lacks[:] = [name for owner, name, _ in wanted if not hasattr(owner, name)]
+    calls = wrap(engine.DeepSpeedEngine, "forward", _call_engine)
+    return [calls] if _lacks else [calls, *(wrap(*each) for each in wanted)]
+
+
+engine_patch = WrapperPatch(_engine_overrides)

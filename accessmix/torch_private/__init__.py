@@ -1,0 +1,102 @@
+"""Every private torch name that the library uses, and what happens when one is missing.
+
+Each has a test. Importing this package never fails for a missing name, and never imports Dynamo,
+which takes seconds.
+"""
+
+# ruff: noqa: F401
+from accessmix.torch_private.autograd import (
+    RECOMPUTE,
+    RECOMPUTE_REENTRANT,
+    RUN_BACKWARD,
+    call_after_backward,
+    checkpoint_frame_class,
+    ctc_with_gradient,
+    ends_recomputation_early,
+    is_traced_input,
+    next_node_number,
+    node_number,
+    outputs_computed_from,
+    retains_graph,
+    running_node,
+    will_run,
+)
+from accessmix.torch_private.distributed import (
+    DDP_METHODS,
+    FSDP_METHODS,
+    FSDP_PACKAGE,
+    default_store,
+    fsdp_state_class,
+    inside_ddp,
+    is_fsdp_root,
+    parameters_of_ddp,
+    shape_inference_of_pipelines,
+    weight_pass_of_pipelines,
+)
+from accessmix.torch_private.dynamo import (
+    ALLOW_SIDE_EFFECTS,
+    GRAPH_RUNNERS,
+    OLD_DYNAMO,
+    assign_item_through_modes,
+    call_after_trace,
+    dynamo_is_loaded,
+    eager_only,
+    end_traced_graph_with,
+    functions_shown_to_modes,
+    is_traced_checkpoint,
+    keep_whole_in_graphs,
+    no_graph_from_here,
+    no_graph_of_its_own,
+    run_while_tracing,
+    traced_callers,
+    traced_item_assignment,
+    traced_stack,
+    with_side_effects,
+)
+from accessmix.torch_private.finding import lookup, missing
+from accessmix.torch_private.modes import (
+    BeforeWrites,
+    backward_id,
+    function_modes,
+    in_autograd_trace,
+    in_dispatch_mode,
+    in_shape_propagation,
+    is_jit_tracing,
+    nn_builtins,
+    outside_autograd_function,
+    pop_function_mode,
+    push_function_mode,
+    remove_function_mode,
+    set_outside_autograd_function,
+    transform_level,
+)
+from accessmix.torch_private.modules import (
+    CALL_OVERRIDE,
+    CALL_WITH_HOOKS,
+    CAN_INTERCEPT_CALLS,
+    CHECK_PADDING,
+    REPLICATE,
+    WRAPPED_CHILD,
+    FollowsConversions,
+    KeepsOwnEntries,
+    children,
+    convert,
+    count_forward_hooks,
+    forward_hooks,
+    has_global_forward_hooks,
+    is_replica,
+    module_registration_hooks,
+    own_buffers,
+    own_parameters,
+)
+from accessmix.torch_private.tensors import (
+    assert_on_device,
+    base_of,
+    is_batched,
+    is_view,
+    keeping_version,
+    memory_id,
+    set_version,
+    storage_id,
+    version,
+)
