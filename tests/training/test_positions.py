@@ -255,3 +255,28 @@ def test_a_micro_batch_waits_once_and_makes_no_float64(kind, parts, monkeypatch)
         "l2": am.Term("model.layers.*.mlp", L2()),
     }
     assert 0 < count(terms) - count({}) <= (parts or 1)
+
+
+def test_xlnets_layers_have_the_time_first():
+    import transformers
+
+    config = transformers.XLNetConfig(vocab_size=9, d_model=8, n_layer=1, n_head=2, d_inner=8)
+    net, mask = transformers.XLNetModel(config).eval(), torch.ones(4, 4).tril().long()
+    model = am.WithAuxLosses(net, {"t": am.Term("layer.0.ff.layer_2", am.losses.L2())})
+    with am.capture(net, "layer.0.ff.layer_2") as run:
+        total = model(torch.randint(9, (4, 4)), attention_mask=mask)[1].total
+    assert_close(total, run["layer.0.ff.layer_2"].transpose(0, 1)[mask.bool()].square().mean())
+
+
+def test_flattened_time_first_tokens_are_refused():
+    class Flattens(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm, self.head = nn.LSTM(2, 2), nn.Linear(2, 2)
+
+        def forward(self, x, attention_mask):
+            return self.head(self.lstm(x)[0].flatten(0, 1))
+
+    model = am.WithAuxLosses(Flattens(), {"t": am.Term("head", am.losses.L2())})
+    with pytest.raises(am.AccessError, match="in one clear way"):
+        model(torch.randn(3, 2, 2), torch.ones(2, 3).tril())

@@ -25,6 +25,7 @@ from accessmix.engines import by_number, tensor_parallel
 from accessmix.errors import AccessError, add_note, errors_start_with, misspelt, nearest
 from accessmix.heads import ModelHead
 from accessmix.model import adapters, axes, logits, routers, towers
+from accessmix.model.positions import BATCH_FIRST
 from accessmix.model.survey import Survey
 from accessmix.training.parallel.shards import Plan, Plans, Shards
 from accessmix.training.teachers.teachers import Positions, Teachers
@@ -202,17 +203,18 @@ class Selection:
             is_by_position = isinstance(last, (ModelHead, nn.Linear)) or (
                 not links and logits.output_layer(last) is not None
             )
+            has_model_head = any(isinstance(each, ModelHead) for each in links)
             layers = (
-                axes.token_axes(way, path, KINDS[kind], key, survey.has_time_first_layers),
+                BATCH_FIRST  # As a language model's logits are, whatever its blocks do.
+                if has_model_head
+                else axes.token_axes(way, path, KINDS[kind], key, survey.has_time_first_layers),
                 axes.NO_MAPS
                 if is_by_position
                 else axes.widths_near(way, head, survey.ranks_of_maps),
                 bool(linear) and linear[-1].out_features == 1,
                 survey.label_shifts.get(path, 0),
                 tuple(ways_to_mask),
-                survey.why_no_model_head(path)
-                if any(isinstance(x, ModelHead) for x in links)
-                else "",
+                survey.why_no_model_head(path) if has_model_head else "",
             )
             if any(nn.parameter.is_lazy(p) for module in head for p in module.parameters()):
                 return layers
