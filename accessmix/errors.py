@@ -10,6 +10,8 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator
 
+from torch.compiler import is_dynamo_compiling
+
 _PACKAGE = os.path.dirname(__file__) + os.sep
 
 
@@ -34,7 +36,13 @@ def errors_start_with(where: str) -> Iterator[None]:
     try:
         yield
     except AccessError as error:
-        raise AccessError(f"{where}: {error}") from error
+        error.args = (f"{where}: {error}",)
+        raise
+
+
+def reworded(error: BaseException, message: str) -> AccessError:
+    """An error to raise `from None` in the place of `error`. It has that one's traceback."""
+    return AccessError(message).with_traceback(error.__traceback__)
 
 
 def warn(message: str) -> None:
@@ -47,19 +55,23 @@ def warn(message: str) -> None:
 
 def nearest(name: str, known: Iterable[str], most: int = 3) -> str:
     """A sentence that offers the known names closest to `name`; empty if none is known."""
+    if is_dynamo_compiling():
+        return ""
     close = difflib.get_close_matches(name[:200], list(known), n=most, cutoff=0.0)
     return f" Nearest: {', '.join(map(repr, close))}." if close else ""
 
 
 def misspelt(name: str, known: Iterable[str]) -> str | None:
     """The known name that `name` differs from by no more than a slip of the hand."""
+    if is_dynamo_compiling():
+        return None
     alike = [each for each in known if abs(len(each) - len(name)) <= 1]
     return next(iter(difflib.get_close_matches(name[:200], alike, n=1, cutoff=0.75)), None)
 
 
 def add_note(error: BaseException, note: str) -> None:
-    """Say where an error of the user's own code arose. Python 3.10 has no notes."""
-    if hasattr(error, "add_note"):
+    """Say where an error of the user's own code arose. Python 3.10 and traced code can't."""
+    if not is_dynamo_compiling() and hasattr(error, "add_note"):
         error.add_note(note)
 
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from accessmix.engines.data_parallel import is_distributed
-from accessmix.engines.tensors import is_dtensor
+from accessmix.engines.tensors import is_on_mesh
 from accessmix.errors import AccessError
 from accessmix.torch_private import eager_only
 
@@ -42,7 +42,7 @@ def gather(tensor: Tensor, dim: int = 0, group: dist.ProcessGroup | None = None)
     """Concatenate every rank's `tensor` along `dim`, in rank order, keeping the graph.
 
     Every rank has to call it, and to run backward through it. Each gets back the sum of all ranks'
-    gradients for its own part; after DDP or FSDP has averaged, a loss that all ranks compute on the
+    gradients for its own part; once the ranks have averaged, a loss that all ranks compute on the
     whole has the gradient that one process would get. Sizes along `dim` may differ. With no process
     group it returns `tensor`.
 
@@ -51,8 +51,9 @@ def gather(tensor: Tensor, dim: int = 0, group: dist.ProcessGroup | None = None)
     """
     if not is_distributed():
         return tensor
-    if is_dtensor(tensor):
-        raise AccessError("gather got a DTensor. Use its own full_tensor(), which keeps the graph.")
+    if is_on_mesh(tensor):
+        kind = type(tensor).__name__
+        raise AccessError(f"gather got a {kind}. Use its own full_tensor(), which keeps the graph.")
     if tensor.dim() == 0:
         raise AccessError("gather can't concatenate scalars. Pass tensor[None].")
     rows = tensor.movedim(dim, 0)

@@ -6,9 +6,12 @@ They name `new` in this file, and a class's bare name. Never change either.
 from __future__ import annotations
 
 import importlib
+from collections.abc import Callable
 from typing import Any, ClassVar, SupportsIndex
 
 _classes: dict[str, type[Pickled]] = {}
+upgrades: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {}
+"""By a class's name, what turns its state in any format into today's. `stored` fills it."""
 
 
 class Pickled:

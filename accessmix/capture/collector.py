@@ -133,12 +133,6 @@ class Collector:
     because users wrap and replace modules after the fact.
     """
 
-    # A collector from an earlier release's pickle has neither attribute.
-    with_gaps: tuple[int, ...] = ()
-    """The selectors whose sites are listed in the model's order, those that didn't fire too."""
-    optional: tuple[int, ...] = ()
-    """Those of them that may yield nothing."""
-
     def __init__(
         self,
         place: Mapping[str, nn.Module | None],
@@ -152,10 +146,10 @@ class Collector:
         self.selectors = selectors
         self.detach = detach
         self.reduce = reduce
-        self.__setstate__({})
-
-    def __setstate__(self, state: dict[str, object]) -> None:
-        self.__dict__.update(state)
+        self.with_gaps: tuple[int, ...] = ()
+        """The selectors whose sites are listed in the model's order, those that didn't fire too."""
+        self.optional: tuple[int, ...] = ()
+        """Those of them that may yield nothing."""
         self.number = by_number.number_of(self)
 
     @property

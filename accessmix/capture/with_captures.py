@@ -21,7 +21,7 @@ from accessmix.core.sites.selectors import Sites, parse_required, spelled
 from accessmix.core.sites.tree import Tree
 from accessmix.engines.operators import lasting_copy
 from accessmix.errors import AccessError, check_flag
-from accessmix.pickling import Pickled
+from accessmix.pickling import Pickled, upgrades
 
 if TYPE_CHECKING:
     from torch.onnx import ONNXProgram
@@ -64,11 +64,10 @@ class WithCaptures(Pickled, nn.Module):
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if "arguments" in state:  # Formats 1 to 3 hold the collector itself.
-            sites, detach, reduce = vars(self).pop("arguments")
-            place = torch_private.children(self)
-            self._collector = Collector(place, "model", parse_required(sites), detach, reduce)
+        super().__setstate__(upgrades["WithCaptures"](state))  # type: ignore[no-untyped-call]
+        sites, detach, reduce = vars(self).pop("arguments")
+        place = torch_private.children(self)
+        self._collector = Collector(place, "model", parse_required(sites), detach, reduce)
 
     @opens_a_scope
     def forward(self, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Tensor]]:

@@ -145,7 +145,7 @@ class Log:
         self.position = recomputation.start if recomputation else next(_logs) * _POSITIONS_PER_LOG
         """It counts the tensors that were delivered. Each thread has a range of its own."""
         self.wrapper_calls: dict[Hashable, list[KeptTensor]] = {}
-        """For each call of DDP, FSDP or a reentrant checkpoint that is under way, the records made
+        """For each open call of a data-parallel wrapper or a reentrant checkpoint, the records made
         in it that keep a graph. Those wrappers have to treat them as outputs of their own."""
         self.stops: list[Stop] = []
         self._draining = threading.RLock()

@@ -25,7 +25,6 @@ from accessmix.core.state import SavedCursors, ThreadState, here, lock
 from accessmix.core.taps import EDIT_GRADIENT, AnyTap, Route, forget_passes
 from accessmix.engines import checkpoint, patches, pipelines, views
 from accessmix.engines.execution_mode import current_mode
-from accessmix.engines.module_classes import FIRST_FSDP
 from accessmix.engines.patch import Patch
 from accessmix.errors import AccessError
 
@@ -79,12 +78,12 @@ class RouteSet:
         tap.log = here.state.log
         tap.mode = current_mode()
         routes, matches = make_routes(self.tree, tap, selectors)
-        if tap.keeps_graph and FIRST_FSDP in self.tree.special_classes:
-            raise AccessError(
-                f"A loss on {selectors[0].text!r} would get wrong gradients under the first "
-                "FullyShardedDataParallel. Use fully_shard, or capture with detach=True and "
-                "without grad=True."
-            )
+        for special in self.tree.special_classes if tap.keeps_graph else ():
+            if special.wrong_gradients:
+                raise AccessError(
+                    f"A loss on {selectors[0].text!r} would get wrong gradients "
+                    f"{special.wrong_gradients}."
+                )
         if tap.must_recompute and not checkpoint.CAN_RECOMPUTE:
             raise torch_private.missing(
                 "the frame class of torch.utils.checkpoint", "An edit with gradients enabled"
@@ -117,12 +116,12 @@ class RouteSet:
             tap.order = _next_order(tap)
             forget_passes(routes)
         if patches.DDP in self._patches:
-            self.follow_data_parallel_calls()  # FSDP may have been imported since.
+            self.follow_data_parallel_calls()  # A further engine may have been imported since.
         self._classes = ClassCache()
         return True
 
     def follow_data_parallel_calls(self) -> None:
-        """Have DDP and FSDP report when their calls begin and end."""
+        """Have the data-parallel wrappers report when their calls begin and end."""
         with lock:  # Another thread may be going through the patches, to recompute.
             self._patches.update(patches.for_data_parallel())
 

@@ -12,12 +12,12 @@ from typing_extensions import Self
 
 from accessmix import torch_private
 from accessmix.core import call_hook
-from accessmix.core.local_shards import RefuseShards, layout_of, refuse_local_shards
 from accessmix.core.log import Log
 from accessmix.core.matching import Match, yielded_nothing
 from accessmix.core.route_set import RouteSet
 from accessmix.core.state import ThreadState, here
 from accessmix.engines import checkpoint, patches
+from accessmix.engines.local_shards import RefuseShards, layout_of, refuse_local_shards
 from accessmix.errors import AccessError, listed
 from accessmix.torch_private import eager_only
 

@@ -13,6 +13,8 @@ class SpecialClass(NamedTuple):
     name: str
     refusal: str | None = None
     """Why no site can be reached in it, and what to do instead."""
+    wrong_gradients: str | None = None
+    """Why no graph may be kept in it, and what to do instead."""
     has_fast_path: bool = False
     """In eval mode it may skip its children; see `fast_path`."""
 
@@ -24,7 +26,11 @@ class SpecialClass(NamedTuple):
 
 DDP = SpecialClass("DistributedDataParallel")
 REPLICATED = SpecialClass("DDP")  # `replicate(module)` gives the module this base class.
-FIRST_FSDP = SpecialClass("FullyShardedDataParallel")
+FIRST_FSDP = SpecialClass(
+    "FullyShardedDataParallel",
+    wrong_gradients="under the first FullyShardedDataParallel. Use fully_shard, or capture with "
+    "detach=True and without grad=True",
+)
 ENGINE = SpecialClass("DeepSpeedEngine")
 """Its model is at the path `module`, as in `named_modules()`. A selector may leave that out."""
 
@@ -77,15 +83,6 @@ def inside_engine(module: nn.Module) -> nn.Module:
     return module.get_submodule("module") if special_class(type(module)) is ENGINE else module
 
 
-def is_fully_sharded(module: nn.Module) -> bool:
-    """Whether `fully_shard` was applied to `module` itself."""
-    return is_class_of_fully_shard(type(module))
-
-
-def is_class_of_fully_shard(cls: type) -> bool:
-    return hasattr(cls, "unshard")
-
-
 def engine_hooks(module: nn.Module) -> tuple[int, bool]:
     """How many of the module's forward hooks are an engine's, and if one is a parallel style's."""
     hooks = [getattr(hook, "func", hook) for hook in torch_private.forward_hooks(module)]
@@ -100,3 +97,8 @@ def is_helper(module: nn.Module) -> bool:
         return True
     is_container = isinstance(module, (nn.ModuleList, nn.ModuleDict)) and len(module) > 0
     return is_container and all(map(is_helper, module.children()))
+
+
+def inside_replicas(module: nn.Module) -> nn.Module:
+    """The model inside DDP, which is the one wrapper that doesn't pass attributes on."""
+    return module.module if isinstance(module, nn.parallel.DistributedDataParallel) else module  # type: ignore[no-any-return]

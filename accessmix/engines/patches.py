@@ -19,7 +19,7 @@ from collections.abc import Hashable
 from accessmix.engines import (
     checkpoint,
     data_parallel,
-    deepspeed_calls,
+    deepspeed,
     fast_path,
     new_children,
     no_grad_depth,
@@ -50,7 +50,7 @@ FSDP = data_parallel.fsdp_patch
 FIRST_FSDP = data_parallel.first_fsdp_patches
 """`FullyShardedDataParallel.forward`, of torch and of FairScale: a graph kept there is refused."""
 
-DEEPSPEED = deepspeed_calls.engine_patch
+DEEPSPEED = deepspeed.engine_patch
 """`DeepSpeedEngine.forward`, the function that hooks its outputs, and the two that ZeRO-3 runs
 around each module's call: the same as for DDP and FSDP2. Only once DeepSpeed is imported."""
 
@@ -77,7 +77,7 @@ For a scope with a function site."""
 _BY_MODULE: dict[str, Patch] = {
     FSDP_PACKAGE: FSDP,
     **FIRST_FSDP,
-    deepspeed_calls.ENGINE_MODULE: DEEPSPEED,
+    deepspeed.ENGINE_MODULE: DEEPSPEED,
 }
 LATE_IMPORTS = AfterImport(
     {**_BY_MODULE, pipelines.MODULE: PIPELINES, checkpoint.DEEPSPEEDS: CHECKPOINT}

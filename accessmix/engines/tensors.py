@@ -5,20 +5,28 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+NO_GRADIENT_IN_GRAPHS = (
+    "The gradient of the DTensor at {!r} can't be reached inside compiled code. Select the output "
+    "of the compiled block, or run it uncompiled."
+)
 
-def is_dtensor(tensor: object) -> bool:
-    """Importing the class would take a second, so a DTensor is known by its attribute."""
+
+def is_on_mesh(tensor: object) -> bool:
+    """Whether `tensor` lies on a mesh of devices, which means that it is a DTensor.
+
+    Importing that class would take a second, so it is known by its attribute.
+    """
     return hasattr(tensor, "placements")
 
 
 def whole(tensor: Tensor) -> Tensor:
     """A DTensor's values from all ranks, in a plain tensor that keeps the graph."""
-    return tensor.full_tensor() if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
+    return tensor.full_tensor() if is_on_mesh(tensor) else tensor  # type: ignore[attr-defined]
 
 
 def replicated(tensor: Tensor, like: Tensor) -> Tensor:
     """A plain tensor that all ranks have whole, as a DTensor on the mesh of the DTensor `like`."""
-    if is_dtensor(tensor):
+    if is_on_mesh(tensor):
         return tensor
     from torch.distributed.tensor import DTensor, Replicate
 

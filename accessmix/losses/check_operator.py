@@ -24,7 +24,7 @@ def checked(tensor: Tensor, wrong: Tensor, message: str) -> Tensor:
     if not torch.compiler.is_compiling() and torch_private.is_jit_tracing():
         return tensor
     if hasattr(wrong, "__tensor_flatten__"):
-        # A subclass such as DTensor can't run our operator, so it is checked in eager code only.
+        # A tensor subclass can't run our operator, so it is checked in eager code only.
         return tensor if torch.compiler.is_compiling() else _check(tensor, wrong, message)
     result: Tensor = torch.ops.accessmix.checked(tensor, wrong, message)
     return result

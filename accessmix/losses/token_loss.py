@@ -66,7 +66,7 @@ class TokenLoss(Loss):
         super().__init_subclass__(**options)
         cls.argument_names = tuple(inspect.signature(cls.per_token).parameters)[1:]
         if issubclass(cls, nn.Module) and not {"forward", "__call__"} & set(vars(cls)):
-            # Whichever base comes first, a call has to run the module's hooks, as FSDP needs.
+            # Whichever base comes first, a call has to run the module's hooks, which may gather it.
             cls.forward, cls.__call__ = TokenLoss.__call__, nn.Module.__call__  # type: ignore[method-assign]
 
     def per_token(self, *tensors: Any) -> Tensor:

@@ -90,7 +90,7 @@ def plain(node: Any, where: str, required: bool = True) -> Any:
     try:
         return OmegaConf.to_container(node, resolve=True, throw_on_missing=required)
     except OmegaConfBaseException as error:
-        raise AccessError(f"Can't read {where}; set or correct this value. {error}") from error
+        raise AccessError(f"Can't read {where}; set or correct this value. {error}") from None
 
 
 def _checked(values: Mapping[str, object]) -> dict[str, object]:

@@ -44,14 +44,14 @@ def _is_backbone(module: Any) -> bool:
 def label_shift(model: nn.Module, root: nn.Module | None = None) -> int | None:
     """The first position whose label changes the model's own loss; None if that can't be read.
 
-    Pass `root` if FSDP may have sharded a module around `model`, such as PEFT's wrapper.
+    Pass `root` if a module around `model`, such as PEFT's wrapper, may be sharded.
     """
     bare: Any = bare_model(model)
     if logits.is_transformers_model(bare) and (
         not bare.can_generate() or getattr(bare.config, "is_encoder_decoder", False)
     ):
         return 0
-    with probing(bare, root) as run, _PreciseLoss():
+    with probing(bare, bare if root is None else root) as run, _PreciseLoss():
         try:
             return next((at for at in range(_LENGTH) if _counts(run, bare, at)), None)
         except Exception:  # It takes something other than tokens, or returns no loss.

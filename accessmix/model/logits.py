@@ -22,10 +22,11 @@ from accessmix import torch_private
 from accessmix.core.sites import nested
 from accessmix.core.sites.selectors import split_path
 from accessmix.core.sites.tree import Tree, bare_model
-from accessmix.engines.module_classes import inside_engine
+from accessmix.engines import sharding
+from accessmix.engines.module_classes import inside_engine, inside_replicas
 from accessmix.engines.tensors import whole
-from accessmix.errors import AccessError
-from accessmix.model.probing import probing, sharded_around
+from accessmix.errors import AccessError, reworded
+from accessmix.model.probing import probing
 
 Call = Callable[[nn.Module, Tensor], Tensor]
 
@@ -100,9 +101,7 @@ class _Path:
     names: tuple[str, ...]
 
     def find(self, model: nn.Module) -> Any:
-        # The wrappers of compile and checkpointing pass attributes on, but DDP doesn't.
-        is_ddp = isinstance(model, nn.parallel.DistributedDataParallel)
-        found: Any = inside_engine(model.get_submodule("module") if is_ddp else model)
+        found: Any = inside_engine(inside_replicas(model))
         for name in self.names:
             found = getattr(found, name)
         return found
@@ -227,7 +226,7 @@ class _Recording(TorchFunctionMode):
                 stack.enter_context(hook)
                 stack.enter_context(module.register_forward_hook(leave))
 
-        def note_own_tensors(*_: object) -> None:  # FSDP has gathered them by now.
+        def note_own_tensors(*_: object) -> None:  # Sharded ones are gathered by now.
             for path, module in modules.items():
                 own = (
                     *module.named_parameters(recurse=False),
@@ -260,7 +259,7 @@ class _Recording(TorchFunctionMode):
         self, func: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        # FSDP gathers whole layers before the first block, and a record would keep them.
+        # A sharded model gathers whole layers before its first block, which a record would keep.
         if self.open_calls or self.last_block is None:
             return func(*args, **kwargs)
         action = name if getattr(Tensor, name, None) is func else func
@@ -336,7 +335,7 @@ class _Recording(TorchFunctionMode):
         return [self.steps[number] for number in (start, *sorted(numbers - {start}))]
 
     def recall(self, module: nn.Module, tensor: Tensor) -> Any:
-        """Stand in for the output layer, which FSDP can't call alone in a shard with the norm."""
+        """Stand in for the output layer, which can't run alone if it is sharded with the norm."""
         step, needs, output, _ = self.steps[self.layer_output or 0]
         is_same = module is step.action.find(self.model) and torch.equal(
             tensor, self.steps[needs[0]].value
@@ -408,21 +407,21 @@ def _without_cast(step: _Step) -> _Step:
 def read_way(model: nn.Module, root: nn.Module | None = None) -> WayToLogits:
     """Record the way on a few tokens, and compare it with the model's logits on some others.
 
-    Pass `root` if FSDP may have sharded a module around `model`, such as PEFT's wrapper.
+    Pass `root` if a module around `model`, such as PEFT's wrapper, may be sharded.
     """
     model = bare_model(model)
-    name = type(model).__name__
+    name, root = type(model).__name__, model if root is None else root
     with probing(model, root) as run:
         try:
             made = _Recording(model, run, few_tokens(model, 2, 3))
             check = _Recording(model, run, few_tokens(model, 3, 5))
         except Exception as error:
-            raise AccessError(
+            raise reworded(
+                error,
                 f"Can't read how {name} makes its logits, since a pass on a few tokens failed: "
-                f"{error}. Write a module that makes them, and pass it as `head=`."
-            ) from error
-        for module in sharded_around(model, root):
-            module.unshard()
+                f"{error}. Write a module that makes them, and pass it as `head=`.",
+            ) from None
+        sharding.gather_around(model, root)
         parts: list[Part] = []
         starts = ("last block's output", "output layer's input", "output layer's output")
         calls = (_plain_call, check.recall, _plain_call)

@@ -9,7 +9,7 @@ from torch import nn
 
 from accessmix.core.sites.selectors import split_path
 from accessmix.core.sites.tree import Tree
-from accessmix.engines.tensors import is_dtensor
+from accessmix.engines.tensors import is_on_mesh
 from accessmix.errors import AccessError
 from accessmix.model import axes, labels, logits
 from accessmix.model.towers import Towers
@@ -46,7 +46,7 @@ class Survey:
     def can_probe(self) -> bool:
         """A model with no values yet, or one that is being sharded, has to wait for its pass."""
         parameters = [p for _, m in self.tree.modules().values() for p in m.parameters(False)]
-        return not any(p.is_meta or is_dtensor(p) or nn.parameter.is_lazy(p) for p in parameters)
+        return not any(p.is_meta or is_on_mesh(p) or nn.parameter.is_lazy(p) for p in parameters)
 
     def modules_down_to(self, path: str) -> list[nn.Module]:
         return logits.modules_around(self.tree.root, path)[::-1]

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from accessmix import torch_private
 from accessmix.core.call_hook import is_hook_attribute
-from accessmix.engines.tensors import is_dense, is_dtensor
+from accessmix.engines import sharding
+from accessmix.engines.tensors import is_dense, is_on_mesh
 
 _CONTAINERS = (dict, list, set, deque)
 
@@ -99,7 +100,7 @@ class _SavedValues:
     def watch(self, tensor: Tensor) -> None:
         if nn.parameter.is_lazy(tensor) or tensor.is_meta or (memory := _memory(tensor)) is None:
             return
-        if tensor.is_leaf and not is_dtensor(tensor):
+        if tensor.is_leaf and not is_on_mesh(tensor):
             self._data.append((tensor, tensor.detach(), tensor.requires_grad))
         self._by_memory.setdefault(memory, []).append(tensor.detach())
 
@@ -122,7 +123,7 @@ class _SavedValues:
 
 def _memory(tensor: Tensor) -> int | None:
     """A number that all tensors on the same memory share."""
-    tensor = tensor.to_local() if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
+    tensor = sharding.local(tensor) if is_on_mesh(tensor) else tensor
     return torch_private.storage_id(tensor) if is_dense(tensor) else None
 
 

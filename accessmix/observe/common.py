@@ -23,5 +23,5 @@ def require(package: str, extra: str, purpose: str) -> ModuleType:
         name = package.partition(".")[0]
         raise AccessError(
             f"{purpose} needs {name}. Run `pip install {name}`, or install accessmix with its "
-            f"'{extra}' extra."
-        ) from error
+            f"'{extra}' extra. ({error})"
+        ) from None

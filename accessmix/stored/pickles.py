@@ -15,11 +15,11 @@ import torch
 from torch import nn
 
 from accessmix import torch_private
-from accessmix.capture.collector import Collector
 from accessmix.capture.with_captures import WithCaptures
 from accessmix.core.sites.kinds import KINDS
-from accessmix.core.sites.selectors import Segment, Selector
+from accessmix.core.sites.selectors import Segment, Selector, spelled
 from accessmix.core.sites.wildcards import Pattern
+from accessmix.pickling import upgrades
 from accessmix.training.attached.child import AttachedTerms
 from accessmix.training.parallel import ranks
 from accessmix.training.step import state as entries
@@ -124,8 +124,48 @@ class _Evaluator(_Holder):
             "main_weight": old["main_weight"],
             "main_count": old.get("main_count"),
             "measure_gradients": measured,
+            "is_manual": False,
             "entries": entries.entries_of(parts),
         }
+
+
+class _ArgumentsOfAttachment(dict[str, Any]):
+    """They are read on first use, as a model that holds its attachment isn't whole before."""
+
+    def __init__(self, state: dict[str, Any]) -> None:
+        super().__init__(model=state["_way"][0])
+        self._state = state
+
+    def __missing__(self, key: str) -> Any:
+        self.update(self._state["_evaluator"].of_attachment(self._state))
+        return self.get(key)
+
+
+def _term(state: dict[str, Any]) -> dict[str, Any]:
+    if "_inputs" in state:  # These are the sites and the inputs as they were parsed.
+        state["sites"] = spelled(state.pop("_selectors"))
+        state["inputs"] = [entry.written() for entry in state.pop("_inputs")]
+    return state
+
+
+def _with_captures(state: dict[str, Any]) -> dict[str, Any]:
+    if (old := state.pop("_collector", None)) is not None:
+        state["arguments"] = (spelled(old.selectors), old.detach, old.reduce)
+    return state
+
+
+def _with_aux_losses(state: dict[str, Any]) -> dict[str, Any]:
+    old = state.get("_evaluator") or state.get("_in_training")
+    return state if old is None else old.upgrade(state)
+
+
+def _attachment(state: dict[str, Any]) -> dict[str, Any]:
+    return state if "arguments" in state else {"arguments": _ArgumentsOfAttachment(state)}
+
+
+def _attached_terms(state: dict[str, Any]) -> dict[str, Any]:
+    """Format 3 has the old terms themselves, and no entries."""
+    return state if "modules" in state else {**state, "modules": state["_modules"], "entries": {}}
 
 
 def _nothing(*_: object) -> None:
@@ -137,8 +177,8 @@ _GONE = (
     *("_evaluator", "_mode_was_chosen", "_sums"),
 )
 _MOVED: dict[str, dict[str, Any]] = {
-    "collect": {"Collector": Collector, "WithCaptures": WithCaptures},
-    "collector": {"Collector": Collector},
+    "collect": {"Collector": _Holder, "WithCaptures": WithCaptures},
+    "collector": {"Collector": _Holder},
     "with_captures": {"WithCaptures": WithCaptures},
     "core.selectors": {"Selector": _Selector},
     "losses.bound_term": {"BoundTerm": _BoundTerm},
@@ -185,6 +225,13 @@ _MOVED: dict[str, dict[str, Any]] = {
 
 def install() -> None:
     """Importing any of these paths imports `accessmix` first, and so finds them in place."""
+    upgrades.update(
+        Term=_term,
+        WithCaptures=_with_captures,
+        WithAuxLosses=_with_aux_losses,
+        Attachment=_attachment,
+        AttachedTerms=_attached_terms,
+    )
     for path, classes in _MOVED.items():
         module = sys.modules[f"accessmix.{path}"] = ModuleType(f"accessmix.{path}", __doc__)
         vars(module).update(classes)

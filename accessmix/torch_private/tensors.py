@@ -81,8 +81,8 @@ def _callers_fake_tensor() -> Tensor:
 def _traced_version() -> int | None:
     try:
         return version(_callers_fake_tensor())
-    except (KeyError, AttributeError) as error:
-        raise missing("Dynamo's InstructionTranslator", "Detecting an in-place change") from error
+    except (KeyError, AttributeError):
+        raise missing("Dynamo's InstructionTranslator", "Detecting an in-place change") from None
 
 
 @run_while_tracing

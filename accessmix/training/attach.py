@@ -10,7 +10,7 @@ from torch import nn
 from typing_extensions import Self
 
 from accessmix.errors import AccessError, check_number
-from accessmix.pickling import Pickled
+from accessmix.pickling import Pickled, upgrades
 from accessmix.training.attached.child import AttachedTerms
 from accessmix.training.attached.collection import Collection
 from accessmix.training.attached.connection import Connection, take_out
@@ -40,7 +40,7 @@ def attach(
     >>> losses.combine(F.cross_entropy(out, y)).backward()
 
     The heads join `model.parameters()` and `model.state_dict()`, so attach before you build the
-    optimiser or apply DDP or FSDP, and after PEFT. The arguments are those of `WithAuxLosses`.
+    optimiser, wrap or shard the model, and after PEFT. The arguments are those of `WithAuxLosses`.
     """
     main_weight = check_number(main_weight, "main_weight")
     return Attachment(Connection(model, terms, teacher, main_weight, main_count, measure_gradients))
@@ -84,7 +84,7 @@ class Attachment(Pickled, Front):
     def state_dict(self) -> dict[str, Any]:
         """The heads and the state of the terms, without the model.
 
-        Under ZeRO-3 it gathers the heads, so call it on all ranks.
+        It may have to gather sharded heads, so call it on all ranks.
         """
         return self._connection.state_dict()
 
@@ -107,7 +107,7 @@ class Attachment(Pickled, Front):
         except RuntimeError as error:
             raise AccessError(
                 f"{os.fspath(path)!r} was saved with other terms or teachers than these. {error}"
-            ) from error
+            ) from None
 
     def remove(self) -> None:
         """Take the heads out of the model. They stay in `terms`. Removing twice does nothing."""
@@ -121,18 +121,16 @@ class Attachment(Pickled, Front):
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if _is_whole(state["arguments"]["model"] if "arguments" in state else state["_way"][0]):
+        vars(self).update(upgrades["Attachment"](state))
+        if _is_whole(vars(self)["arguments"]["model"]):
             self.__getattr__("_step")
 
     def __getattr__(self, name: str) -> Any:
         """A copy attaches itself. If its model holds it, that waits until it is first used."""
         state = vars(self)
-        if name not in ("_connection", "_step") or not ({"arguments", "_evaluator"} & set(state)):
+        if name not in ("_connection", "_step") or "arguments" not in state:
             raise AttributeError(f"'Attachment' object has no attribute {name!r}")
-        arguments = (
-            state["arguments"] if "arguments" in state else state["_evaluator"].of_attachment(state)
-        )
+        arguments = state["arguments"]
         state.clear()
         take_out(arguments["model"])
         Attachment.__init__(self, Connection(arguments["model"], *Step.written(arguments)))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from accessmix import torch_private
 from accessmix.core.sites import nested
-from accessmix.engines.tensors import is_dtensor
+from accessmix.engines.tensors import is_on_mesh
 
 T = TypeVar("T")
 
@@ -19,7 +19,7 @@ def moved(value: T, device: torch.device | None, only_from_accelerators: bool = 
     """`value` with its tensors on `device`. A scalar on the CPU goes with any device as it is."""
     result: Any = value
     if isinstance(value, Tensor):
-        if device is None or value.device == device or is_dtensor(value):
+        if device is None or value.device == device or is_on_mesh(value):
             return result  # type: ignore[no-any-return]
         may_stay = value.is_cpu and (only_from_accelerators or value.dim() == 0)
         result = value if may_stay else value.to(device)
@@ -90,6 +90,6 @@ def input_device(module: nn.Module, given: torch.device | None) -> torch.device 
     first = first_parameter(module)
     if first is None or isinstance(first, nn.UninitializedParameter) or first.device == given:
         return None
-    # FSDP and accelerate may keep the parameters on the CPU between calls.
-    is_managed = is_dtensor(first) or any([hasattr(m, "_hf_hook") for m in modules_of(module)])
+    # A sharded or offloaded model may keep its parameters on the CPU between calls.
+    is_managed = is_on_mesh(first) or any([hasattr(m, "_hf_hook") for m in modules_of(module)])
     return None if is_managed or first.is_meta else first.device

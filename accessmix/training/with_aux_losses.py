@@ -15,14 +15,13 @@ from accessmix import torch_private
 from accessmix.capture.collector import Args, Kwargs, opens_a_scope
 from accessmix.core.sites import nested
 from accessmix.core.sites.tree import Tree
-from accessmix.engines import data_parallel
-from accessmix.engines.module_classes import is_class_of_fully_shard, is_fully_sharded
+from accessmix.engines import sharding
 from accessmix.engines.operators import raise_when_run
 from accessmix.errors import AccessError, check_number
-from accessmix.pickling import Pickled
+from accessmix.pickling import Pickled, upgrades
 from accessmix.training import conversion
 from accessmix.training.front import Front
-from accessmix.training.parallel import mixed_precision, synchronised
+from accessmix.training.parallel import mixed_precision, wrappers
 from accessmix.training.step import losses
 from accessmix.training.step.losses import AuxLosses, Evaluated
 from accessmix.training.step.state import SavedState
@@ -46,7 +45,7 @@ class WithAuxLosses(Pickled, torch_private.FollowsConversions, Front):
     >>> out, aux = model(x, aux_inputs={"target": y})
     >>> aux.combine(F.cross_entropy(out, y)).backward()
 
-    It owns the heads, so give it, and not `net`, to the optimiser, DDP and FSDP.
+    It owns the heads, so give it, and not `net`, to the optimiser and to what wraps or shards.
 
     Args:
         terms: Name -> a `Term`, a config node with a term's keys, or None for none.
@@ -93,18 +92,18 @@ class WithAuxLosses(Pickled, torch_private.FollowsConversions, Front):
         self._after_change()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
-        """`fully_shard` gives a module a class of its own, and so makes itself known here."""
+        """Learn that a module is being sharded, which gives it a class of its own."""
         super().__init_subclass__(**kwargs)
-        if is_class_of_fully_shard(cls):
-            cls.__call__ = mixed_precision.before_fsdp(cls.__call__)  # type: ignore[method-assign]
+        if sharding.is_sharded_class(cls):
+            cls.__call__ = mixed_precision.before_casts(cls.__call__)  # type: ignore[method-assign]
 
     @torch_private.no_graph_from_here
     def _with_uncast(self, args: Args, kwargs: Kwargs) -> Kwargs:
-        """`kwargs`, and once more what FSDP must not cast, where it doesn't look."""
+        """`kwargs`, and once more what must not be cast, where no policy looks."""
         return mixed_precision.with_uncast_inputs(kwargs)
 
     def _after_change(self) -> None:
-        synchronised.check_wrappers_inside(Tree(self.net), self.terms)
+        wrappers.check_wrappers_inside(Tree(self.net), self.terms)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """`nn.Module` would register a teacher as a child, and never ask a property."""
@@ -114,7 +113,7 @@ class WithAuxLosses(Pickled, torch_private.FollowsConversions, Front):
         elif name == "main_weight":
             self._step.set_main_weight(value)
         elif name == "net" and "_step" in vars(self):
-            synchronised.check_wrappers_inside(Tree(value), self.terms)
+            wrappers.check_wrappers_inside(Tree(value), self.terms)
             super().__setattr__(name, value)
             self._step.evaluator.follow_new_model()
             self._after_change()
@@ -133,8 +132,7 @@ class WithAuxLosses(Pickled, torch_private.FollowsConversions, Front):
         return {**state, "_modules": modules, "arguments": arguments}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "arguments" not in state:  # See `accessmix.stored.pickles`.
-            state = (state.get("_evaluator") or state["_in_training"]).upgrade(state)
+        state = upgrades["WithAuxLosses"](state)
         arguments = state.pop("arguments")
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._bind(*Step.written(arguments))
@@ -209,17 +207,12 @@ class WithAuxLosses(Pickled, torch_private.FollowsConversions, Front):
             step, tensors, given, Arguments(args, kwargs), device, logs=logs
         )
         total, parts, main_weight = evaluated.losses
-        if torch_private.inside_ddp() or synchronised.is_replicated(self):
-            output, total = data_parallel.join((output, total))
-        elif not is_dynamo_compiling():
-            synchronised.check_after_pass(self.net, self.terms)
-            if synchronised.is_under_zero(self.net):  # It may scale the gradient at both of them.
-                output, total = data_parallel.join((output, total))
+        output, total = wrappers.after_pass(self, self.net, self.terms, (output, total))
         return output, Evaluated(AuxLosses(total, parts, main_weight), *evaluated[1:])
 
     @torch_private.no_graph_from_here
     def _check_settings(self) -> None:
-        if is_fully_sharded(self):
+        if sharding.is_sharded(self):
             self._step.evaluator.teachers.in_sharded_wrapper = True
         if self._step.is_scheduled() and "step" not in torch_private.own_buffers(self):
             raise AccessError(

@@ -13,7 +13,7 @@ from accessmix import torch_private
 from accessmix.core.sites.tree import Tree
 from accessmix.engines import operators, views
 from accessmix.engines.tensors import is_strided_nested
-from accessmix.errors import AccessError
+from accessmix.errors import reworded
 
 with torch.inference_mode(False):
     anchor = torch.zeros((), device="cpu", requires_grad=True)
@@ -78,10 +78,11 @@ def share_history(original: Tensor, unfrozen: Tensor) -> None:
 def explain(error: BaseException, site: str) -> None:
     """Raise our own error if torch's `error` is at something that only a frozen tensor allows."""
     if type(error) is RuntimeError and any(text in str(error) for text in _NEEDS_NO_GRADIENT):
-        raise AccessError(
+        raise reworded(
+            error,
             f"grad=True made the frozen tensor at {site!r} need a gradient, and the code after it "
-            f"only works on one that doesn't: {error} Select a site after that code."
-        ) from error
+            f"only works on one that doesn't: {error} Select a site after that code.",
+        ) from None
 
 
 class BufferGuard:

@@ -26,7 +26,7 @@ from accessmix.core.state import here
 from accessmix.core.taps import EDIT_GRADIENT, Route
 from accessmix.engines import operators, views
 from accessmix.engines.tensor_hooks import Listener, weight_pass
-from accessmix.engines.tensors import is_dense, is_dtensor, is_strided_nested
+from accessmix.engines.tensors import NO_GRADIENT_IN_GRAPHS, is_dense, is_on_mesh, is_strided_nested
 from accessmix.engines.view_hook import refuse_if_used
 from accessmix.errors import AccessError
 
@@ -65,11 +65,8 @@ def hook_site(
     if not is_dynamo_compiling():
         listener = EagerListener(route, key, int(call_id))
         return _hook_eagerly(listener, _Place(tensor, target, inputs, outputs))
-    if is_dtensor(tensor):
-        raise AccessError(
-            f"The gradient of the DTensor at {route.site(key)!r} can't be reached inside "
-            "compiled code. Select the output of the compiled block, or run it uncompiled."
-        )
+    if is_on_mesh(tensor):
+        raise AccessError(NO_GRADIENT_IN_GRAPHS.format(route.site(key)))
     here.state.log.write(_KeepRouteAlive(route))
     edits = route.tap.stage == EDIT_GRADIENT
     firing = prepare_graph()

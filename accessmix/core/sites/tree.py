@@ -160,7 +160,7 @@ class Tree:
         return found
 
     def _below_engines(self, parents: Modules, segment: Segment) -> Modules:
-        """A DeepSpeed engine lends itself its model's children, as it does their attributes."""
+        """An engine lends itself its model's children, as it does their attributes."""
         engines = [(p, m) for p, m in parents.values() if self._special(type(m)) is ENGINE]
         models = [(path, self._unwrap(inside_engine(engine))) for path, engine in engines]
         return self._below({id(m): (path, m) for path, m in models}, segment) if models else {}
@@ -335,7 +335,7 @@ class Tree:
 
 
 def bare_model(model: nn.Module) -> nn.Module:
-    """The model inside all wrappers, and inside a DeepSpeed engine, at which a tree would start."""
+    """The model inside all wrappers, and inside an engine, at which a tree would start."""
     return Tree(inside_engine(Tree(model).root)).root
 
 

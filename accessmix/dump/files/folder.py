@@ -228,7 +228,7 @@ def check_metadata(metadata: object) -> dict[str, Any]:
         raise AccessError(
             f"metadata can't be stored as JSON: {error}. Give text, finite numbers, true, false, "
             "None, and lists and dicts of those."
-        ) from error
+        ) from None
     return copy
 
 

@@ -113,7 +113,7 @@ def read_manifest(folder: Path, part: Part) -> Manifest | None:
         contents = path.read_bytes()
         return _parse(path, part, contents) if contents.strip(b"\0") else None
     except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
-        raise damaged(path, f"it is not a valid manifest ({error!r})") from error
+        raise damaged(path, f"it is not a valid manifest ({error!r})") from None
 
 
 def _parse(path: Path, part: Part, contents: bytes) -> Manifest:

@@ -62,9 +62,9 @@ class PartWriter:
                 raise AccessError(
                     f"Another dump is writing to {str(folder)!r} as rank {rank}. Close it, or "
                     "choose another folder."
-                ) from error
+                ) from None
             if isinstance(error, OSError):
-                raise write_failure(folder, error) from error
+                raise write_failure(folder, error) from None
             raise
         being_written.add(self.id)
 

@@ -182,7 +182,7 @@ def read_index(folder: Path, manifest: Manifest, number: int) -> Index:
                 raise ValueError("it is longer than the file")
             return _parse_header(path, file.read(length), size, manifest)
     except OSError as error:
-        raise damaged(path, error) from error
+        raise damaged(path, error) from None
     except (
         ValueError,
         LookupError,
@@ -191,7 +191,7 @@ def read_index(folder: Path, manifest: Manifest, number: int) -> Index:
         RecursionError,
         struct.error,
     ) as error:
-        raise damaged(path, f"its header is not valid ({error!r})") from error
+        raise damaged(path, f"its header is not valid ({error!r})") from None
 
 
 def _check_size(path: Path, size: int, written: int) -> None:
@@ -294,7 +294,7 @@ def opened(path: Path) -> Iterator[io.FileIO]:
         with open(path, "rb", buffering=0) as file:
             yield file
     except (OSError, EOFError) as error:
-        raise damaged(path, error) from error
+        raise damaged(path, error) from None
 
 
 def _read(file: io.FileIO, offset: int, size: int) -> bytearray:

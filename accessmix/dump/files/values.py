@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from accessmix.engines.tensors import is_dense, is_dtensor
+from accessmix.engines.tensors import is_dense, is_on_mesh
 from accessmix.errors import AccessError
 
 _INTEGERS = (
@@ -18,7 +18,7 @@ _INTEGERS = (
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether the tensor's values are the bytes in its storage."""
-    # A subclass with its own dispatch, such as DTensor or MaskedTensor, keeps them elsewhere.
+    # A subclass with its own dispatch, such as MaskedTensor, keeps them elsewhere.
     has_own_dispatch = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     return is_dense(tensor) and not (has_own_dispatch or tensor.is_quantized)
 
@@ -27,7 +27,7 @@ def check_plain(site: str, tensor: Tensor) -> None:
     if not is_plain(tensor):
         kind = (
             "sparse, nested, quantized or distributed tensor"
-            if type(tensor) is Tensor or is_dtensor(tensor)
+            if type(tensor) is Tensor or is_on_mesh(tensor)
             else f"{type(tensor).__name__}, which doesn't hold its values as a plain tensor does"
         )
         raise AccessError(

@@ -194,7 +194,7 @@ def load_ranks(folder: Path, rank: int | None, partial: bool, peers_are_done: bo
     try:
         listing = list_folder(folder)
     except OSError as error:
-        raise AccessError(f"There is no dump in {str(folder)!r}: {error}.") from error
+        raise AccessError(f"There is no dump in {str(folder)!r}: {error}.") from None
     if not listing.manifests:
         raise AccessError(f"There is no dump in {str(folder)!r}: it has no manifest, rank*.json.")
     ranks = sorted({part.rank for part in listing.manifests})

@@ -19,7 +19,7 @@ from accessmix.core.sites import nested
 from accessmix.dump.files.shard import SiteTensor
 from accessmix.dump.files.values import check_plain
 from accessmix.dump.writing.taps import CopyRecord
-from accessmix.errors import AccessError, listed
+from accessmix.errors import AccessError, listed, reworded
 from accessmix.model import axes, positions, towers
 from accessmix.model.positions import (
     BATCH_FIRST,
@@ -168,10 +168,11 @@ def _as_tensor(value: Any, what: str) -> Tensor:
             return torch.tensor(value, dtype=torch.float64, device="cpu")
         return tensor
     except (TypeError, ValueError, RuntimeError) as error:
-        raise AccessError(
+        raise reworded(
+            error,
             f"{what} is a {type(value).__name__} that makes no tensor ({error}). A dump holds "
-            "only tensors: keep each example's number in place of its text."
-        ) from error
+            "only tensors: keep each example's number in place of its text.",
+        ) from None
 
 
 def other_tokens(name: str, mask: object) -> AccessError:

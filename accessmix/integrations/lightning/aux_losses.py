@@ -16,6 +16,7 @@ from accessmix.errors import AccessError
 from accessmix.integrations.trainers import WrappedMethods, begin_run, connect
 from accessmix.training.attach import Attachment
 from accessmix.training.attached.connection import Connection
+from accessmix.training.parallel.trainers import check_lightning_strategy
 from accessmix.training.step.logs import RunningMeans
 from accessmix.training.step.optimisers import refuse_heads_left_out
 from accessmix.training.terms.term import Given
@@ -42,7 +43,7 @@ def add_aux_losses(
     other arguments are those of `am.attach`, and so is the result.
     """
     package = _package_of(trainer)
-    _check_strategy(trainer, package.strategies)
+    check_lightning_strategy(trainer, package.strategies)
     is_running = trainer.state.status == "running"
     for earlier in vars(trainer)["callbacks"] if is_running else []:
         if isinstance(earlier, _Hooks) and earlier.connection.model is bare_model(model):
@@ -73,18 +74,6 @@ def _package_of(trainer: object) -> ModuleType:
 def _callback_class(base: type) -> type[_Hooks]:
     """Checkpoints hold its state under the name of this class: never change that."""
     return type("AuxLossesCallback", (_Hooks, base), {})
-
-
-def _check_strategy(trainer: Trainer, strategies: ModuleType) -> None:
-    strategy = trainer.strategy
-    is_known = isinstance(strategy, (strategies.SingleDeviceStrategy, strategies.DDPStrategy))
-    copies_the_model = getattr(strategy, "_start_method", "popen") != "popen"
-    if not is_known or isinstance(strategy, strategies.DeepSpeedStrategy) or copies_the_model:
-        raise AccessError(
-            "add_aux_losses serves one device and strategy='ddp', but not "
-            f"{'spawned or forked workers' if copies_the_model else type(strategy).__name__}. "
-            "Use one of those, or am.attach in your own training_step."
-        )
 
 
 class _Lookahead(Iterator[Any]):

@@ -18,13 +18,12 @@ from accessmix.core.log import Record
 from accessmix.core.sites import nested
 from accessmix.core.sites.tree import Tree
 from accessmix.core.state import here
-from accessmix.engines import data_parallel, patches, pipelines
-from accessmix.engines.module_classes import is_fully_sharded
+from accessmix.engines import data_parallel, patches, pipelines, sharding
 from accessmix.engines.operators import drain_when_run, lasting_copy
 from accessmix.errors import AccessError, check_flag, errors_start_with
 from accessmix.integrations.pipelining import carried, portions
 from accessmix.integrations.pipelining.cut import Cut, refuse_what_tracing_changed
-from accessmix.training.parallel import ranks, synchronised
+from accessmix.training.parallel import ranks, wrappers
 from accessmix.training.parallel.mixed_precision import Unseen
 from accessmix.training.step.logs import RunningMeans, Sums
 from accessmix.training.step.losses import Evaluated, Row
@@ -100,7 +99,7 @@ class CarryAuxLosses(WithAuxLosses):
 
     @torch_private.no_graph_from_here
     def _with_uncast(self, args: Args, kwargs: Kwargs) -> Kwargs:
-        """FSDP would round the total, the main loss's weight and their gradient too."""
+        """Keep mixed precision from rounding the total, the main weight and their gradient."""
         if not self._first and args and carried.is_carried(args[-1]):
             kwargs = {**kwargs, _UNCAST: Unseen(args[-1])}
         return super()._with_uncast(args, kwargs)
@@ -235,13 +234,12 @@ class CarryAuxLosses(WithAuxLosses):
     def _refuse_unknown_replicas(self) -> None:
         step = self._step
         has_shares = step.gradients is not None and bool(step.gradients.shares)
-        if step.group is ranks.ALONE and (has_shares or step.totals is not None):
-            is_wrapped = torch_private.inside_ddp() or synchronised.is_replicated(self)
-            if is_wrapped or is_fully_sharded(self):
-                raise AccessError(
-                    "This stage has replicas, with which begin_step and gradient_share have to "
-                    "agree. Pass their process group to CarryAuxLosses as group=."
-                )
+        must_agree = step.group is ranks.ALONE and (has_shares or step.totals is not None)
+        if must_agree and (wrappers.has_replicas(self) or sharding.is_sharded(self)):
+            raise AccessError(
+                "This stage has replicas, with which begin_step and gradient_share have to "
+                "agree. Pass their process group to CarryAuxLosses as group=."
+            )
 
     def _note(self, evaluated: Evaluated) -> None:
         """In training, a micro-batch counts in the logs as much as it counts in the loss."""

@@ -9,13 +9,9 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import nn
 from torch.utils.data import IterableDataset
 
-from accessmix.core.sites.tree import Tree
-from accessmix.engines import zero
-from accessmix.engines.module_classes import DDP, ENGINE
 from accessmix.errors import AccessError, warn
 from accessmix.integrations.trainers import WrappedMethods, connect
 from accessmix.integrations.transformers.checkpoints import Checkpoints
@@ -27,6 +23,7 @@ from accessmix.model.untouched import untouched
 from accessmix.observe.common import require
 from accessmix.training.attach import Attachment
 from accessmix.training.attached.connection import Connection
+from accessmix.training.parallel.trainers import TrainerEngine
 
 _WRAPPED = (
     *("get_batch_samples", "training_step", "compute_loss", "log", "prediction_step"),
@@ -77,23 +74,11 @@ def _check_trainer(trainer: Any) -> None:
 
 
 def _why_unserved(trainer: Any) -> str | None:
-    accelerator = trainer.accelerator
-    parallelism = getattr(accelerator, "parallelism_config", None)
     if trainer.model_init is not None:
         return "with model_init, which makes a new model for each run. Pass the model itself"
-    if trainer.args.n_gpu > 1:
-        return "on several GPUs in one process. Start it with torchrun or accelerate launch"
-    if trainer.is_deepspeed_enabled and trainer.get_tp_size() > 1:
-        return "with DeepSpeed's tensor parallelism. Use ZeRO alone"
-    if trainer.is_fsdp_enabled and accelerator.state.fsdp_plugin.fsdp_version != 2:
-        return "under the first FSDP. Set the version in fsdp_config to 2"
-    if any(getattr(parallelism, f"{kind}_size", 1) > 1 for kind in ("tp", "cp", "sp")):
-        return "with tensor, context or sequence parallelism. Use DDP, FSDP2 or ZeRO"
     if "aux/" in str(trainer.args.metric_for_best_model) and trainer.args.greater_is_better:
         return "that takes the highest value of a term for the best. Set greater_is_better=False"
-    if {DDP, ENGINE} & Tree(trainer.model_wrapped).special_classes:
-        return "that has wrapped its model already. Add the terms before it trains"
-    return None
+    return TrainerEngine(trainer).why_unserved()
 
 
 def _connect(trainer: Any, connection: Connection, methods: WrappedMethods) -> None:
@@ -108,8 +93,9 @@ def _connect(trainer: Any, connection: Connection, methods: WrappedMethods) -> N
     _place(trainer, connection)
     if _needs_a_pass(connection):
         _materialize(trainer, connection)
-    if trainer.is_deepspeed_enabled:
-        _cast_as_deepspeed_does(trainer, connection)
+    TrainerEngine(trainer).cast(
+        [connection.terms, *connection.evaluator.teachers.separate_models()]
+    )
     join_optimisers(trainer, connection, methods)
     handler, hide = trainer.callback_handler, functools.partial(_without_heads, connection)
 
@@ -133,27 +119,12 @@ def _without_heads(
 
 def _place(trainer: Any, connection: Connection) -> None:
     """Move heads and teachers to the trainer's device. A `device_map` has placed its model."""
-    if not trainer.is_fsdp_enabled:  # FSDP moves the heads as it shards them.
+    if not TrainerEngine(trainer).shards_modules:
         for module in connection.terms.children():
             module.to(trainer.args.device)
     for teacher in connection.evaluator.teachers.separate_models():
         if not getattr(teacher, "hf_device_map", None):
             teacher.to(trainer.args.device)
-
-
-def _cast_as_deepspeed_does(trainer: Any, connection: Connection) -> None:
-    """In half precision, DeepSpeed casts the model's parameters and the batch, with no autocast.
-
-    It doesn't know of the teachers, and after `zero.Init` it leaves the heads as they are.
-    """
-    config = trainer.accelerator.state.deepspeed_plugin.hf_ds_config
-    if not (config.is_true("bf16.enabled") or config.is_true("fp16.enabled")):
-        return
-    dtype = torch.bfloat16 if config.is_true("bf16.enabled") else torch.float16
-    for module in (connection.terms, *connection.evaluator.teachers.separate_models()):
-        for parameter in module.parameters():
-            if parameter.dtype == torch.float32 and not zero.is_partitioned(parameter):
-                parameter.data = parameter.data.to(dtype)
 
 
 def _needs_a_pass(connection: Connection) -> bool:
@@ -188,14 +159,7 @@ def _materialize(trainer: Any, connection: Connection) -> None:
     if not isinstance(batch, Mapping):
         return  # Such a trainer is refused at its first step.
     batch = dict(trainer._prepare_input(batch))
-    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
-        model.to(trainer.args.device)  # The trainer has left that to them.
-    if trainer.is_deepspeed_enabled:
-        # The batch is in DeepSpeed's precision already, and the model may not be yet.
-        dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), None)
-        for key, value in batch.items():
-            if isinstance(value, torch.Tensor) and value.is_floating_point():
-                batch[key] = value.to(dtype)
+    TrainerEngine(trainer).prepare_early_pass(model, batch)
     named = model_arguments(model)
     takes_any = all(p.kind is inspect.Parameter.VAR_KEYWORD for p in named.values())
     arguments = {key: value for key, value in batch.items() if key in named or takes_any}

@@ -13,6 +13,7 @@ from accessmix.integrations.trainers import WrappedMethods
 from accessmix.training.attach import Attachment
 from accessmix.training.attached.child import without_terms
 from accessmix.training.attached.connection import Connection
+from accessmix.training.parallel.trainers import TrainerEngine
 from accessmix.training.step.state_file import FILE_NAME
 
 Method = Callable[..., Any]
@@ -25,7 +26,7 @@ class Checkpoints:
         methods.wrap(trainer, "_load_from_checkpoint", self._load_from_checkpoint)
         methods.wrap(trainer, "_load_best_model", self._load_best_model)
         methods.wrap(trainer, "_save_optimizer_and_scheduler", self._as_plain_model)
-        if trainer.is_deepspeed_enabled:
+        if TrainerEngine(trainer).owns_optimizer:
             methods.wrap(trainer, "_save", self._save_without_heads)
             methods.wrap(trainer, "_load_optimizer_and_scheduler", self._load_after_engine)
 
@@ -44,11 +45,11 @@ class Checkpoints:
     def _save_without_heads(
         self, method: Method, output_dir: str | None = None, state_dict: Any = None
     ) -> Any:
-        """ZeRO-3 gathers the weights from the model's children, and not from its `state_dict()`."""
+        """Drop the heads from weights that an engine has gathered from the model's children."""
         return method(output_dir, state_dict=state_dict and without_terms(state_dict))
 
     def _load_after_engine(self, method: Method, checkpoint: str | None) -> None:
-        """Under DeepSpeed, this is the one method of the trainer that resuming calls."""
+        """Load the terms in the one method that resuming calls if an engine loads the model."""
         method(checkpoint)
         if checkpoint is not None:
             self._load(checkpoint)
@@ -69,7 +70,7 @@ class Checkpoints:
     def _without_compile(self) -> Iterator[None]:
         """Into a compiled model, torch loads a sharded checkpoint only if it has the heads too."""
         trainer, model = self._trainer, self._trainer.model
-        trainer.model = Tree(model).root if trainer.is_fsdp_enabled else model
+        trainer.model = Tree(model).root if TrainerEngine(trainer).shards_modules else model
         try:
             with self._connection.terms.left_out_of_state_dict():
                 yield

@@ -2,7 +2,7 @@
 
 Whether `training_step` divides the loss by the number of micro-batches depends on the trainer, the
 model and the version. So the terms don't join the loss that `compute_loss` returns, but the
-one that reaches `accelerator.backward`, where the micro-batches' losses are summed. Only DeepSpeed
+one that reaches `accelerator.backward`, where the micro-batches' losses are summed. Only an engine
 may still divide them there.
 """
 
@@ -19,6 +19,7 @@ from accessmix.integrations.trainers import WrappedMethods, begin_run
 from accessmix.integrations.transformers.columns import Columns
 from accessmix.training.attached.collection import Collection
 from accessmix.training.attached.connection import Connection
+from accessmix.training.parallel.trainers import TrainerEngine
 from accessmix.training.step.logs import RunningMeans
 from accessmix.training.step.optimisers import refuse_heads_left_out
 
@@ -41,6 +42,7 @@ class TrainingSteps:
     ) -> None:
         self._trainer, self._connection, self._columns = trainer, connection, columns
         self._means = RunningMeans(connection.step)
+        self._engine = TrainerEngine(trainer)
         self._micro_batch: _MicroBatch | None = None
         self._announced = self._trained = 0
         self.callback = _callback(self)
@@ -56,7 +58,7 @@ class TrainingSteps:
         )
 
     def on_train_begin(self) -> None:
-        if not self._trainer.is_deepspeed_enabled:  # Its optimiser holds copies of the parameters.
+        if not self._engine.owns_optimizer:
             refuse_heads_left_out(self._connection.terms, [self._trainer.optimizer])
         begin_run(self._connection.step, self._trainer.state.global_step)
         self._means = RunningMeans(self._connection.step)
@@ -111,19 +113,13 @@ class TrainingSteps:
                 "model with gradients"
             )
         losses, count = micro_batch.blocks.pop(), max(self._announced, 1)
-        divisor = self._divisor_in_backward(kwargs)
+        divisor = self._engine.divisor_in_backward(kwargs)
         total, weight = losses.total.to(loss.device), losses.main_weight
         combined = weight * loss + total / (count / divisor)
         micro_batch.added = (combined - loss).detach()
         self._means.add_rows(losses.rows(), 1 / count)
         self._means.add(_MAIN, loss.detach() * (count / divisor), 1 / count)
         return method(combined, *args, **kwargs)
-
-    def _divisor_in_backward(self, options: Mapping[str, Any]) -> int:
-        """`Trainer` tells DeepSpeed not to divide, but a subclass's `training_step` may not."""
-        if self._trainer.is_deepspeed_enabled and options.get("scale_wrt_gas", True):
-            return int(self._trainer.model_wrapped.gradient_accumulation_steps())
-        return 1
 
     def on_pre_optimizer_step(self) -> None:
         if not self._trained or self._trained != self._announced:

@@ -24,7 +24,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from accessmix import torch_private
 from accessmix.core.sites import nested
-from accessmix.engines.tensors import is_dense, is_dtensor
+from accessmix.engines import sharding
+from accessmix.engines.tensors import is_dense
 from accessmix.observe.monitor.nonfinite import Source
 
 _MONITOR = os.path.dirname(__file__) + os.sep
@@ -148,7 +149,7 @@ def _state(tensor: Tensor | None) -> int:
     if nn.parameter.is_lazy(tensor):
         return _FINITE
     values: Any = tensor.detach()
-    values = values.to_local() if is_dtensor(values) else values
+    values = sharding.local(values)
     if not values.numel():
         return _FINITE
     low, high = map(float, torch.aminmax(values.float() if values.itemsize == 1 else values))

@@ -17,8 +17,8 @@ from torch.utils.hooks import RemovableHandle
 from accessmix import torch_private
 from accessmix.core.sites.tree import Tree
 from accessmix.core.state import here
+from accessmix.engines import sharding
 from accessmix.engines.optimizer_steps import parameter_ids
-from accessmix.engines.tensors import is_dtensor
 from accessmix.observe.monitor.history import Direction, History, Measurement
 from accessmix.observe.monitor.point import Numbers
 from accessmix.observe.monitor.statistics import as_floats, measure_built_in, rms_of
@@ -143,7 +143,7 @@ class ParameterWatch:
 def _finite_if_all_are(gradient: Tensor) -> Numbers:
     """One pass over this rank's part of a gradient, with no copy of it."""
     values: Any = gradient.detach()
-    values = values.to_local() if is_dtensor(values) else values
+    values = sharding.local(values)
     values = values.coalesce().values() if values.is_sparse else values
     if values.dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
         values = as_floats(values)

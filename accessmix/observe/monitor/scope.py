@@ -12,7 +12,6 @@ from torch.optim import Optimizer
 from accessmix import torch_private
 from accessmix.core.call_schedule import CallSchedule
 from accessmix.core.gradients.tap import GradientRecord
-from accessmix.core.local_shards import layout_of
 from accessmix.core.matching import Match
 from accessmix.core.route_set import MODEL, RouteSet
 from accessmix.core.scope import Scope
@@ -21,6 +20,7 @@ from accessmix.core.sites.selectors import Selector, Sites, output_of, parse_all
 from accessmix.core.sites.tree import Tree
 from accessmix.core.state import here
 from accessmix.engines import optimizer_steps
+from accessmix.engines.local_shards import layout_of
 from accessmix.engines.module_classes import is_helper
 from accessmix.errors import AccessError, check_count, check_flag
 from accessmix.observe.monitor import plots
@@ -220,7 +220,7 @@ class Monitor(Scope):
         if not set(map(id, held)).isdisjoint(map(id, self._model.parameters())):
             self._optimizer_holds_model = True
             return True
-        # DeepSpeed's optimisers step plain tensors, which are copies of the parameters.
+        # An engine's optimiser may step plain tensors, which are copies of the parameters.
         return not (self._optimizer_holds_model or any(isinstance(p, nn.Parameter) for p in held))
 
     def _on_value(self, record: StatisticsRecord) -> None:

@@ -17,7 +17,7 @@ from accessmix.core.sites.function_keys import ARGUMENTS, RESULT
 from accessmix.core.sites.kinds import FUNCTION, OUTPUT
 from accessmix.core.sites.selectors import Selector, Sites, parse_all
 from accessmix.core.sites.tree import Tree, can_register
-from accessmix.errors import AccessError, nearest
+from accessmix.errors import AccessError, nearest, reworded
 from accessmix.model.untouched import device_of, untouched
 from accessmix.observe.trace.rows import Trace, describe_all
 from accessmix.observe.trace.taps import FollowCalls, FollowFunctions, FollowNames
@@ -174,7 +174,8 @@ def _call(run: Callable[..., object], args: Any, kwargs: Any, calls: FollowCalls
             raise
         _, row = calls.failed
         inputs = describe_all(row.inputs, row.input_dtypes, row.input_keys) or "no tensor"
-        raise AccessError(
+        raise reworded(
+            error,
             f"The forward pass failed in {row.path!r}, a {type(row.module).__name__}, which "
-            f"was called with {inputs}. {type(error).__name__}: {error}"
-        ) from error
+            f"was called with {inputs}. {type(error).__name__}: {error}",
+        ) from None

@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
 from accessmix import torch_private
 from accessmix.core.sites.tree import ATTACHED_CHILD, Tree, only_holds_modules
-from accessmix.engines.module_classes import is_fully_sharded
 from accessmix.errors import AccessError
-from accessmix.pickling import Pickled
+from accessmix.pickling import Pickled, upgrades
 from accessmix.training import conversion
 from accessmix.training.step import state
 from accessmix.training.step.step import Step
 from accessmix.training.terms.bound_term import BoundTerms
 
-T = TypeVar("T")
 COUNT = "step/count"
 """Checkpoints store it: never change it."""
 _WAYS_TO_CHILDREN = {"children", "named_children", "_modules"}
-_RUN_INSIDE = "_accessmix_run_inside"
 
 
 class AttachedTerms(
@@ -125,12 +122,12 @@ class AttachedTerms(
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        state = upgrades["AttachedTerms"](state)
         AttachedTerms.__init__(self)
-        self.training, self.copied_entries = state["training"], state.get("entries", {})
-        if "modules" not in state:  # Format 3 has the old terms themselves, and no entries.
-            torch_private.children(self).update(state["_modules"])
-        for name, modules in state.get("modules", {}).items():
-            torch_private.children(self)[name] = nn.ModuleDict(modules)
+        self.training, self.copied_entries = state["training"], state["entries"]
+        for name, modules in state["modules"].items():
+            is_whole = isinstance(modules, nn.Module)
+            torch_private.children(self)[name] = modules if is_whole else nn.ModuleDict(modules)
 
     def forward(self, *args: object, **kwargs: object) -> NoReturn:
         raise AccessError(
@@ -179,21 +176,3 @@ def way_to_host(root: nn.Module) -> list[nn.Module]:
             return way
         ways += [[*way, Tree(child).root] for child in reversed(list(way[-1].children()))]
     raise AccessError("The model is an empty container, so it has nothing to put a loss on.")
-
-
-def inside_calls_of(modules: list[nn.Module], function: Callable[[], T]) -> T:
-    """Run `function` as a further call of each sharded module, which gathers its parameters."""
-    sharded = [module for module in modules if is_fully_sharded(module)]
-    if not sharded:
-        return function()
-    from torch.distributed.fsdp import register_fsdp_forward_method
-
-    # FSDP may cast what a call returns, so the result leaves by another way.
-    results: list[T] = []
-    vars(sharded[0])[_RUN_INSIDE] = lambda: results.append(inside_calls_of(sharded[1:], function))
-    try:
-        register_fsdp_forward_method(sharded[0], _RUN_INSIDE)
-        getattr(sharded[0], _RUN_INSIDE)()
-    finally:
-        del vars(sharded[0])[_RUN_INSIDE]
-    return results[0]

@@ -13,12 +13,11 @@ from typing_extensions import Self
 
 from accessmix.core.log import KeptTensor
 from accessmix.core.state import here
-from accessmix.engines import data_parallel, zero
+from accessmix.engines import data_parallel, sharding
 from accessmix.errors import AccessError
 from accessmix.torch_private import eager_only
-from accessmix.training.attached.child import inside_calls_of
 from accessmix.training.attached.passes import CallRules, Pass, PassScope
-from accessmix.training.parallel import synchronised
+from accessmix.training.parallel import wrappers
 from accessmix.training.step import losses
 from accessmix.training.step.losses import AuxLosses, Evaluated, Row
 from accessmix.training.step.step import Step
@@ -41,7 +40,7 @@ class Setting(NamedTuple):
 
 
 class _Total(KeptTensor):
-    """DDP and FSDP treat the tensors that are kept during their calls as their outputs."""
+    """A pass's total, as a record, so that a data-parallel wrapper takes it for an output."""
 
     keeps_graph = True
     site = "the auxiliary losses"
@@ -86,8 +85,8 @@ class Collection:
             self._evaluate(whole=True)
 
     def _on_pass(self) -> None:
-        # DDP and FSDP decide at the end of their calls which parameters backward will reach. With
-        # neither, the terms wait, as the pass may lie inside a checkpoint.
+        # A data-parallel wrapper decides at the end of its call which parameters backward will
+        # reach. With none, the terms wait, as the pass may lie inside a checkpoint.
         if data_parallel.inside_wrapper_call():
             self._evaluate(whole=False)
 
@@ -114,8 +113,7 @@ class Collection:
     def _evaluate_pass(self, scope: PassScope, each: Pass) -> None:
         step, names, given = self._setting.step, self._names, self._given
         evaluator, selection = step.evaluator, step.evaluator.selection
-        for ddp in data_parallel.running_ddps():
-            synchronised.check_heads_are_in(ddp, evaluator.net, evaluator.terms)
+        wrappers.check_running_wrappers(evaluator.net, evaluator.terms)
         if each.call is not None:
             inputs = each.call.inputs
             first = each.call.labels if self._setting.rules.call_comes_first else []
@@ -142,8 +140,7 @@ class Collection:
             self._results.append((_Total(evaluated.losses.total), evaluated))
             here.state.log.write(self._results[-1][0])
 
-        with zero.gathering_on_read(evaluator.net):
-            inside_calls_of(self._setting.way_to_heads, evaluate)
+        sharding.with_parameters_of(self._setting.way_to_heads, evaluate)
 
     @eager_only
     def has_passes(self) -> bool:

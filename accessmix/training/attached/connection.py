@@ -14,15 +14,14 @@ from torch import Tensor, nn
 
 from accessmix import torch_private
 from accessmix.core.sites.tree import ATTACHED_CHILD, Tree
-from accessmix.engines import zero
-from accessmix.engines.module_classes import inside_engine, is_fully_sharded
-from accessmix.engines.tensors import is_dtensor
+from accessmix.engines import sharding
+from accessmix.engines.module_classes import inside_engine
 from accessmix.errors import AccessError, listed
 from accessmix.model import adapters
 from accessmix.training.attached.child import AttachedTerms, PlainSave, way_to_host
 from accessmix.training.attached.collection import Collection, Context, Setting
 from accessmix.training.attached.passes import CallRules
-from accessmix.training.parallel import synchronised
+from accessmix.training.parallel import wrappers
 from accessmix.training.step.state import SavedState
 from accessmix.training.step.step import Step
 from accessmix.training.terms import sizing
@@ -46,8 +45,8 @@ class Connection:
         self.model, self.terms = tree.root, AttachedTerms()
         self._way = way_to_host(self.model)
         bind(read_terms(terms), self.model, self.terms, adapters.base_path(tree))
-        synchronised.check_wrappers_inside(with_wrappers, self.terms, synchronised.ATTACH_FIRST)
-        self._was_sharded = any(map(is_fully_sharded, self._way))
+        wrappers.check_wrappers_inside(with_wrappers, self.terms, wrappers.ATTACH_FIRST)
+        self._was_sharded = any(map(sharding.is_sharded, self._way))
         self.evaluator = Evaluator({"model": self.model}, "model", self.terms, teacher)
         self.step = self.terms.owning_step = Step(self.evaluator, *args, **options)
         self.rules = CallRules()
@@ -77,9 +76,7 @@ class Connection:
         )
 
     def _check_heads(self) -> None:
-        if self._was_sharded:
-            synchronised.refuse_loose_heads(self.terms, "fully_shard", synchronised.ATTACH_FIRST)
-        synchronised.check_under_zero(self.model, self.terms, synchronised.ATTACH_FIRST)
+        wrappers.check_attached(self.model, self.terms, self._was_sharded)
         now = dict(self.terms.named_parameters()) if self._trained else {}
         if frozen := [
             name for name in self._trained if name in now and not now[name].requires_grad
@@ -100,7 +97,7 @@ class Connection:
 
     def materialize(self, args: tuple[Any, ...], kwargs: dict[str, Any], given: Given) -> None:
         # The model is put back as it was afterwards, and the new heads must not be.
-        with self.without_heads(), zero.runnable(self.model):
+        with self.without_heads(), sharding.runnable(self.model):
             sizing.materialize(self.evaluator, args, kwargs, given)
 
     @contextlib.contextmanager
@@ -125,17 +122,13 @@ class Connection:
         state = self._as_module().state_dict(keep_vars=True)
         for key, tensor in state.items():
             if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor):
-                state[key] = zero.whole(tensor)
+                state[key] = sharding.filled(tensor)
         return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
         module = self._as_module()
         own = module.state_dict(keep_vars=True)
-        state = {key: _placed_as(own.get(key), tensor) for key, tensor in state_dict.items()}
-        for key in [key for key in own if key in state and _belongs_to_zero(own[key])]:
-            if state[key].shape == zero.shape_of(own[key]):
-                zero.overwrite(own[key], state[key])
-                state[key] = own[key].detach()
+        state = {key: sharding.loadable(own.get(key), each) for key, each in state_dict.items()}
         result = module.load_state_dict(state, strict)
         self.step.set_count(int(module.get_buffer("step")))
         return result
@@ -154,15 +147,3 @@ def take_out(model: nn.Module) -> None:
         torch_private.children(module).pop(ATTACHED_CHILD, None)
         if isinstance(vars(module).get("save_pretrained"), PlainSave):
             del vars(module)["save_pretrained"]
-
-
-def _belongs_to_zero(own: Any) -> bool:
-    return zero.is_partitioned(own) or zero.is_trained_by_zero(own)
-
-
-def _placed_as(own: Any, tensor: Any) -> Any:
-    if own is None or not is_dtensor(own) or is_dtensor(tensor) or own.shape != tensor.shape:
-        return tensor
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(tensor, own.device_mesh, own.placements, src_data_rank=None)

@@ -17,9 +17,8 @@ from accessmix.core.route_set import MODEL, RouteSet
 from accessmix.core.scope import Scope
 from accessmix.core.state import here
 from accessmix.core.taps import CallTap, Route, SiteRecord, TensorRecord
-from accessmix.engines import deepspeed_calls, no_grad_depth, patches
+from accessmix.engines import no_grad_depth, patches
 from accessmix.engines.data_parallel import RefusedAtOnce
-from accessmix.training.parallel import synchronised
 from accessmix.training.step.gradient_meter import CallIds
 from accessmix.training.step.step import Step
 from accessmix.training.teachers.arguments import Arguments, copy_arguments
@@ -184,13 +183,7 @@ class PassScope(Scope):
             # An encoder that was called by itself, before the model, belongs to this pass.
             self._add_pass(self._outside_calls + records if self.trains else records, call)
             if self._on_pass is not None and self.trains:
-                self._check_engine()
                 self._on_pass()
-
-    def _check_engine(self) -> None:
-        engine, evaluator = deepspeed_calls.running_engine(), self._step.evaluator
-        if engine is not None:
-            synchronised.check_heads_are_in_engine(engine, evaluator.net, evaluator.terms)
 
     def _add_pass(self, records: list[TensorRecord], call: CallBegan | None) -> None:
         gradients = self._step.gradients

@@ -22,7 +22,7 @@ class Unseen(Generic[T]):
         self.value = value
 
 
-def before_fsdp(call: Callable[..., object]) -> Callable[..., object]:
+def before_casts(call: Callable[..., object]) -> Callable[..., object]:
     """Wrap a `__call__`. FSDP's hook runs before any other, so a hook would come too late."""
 
     @torch_private.no_graph_of_its_own

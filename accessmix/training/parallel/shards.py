@@ -15,16 +15,16 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from accessmix import torch_private
-from accessmix.core.local_shards import Layout, layout_of
 from accessmix.core.sites import nested
 from accessmix.core.sites.kinds import INPUT, KINDS, OUTPUT
 from accessmix.engines import by_number, tensor_parallel
-from accessmix.engines.tensors import is_dtensor
+from accessmix.engines.local_shards import Layout, layout_of
+from accessmix.engines.tensors import is_on_mesh
 from accessmix.errors import AccessError
 from accessmix.heads import ModelHead
 from accessmix.model import logits
 from accessmix.training import devices
-from accessmix.training.parallel import dtensors
+from accessmix.training.parallel import meshes
 
 _FIXES = (
     "Pass use_local_output=False to the parallel style, select a site that is whole, such as the "
@@ -133,7 +133,7 @@ class Shards:
 
 
 def _plain(value: object) -> list[Tensor]:
-    return [tensor for tensor in nested.tensors(value) if not is_dtensor(tensor)]
+    return [tensor for tensor in nested.tensors(value) if not is_on_mesh(tensor)]
 
 
 def _has_graph(value: object) -> bool:
@@ -165,6 +165,8 @@ class Plans:
 
     def get(self, selection: Any, name: str, *key: Any) -> Plan | None:
         """`key` is as for `_plan`. None if nothing that the term uses is parallel."""
+        if not tensor_parallel.may_be_in_use():
+            return None
         if (name, *key) not in self._plans:
             bound = selection.bound(name)
             teachers = selection.teachers.separate_models() if bound.reads_teachers() else []
@@ -196,7 +198,7 @@ def _plan(
 
     def part(first: Any, last: Any) -> Part:
         if not isinstance(first, nn.Module):
-            is_known = first is None or dtensors.needs_plain_tensors(first)
+            is_known = first is None or meshes.needs_plain_tensors(first)
             return TAKES_WHOLE if is_known else OWN_CODE, False
         gives_shard = (
             holds_shard(last, OUTPUT) if is_a_models(last) else Layout(last).returns_shards(last)
@@ -204,11 +206,11 @@ def _plan(
         dim = tensor_parallel.dim_taken_for_sharded(first)
         if dim is not None and not (own_batches and dim == 0):
             return TAKES_SHARD, bool(gives_shard)
-        if dtensors.is_elementwise(first) and not tensor_parallel.style_of(first):
+        if meshes.is_elementwise(first) and not tensor_parallel.style_of(first):
             return KEEPS_SHARD, False
         if is_a_models(first) and holds_shard(first, INPUT):
             return TAKES_EITHER, bool(gives_shard)
-        is_known = dtensors.needs_plain_tensors(first) or bool(Layout(first).styles)
+        is_known = meshes.needs_plain_tensors(first) or bool(Layout(first).styles)
         return TAKES_WHOLE if is_known else OWN_CODE, bool(gives_shard)
 
     def link_part(link: Any) -> Part:
@@ -244,7 +246,7 @@ class SameHeads:
             ranks = set(dist.get_process_group_ranks(group))
             parameter: Any
             for parameter in new:
-                if not is_dtensor(parameter):
+                if not is_on_mesh(parameter):
                     dist.broadcast(parameter.data, group=group, group_src=0)
                 elif len(ranks & {*parameter.device_mesh.mesh.flatten().tolist()}) == 1:
                     dist.broadcast(parameter.data.to_local(), group=group, group_src=0)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from accessmix.core.sites import nested
-from accessmix.engines.tensors import is_dense, is_dtensor, whole
+from accessmix.engines.tensors import is_dense, is_on_mesh, whole
 from accessmix.errors import AccessError, nearest
 from accessmix.losses.maths import is_not_whole
 from accessmix.model import positions
@@ -74,8 +74,8 @@ def written_count(name: str, count: Count, batch: Given) -> Number:
     except (KeyError, AttributeError, TypeError) as error:
         raise CountFailed(
             f"{describe(name)}: count failed on the batch. Give the terms the keys that it reads, "
-            "in aux_inputs or to collect(), in evaluation too."
-        ) from error
+            f"in aux_inputs or to collect(), in evaluation too. It raised {error!r}."
+        ).with_traceback(error.__traceback__) from None
     if not (number.numel() == 1 if isinstance(number, Tensor) else type(number) in (int, float)):
         raise AccessError(f"{describe(name)}: count must return one number, not {number!r}.")
     return whole(number.detach()).reshape(()) if isinstance(number, Tensor) else number
@@ -108,7 +108,7 @@ def is_same(first: Tensor, second: Tensor) -> bool:
     """A compiled graph hands on other objects for the same memory."""
     if first is second or first.shape != second.shape or first.device != second.device:
         return first is second
-    is_plain = all(is_dense(each) and not is_dtensor(each) for each in (first, second))
+    is_plain = all(is_dense(each) and not is_on_mesh(each) for each in (first, second))
     return is_plain and (first.data_ptr(), first.stride()) == (second.data_ptr(), second.stride())
 
 

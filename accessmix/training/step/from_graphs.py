@@ -14,7 +14,7 @@ from torch import Tensor
 
 from accessmix import torch_private
 from accessmix.engines import by_number, operators
-from accessmix.engines.tensors import is_dtensor
+from accessmix.engines.tensors import is_on_mesh
 from accessmix.training import devices
 
 
@@ -40,7 +40,7 @@ def _encoded(value: Any, tensors: list[Tensor]) -> Any:
     if isinstance(value, (int, float)):  # It may be a symbol, with another value in each run.
         tensors.append(torch.full((), value, device="cpu"))
         return ("number",)
-    if isinstance(value, Tensor) and not is_dtensor(value):
+    if isinstance(value, Tensor) and not is_on_mesh(value):
         tensors.append(value.detach() if value.requires_grad else value)
         return ("tensor",)
     return ("unknown",)

@@ -13,11 +13,11 @@ from torch.compiler import is_dynamo_compiling
 from accessmix import torch_private
 from accessmix.engines import by_number
 from accessmix.engines.operators import lasting_copy, raise_when_run
-from accessmix.engines.tensors import is_dtensor, replicated, whole
+from accessmix.engines.tensors import is_on_mesh, replicated
 from accessmix.errors import AccessError, warn
 from accessmix.losses.check_operator import checked
 from accessmix.training import devices
-from accessmix.training.parallel import synchronised
+from accessmix.training.parallel import meshes, wrappers
 from accessmix.training.step.counting_pass import Key, Part, key_of
 from accessmix.training.step.step import Step
 from accessmix.training.step.totals import ROWS, Pass
@@ -48,14 +48,12 @@ class AuxLosses(NamedTuple):
 
     def combine(self, main_loss: Tensor) -> Tensor:
         """The loss to train on: `main_weight * main_loss + total`."""
-        weight, total = self.main_weight, whole(self.total)
-        if isinstance(main_loss, Tensor):  # The model may end on another device than its terms.
-            weight, total = devices.moved((weight, total), main_loss.device)
-        # In a sum of both kinds, a DTensor would come back as the gradient of the plain tensor.
-        if is_dtensor(main_loss):
-            return weight * main_loss + replicated(total, like=main_loss)
-        loss = weighing.unless_zero(weight, main_loss) + total
-        return replicated(loss, like=self.total) if is_dtensor(self.total) else loss
+        # The model may end on another device than its terms.
+        weight = devices.moved(self.main_weight, devices.device_of(main_loss))
+        main = (
+            weight * main_loss if is_on_mesh(main_loss) else weighing.unless_zero(weight, main_loss)
+        )
+        return meshes.sum_of(main_loss, self.total, lambda total: main + total)
 
 
 AuxLosses.__module__ = "accessmix"  # A pickle then names it by a path that stays.
@@ -64,20 +62,20 @@ AuxLosses.__module__ = "accessmix"  # A pickle then names it by a path that stay
 class Evaluated(NamedTuple):
     losses: AuxLosses
     rows: list[Row]
-    dtensors: dict[str, Tensor]
-    """For each term whose loss returned a DTensor, one on that mesh. All of `losses` is plain."""
+    by_mesh: dict[str, Tensor]
+    """For each term whose loss lay on a mesh, a tensor on that mesh. All of `losses` is plain."""
     from_main: Number | None = None
     """What the terms have taken from the main loss's weight, if any does."""
     main_factor: Number | None = None
     """What that weight was then multiplied by, if the main loss is counted."""
 
     def on_their_meshes(self) -> AuxLosses:
-        """`losses`, with replicated DTensors where the terms' losses returned DTensors."""
-        if not self.dtensors:
+        """`losses`, replicated on the mesh wherever a term's loss lay on one."""
+        if not self.by_mesh:
             return self.losses
         total, parts, main_weight = self.losses
-        parts = parts | {n: replicated(parts[n], like=each) for n, each in self.dtensors.items()}
-        first = next(iter(self.dtensors.values()))
+        parts = parts | {n: replicated(parts[n], like=each) for n, each in self.by_mesh.items()}
+        first = next(iter(self.by_mesh.values()))
         return AuxLosses(replicated(total, like=first), parts, main_weight)
 
 
@@ -104,7 +102,7 @@ def evaluate(
     evaluator, trains = step.evaluator, torch.is_grad_enabled()
     paired = evaluator.selection.pair(tensors, given)
     if not is_dynamo_compiling():
-        synchronised.check_optional_heads(evaluator.net, evaluator.terms, paired)
+        wrappers.check_optional_heads(evaluator.net, evaluator.terms, paired)
     elif refusal := _why_not_compiled(step.number, tuple(paired)):
         raise_when_run(refusal)
     device = tensors.records[0].tensor.device if tensors.records else device
@@ -126,7 +124,7 @@ def evaluate(
         total = checked(torch.zeros((), device=device), wrong, WRONG_MASK)
 
     rows: list[Row] = []
-    values, dtensors, start = {}, {}, 0
+    values, by_mesh, start = {}, {}, 0
     from_main: Number | None = None
     for name, term in terms.items():
         own = parts[start : start + len(term.values)]
@@ -151,15 +149,15 @@ def evaluate(
             rows.append(((name, "", ""), reduced(shares), 1.0))
         elif logs:
             rows += [(own[i].key, detached[i], _size(step, own[i], sizes)) for i in range(len(own))]
-        for value in [each for each in term.values if each.dtensor is not None][:1]:
-            dtensors[name] = value.dtensor
+        for value in [each for each in term.values if each.on_mesh is not None][:1]:
+            by_mesh[name] = value.on_mesh
         if evaluator.term(name).term.takes_from_main:
             from_main = term.as_written.common * reduced(of_site) + (
                 0.0 if from_main is None else from_main
             )
     for name in evaluator.all_names():
         if name in step.ended or (name in paired and evaluator.term(name).term.optional):
-            total = total + devices.moved(weighing.touching_heads(evaluator.term(name)), device)
+            total = total + devices.moved(wrappers.touching_heads(evaluator.term(name)), device)
     weighing.check_main_weight(
         {n: evaluator.term(n).term for n in paired}, paired, step.main_weight
     )
@@ -169,7 +167,7 @@ def evaluate(
     if trains and not is_dynamo_compiling():
         step.watch_backward(total)
     losses = AuxLosses(total, values, main_weight)
-    return Evaluated(losses, rows, dtensors, from_main, main_factor)  # type: ignore[arg-type]
+    return Evaluated(losses, rows, by_mesh, from_main, main_factor)  # type: ignore[arg-type]
 
 
 def _averaging(step: Step, name: str) -> str:
@@ -271,7 +269,7 @@ def _measured(
 @torch_private.run_while_tracing
 def _why_not_compiled(step: str, names: tuple[str, ...]) -> str:
     evaluator = by_number.find(Step, step).evaluator
-    return synchronised.why_not_compiled(evaluator.net, evaluator.terms, names)
+    return wrappers.why_not_compiled(evaluator.net, evaluator.terms, names)
 
 
 @torch_private.run_while_tracing

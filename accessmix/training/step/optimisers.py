@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from accessmix.engines import zero
+from accessmix.engines import sharding
 from accessmix.engines.optimizer_steps import parameter_ids
 from accessmix.errors import AccessError, listed
 
@@ -63,7 +63,7 @@ class UnseenSteps:
         trained = [p for module in modules for p in module.parameters() if p.requires_grad]
         trained = [p for p in trained if not (nn.parameter.is_lazy(p) or p.is_meta)]
         spread = trained[:: max(len(trained) // 8, 1)]
-        ends = [zero.local(p).flatten()[-64:].float() for p in spread]
+        ends = [sharding.local(p).flatten()[-64:].float() for p in spread]
         sample = torch.cat([each.to(ends[0].device) for each in ends]) if ends else torch.zeros(0)
         if not self._samples or (sample.shape, sample.device) != (
             self._samples[0].shape,

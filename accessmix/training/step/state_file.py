@@ -45,7 +45,7 @@ def load(path: str | os.PathLike[str]) -> dict[str, Tensor]:
             version = (file.metadata() or {}).get(_FORMAT_KEY)
             state = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
     except (OSError, SafetensorError) as error:
-        raise AccessError(f"Can't read the terms' state in {os.fspath(path)!r}: {error}") from error
+        raise AccessError(f"Can't read the terms' state in {os.fspath(path)!r}: {error}") from None
     if version not in ("1", FORMAT):
         cause = "wasn't written by aux.save" if version is None else "needs a newer accessmix"
         raise AccessError(f"{os.fspath(path)!r} {cause}.")

@@ -13,8 +13,7 @@ from torch.optim import Optimizer
 
 from accessmix import torch_private
 from accessmix.capture.collector import WatchedGradients
-from accessmix.engines import by_number, optimizer_steps, zero
-from accessmix.engines.module_classes import is_fully_sharded
+from accessmix.engines import by_number, optimizer_steps, sharding
 from accessmix.engines.operators import lasting_copy
 from accessmix.errors import AccessError, check_count, check_flag, check_number, listed
 from accessmix.training.parallel import ranks
@@ -255,13 +254,11 @@ class Step:
     def _has_gradients(self) -> bool:
         """A sharded model holds its gradients elsewhere, and a step by hand may clear them."""
         net, terms = self.evaluator.net, self.evaluator.terms
-        if self.totals is not None or self._is_manual or self.defers_gradients or zero.is_in_use():
+        if self.totals is not None or self._is_manual or self.defers_gradients:
             return True
         has_any = any(p.grad is not None for module in (terms, net) for p in module.parameters())
         return (
-            has_any
-            or self.evaluator.teachers.in_sharded_wrapper
-            or any(map(is_fully_sharded, net.modules()))
+            has_any or self.evaluator.teachers.in_sharded_wrapper or sharding.hides_gradients(net)
         )
 
     def _drop_if_discarded(self) -> None:
@@ -409,7 +406,7 @@ class Step:
             bound = self.evaluator.term(name)
             bound.training, bound.heads = saved["training"], nn.ModuleDict(saved["heads"])
         state.load_entries(self.parts_with_state(), arguments["entries"])
-        self._is_manual = arguments.get("is_manual", False)
+        self._is_manual = arguments["is_manual"]
         self._refresh()
 
 

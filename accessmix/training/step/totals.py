@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from accessmix.core.sites import nested
-from accessmix.engines import zero
+from accessmix.engines import sharding
 from accessmix.errors import AccessError
 from accessmix.training import devices
 from accessmix.training.parallel import ranks
@@ -293,8 +293,8 @@ class Totals:
     def _why_no_pass(self, this: Pass, names: Sequence[str]) -> str:
         if this.call is None:
             return "only parts of the model were called"
-        if zero.is_in_use() and zero.has_partitioned_parameters(self._evaluator.net):
-            return "ZeRO-3 would free the parameters that this pass still needs"
+        if sharding.has_empty_parameters(self._evaluator.net):
+            return sharding.NO_FURTHER_PASS
         if any(set(batch) != set(self.batches[0]) for batch in self.batches):
             return "they have different keys"
         try:

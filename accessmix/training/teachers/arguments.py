@@ -12,9 +12,9 @@ from torch.compiler import is_dynamo_compiling
 from accessmix import torch_private
 from accessmix.capture.collector import Args, Kwargs
 from accessmix.core.sites import nested
-from accessmix.engines.module_classes import is_fully_sharded
-from accessmix.engines.tensors import is_dtensor
-from accessmix.errors import AccessError
+from accessmix.engines import sharding
+from accessmix.engines.tensors import is_on_mesh
+from accessmix.errors import reworded
 from accessmix.training import devices
 
 
@@ -49,22 +49,14 @@ def _deep_copy(arguments: Arguments) -> Arguments:
     try:
         return copy.deepcopy(arguments, ready)
     except (RuntimeError, TypeError) as error:
-        raise AccessError(
+        raise reworded(
+            error,
             f"The teacher needs its own copy of the model's arguments, and one can't be copied: "
-            f"{error}. Pass tensors and plain values."
-        ) from error
+            f"{error}. Pass tensors and plain values.",
+        ) from None
 
 
 _HALVES = (torch.float16, torch.bfloat16)
-
-
-def follow_to_accelerator(teacher: nn.Module, student: nn.Module) -> None:
-    """`fully_shard` moves the student's parameters by itself, and would leave a teacher behind."""
-    device = devices.device_of(devices.first_parameter(student))
-    if device is None or device.type == "meta" or devices.input_device(teacher, device) is None:
-        return
-    if all(each.is_cpu and not is_dtensor(each) for each in devices.parameters_of(teacher)):
-        teacher.to(device)
 
 
 def fitted(arguments: Arguments, teacher: nn.Module, student: nn.Module, casts: bool) -> Arguments:
@@ -77,7 +69,7 @@ def fitted(arguments: Arguments, teacher: nn.Module, student: nn.Module, casts: 
     both: Any = (arguments.args, arguments.kwargs)
     for leaf in nested.leaves(both):
         tensor = leaf.tensor
-        if device is not None and tensor.device == source and not is_dtensor(tensor):
+        if device is not None and tensor.device == source and not is_on_mesh(tensor):
             tensor = tensor.to(device)
         if tensor.dtype in _HALVES or (casts and tensor.is_floating_point()):
             tensor = _in_dtype_of(teacher, tensor, casts)
@@ -87,9 +79,9 @@ def fitted(arguments: Arguments, teacher: nn.Module, student: nn.Module, casts: 
 
 
 def _in_dtype_of(teacher: nn.Module, tensor: Tensor, casts: bool) -> Tensor:
-    """A teacher with several dtypes, or with a policy of FSDP's, casts its inputs by itself."""
+    """A teacher with several dtypes, or one that is sharded, casts its inputs by itself."""
     first = devices.first_parameter(teacher)
-    if first is None or first.dtype == tensor.dtype or is_fully_sharded(teacher):
+    if first is None or first.dtype == tensor.dtype or sharding.is_sharded(teacher):
         return tensor
     widens = tensor.dtype in _HALVES and first.dtype in (torch.float32, torch.float64)
     if not (widens or (casts and first.dtype in _HALVES)):

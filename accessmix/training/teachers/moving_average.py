@@ -10,19 +10,19 @@ from torch import Tensor, nn
 
 from accessmix import torch_private
 from accessmix.core.sites.tree import ATTACHED_CHILD, Tree
-from accessmix.engines import zero
-from accessmix.engines.module_classes import inside_engine, is_fully_sharded
+from accessmix.engines import sharding
+from accessmix.engines.module_classes import inside_engine
 from accessmix.engines.tensors import elements
 from accessmix.errors import AccessError, listed
 from accessmix.training.parallel import ranks
+from accessmix.training.parallel.teachers import refuse_copy, refuse_sharded_average
 from accessmix.training.teachers.teacher import Teacher, read_decay
 
 
 def copy_of(student: nn.Module) -> nn.Module:
-    if any(is_fully_sharded(m) or zero.gathers_for_itself(m) for m in student.modules()):
-        raise AccessError("A sharded model can't be copied. Give it its teacher before you shard.")
-    partitioned = [p for p in student.parameters() if zero.is_partitioned(p)]
-    ready: dict[int, object] = {id(p): nn.Parameter(zero.whole(p), False) for p in partitioned}
+    refuse_copy(student)
+    partitioned = [p for p in student.parameters() if sharding.is_empty(p)]
+    ready: dict[int, object] = {id(p): nn.Parameter(sharding.filled(p), False) for p in partitioned}
     for module in student.modules():  # Attached terms are no part of a teacher.
         if ATTACHED_CHILD in torch_private.children(module):
             ready[id(getattr(module, ATTACHED_CHILD))] = None
@@ -53,7 +53,7 @@ def _once_each(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _whole(tensor: Tensor, like: Tensor) -> Tensor:
-    return elements(zero.whole(tensor)).to(like.device, like.dtype)
+    return elements(sharding.filled(tensor)).to(like.device, like.dtype)
 
 
 class MovingAverage:
@@ -70,11 +70,7 @@ class MovingAverage:
             self._has_started = torch.tensor(False, device="cpu")
         self._wide: dict[str, Tensor] = {}
         """The averages of half-precision weights, in which a step of 0.001 would be rounded off."""
-        if zero.has_partitioned_parameters(teacher):
-            raise AccessError(
-                "A teacher with ema can't be partitioned by ZeRO-3. Build it outside zero.Init, "
-                "or leave out its model, to have the student copied."
-            )
+        refuse_sharded_average(teacher)
         self._pairs(student)
 
     @property
@@ -168,4 +164,4 @@ def state_of(
 
 
 def _differ(own: Tensor, students: Tensor) -> bool:
-    return not nn.parameter.is_lazy(own) and own.shape != zero.shape_of(students)
+    return not nn.parameter.is_lazy(own) and own.shape != sharding.whole_shape(students)

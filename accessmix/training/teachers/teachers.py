@@ -8,7 +8,6 @@ from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 
 from accessmix import torch_private
 from accessmix.capture.collector import Args, Collector, Kwargs, SiteTensors
@@ -17,15 +16,13 @@ from accessmix.core.sites.kinds import OUTPUT
 from accessmix.core.sites.selectors import Selector, parse_required
 from accessmix.core.sites.tree import Tree, bare_model
 from accessmix.core.state import here
-from accessmix.engines import by_number, zero
-from accessmix.engines.module_classes import is_fully_sharded
-from accessmix.engines.tensors import is_dtensor
+from accessmix.engines import by_number, sharding
 from accessmix.errors import AccessError, add_note, errors_start_with, nearest
 from accessmix.model import adapters
 from accessmix.model.survey import Survey
 from accessmix.model.untouched import keeping_modes
 from accessmix.training import devices
-from accessmix.training.parallel import dtensors
+from accessmix.training.parallel import meshes
 from accessmix.training.teachers.arguments import (
     Arguments,
     copy_arguments,
@@ -51,11 +48,6 @@ class _BoundTeacher:
         self.average: MovingAverage | None = None
         if options.ema is not None:
             model = copy_of(root) if self.is_student else model
-            if any(map(is_dtensor, devices.parameters_of(model))):
-                raise AccessError(
-                    "A teacher with ema can't be sharded. Give the model its teacher before you "
-                    "call parallelize_module, or pass a whole one: am.Teacher(whole, ema=...)."
-                )
             self.average = MovingAverage(model, root, options, is_copy=self.is_student)
             self.is_student = False
         elif not options.adapters:
@@ -131,7 +123,7 @@ class _BoundTeacher:
     def _collect(
         self, arguments: Arguments, chosen: Positions, stop: bool
     ) -> dict[int, SiteTensors]:
-        with torch.no_grad(), zero.runnable(self.model):
+        with torch.no_grad(), sharding.runnable(self.model):
             found = self.collector(arguments.args, arguments.kwargs, chosen, stop).by_selector
             layers = self.survey.output_layers
             return {p: heads.with_final_logits(g, layers, self.model) for p, g in found.items()}
@@ -159,7 +151,7 @@ class _Place(NamedTuple):
 
 class Teachers:
     in_sharded_wrapper = False
-    """Whether `fully_shard` was applied to a module around the student."""
+    """Whether a module around the student is sharded."""
 
     def __init__(self, declared: Mapping[str, Teacher], student: nn.Module) -> None:
         self._by_name = {name: _BoundTeacher(each, student) for name, each in declared.items()}
@@ -285,7 +277,7 @@ class Teachers:
         self.read_models()
 
     def _is_sharded(self) -> bool:
-        return self.in_sharded_wrapper or is_fully_sharded(self._student["model"])
+        return self.in_sharded_wrapper or sharding.is_sharded(self._student["model"])
 
     def needs_arguments(self, positions: Positions) -> bool:
         return any([self._options(name).inputs is None for name in self._chosen(positions)])
@@ -314,8 +306,7 @@ class Teachers:
             try:
                 found = teacher.run(arguments, tuple([self._places[p].position for p in own]), stop)
             except Exception as error:
-                if not is_dynamo_compiling():
-                    add_note(error, f"The teacher {name!r} raised this.".replace(" ''", ""))
+                add_note(error, f"The teacher {name!r} raised this.".replace(" ''", ""))
                 raise
             prefix = name + "." if name else ""
             for position in own:
@@ -325,12 +316,12 @@ class Teachers:
 
 
 def _call_frozen(module: nn.Module, value: object) -> object:
-    if not is_dynamo_compiling() and zero.has_partitioned_parameters(module):
-        with zero.replacing_parameters(module, zero.whole):
+    if sharding.has_empty_parameters(module):
+        with sharding.replacing_parameters(module, sharding.filled):
             return _in_eval_mode(module, lambda: module(heads.fitted_to(module, value)))
     frozen: dict[str, Tensor] = {name: p.detach() for name, p in module.named_parameters()}
 
     def call(value: object) -> object:
         return _in_eval_mode(module, lambda: torch.func.functional_call(module, frozen, (value,)))
 
-    return dtensors.call(module, (heads.fitted_to(module, value),), call)
+    return meshes.call(module, (heads.fitted_to(module, value),), call)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from accessmix.core.sites.selectors import parse_required
-from accessmix.errors import AccessError, check_keys, errors_start_with
+from accessmix.errors import AccessError, check_keys, errors_start_with, reworded
 from accessmix.mixin.config import plain
 from accessmix.training.terms.term import SITE, TEACHER, Term, locate
 
@@ -147,8 +147,9 @@ def instantiate_node(node: Mapping[str, Any], key: str) -> Any:
         role = key.rpartition(".")[2]
         if role in ("loss", "fn", "count") and inspect.isroutine(locate(node["_target_"], key)):
             hint = f" If this function is itself the {role}, add _partial_: true."
-        message = str(error.__cause__ or error).rstrip(".")
-        raise AccessError(f"{key}: {message}. The node is {dict(node)}.{hint}") from error
+        cause = error.__cause__ or error
+        message = f"{key}: {str(cause).rstrip('.')}. The node is {dict(node)}.{hint}"
+        raise reworded(cause, message) from None
 
 
 def _checked_node(node: Any, key: str) -> Any:

@@ -11,11 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
-from torch.nn.parallel import DistributedDataParallel
 
 from accessmix.core.sites import nested
-from accessmix.engines import zero
-from accessmix.engines.module_classes import is_fully_sharded
+from accessmix.engines import sharding
+from accessmix.engines.module_classes import inside_replicas
 
 Gate = Tensor | None
 """Gradient passes where it is true. None is a gate that is sure to be open."""
@@ -60,14 +59,13 @@ def call(
     kwargs = dict(named or {})
     if gate is not None and isinstance(function, nn.Module):
         trained = {name: p for name, p in function.named_parameters() if p.requires_grad}
-        is_sharded = any([is_fully_sharded(module) for module in function.modules()])
-        if not is_dynamo_compiling() and (is_sharded or zero.has_partitioned_parameters(function)):
-            with zero.replacing_parameters(function, lambda parameter: _gated(parameter, gate)):
+        is_sharded = sharding.gathers_parameters(function)
+        if is_sharded and not is_dynamo_compiling():
+            with sharding.replacing_parameters(function, lambda each: _gated(each, gate)):
                 return function(*args, **kwargs)
         # A lazy or sharded parameter, or one under DDP, is not what the call will use.
         is_plain = all([type(p) is nn.Parameter for p in trained.values()])
-        is_wrapped = is_sharded or isinstance(function, DistributedDataParallel)
-        if trained and is_plain and not is_wrapped:
+        if trained and is_plain and not is_sharded and inside_replicas(function) is function:
             behind = {name: _gated(parameter, gate) for name, parameter in trained.items()}
             return torch.func.functional_call(function, behind, args, kwargs)
     return function(*args, **kwargs)

@@ -9,7 +9,6 @@ from urllib.parse import quote
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from accessmix import torch_private
 from accessmix.core.matching import make_routes
@@ -19,7 +18,7 @@ from accessmix.core.sites.selectors import Selector, split_path
 from accessmix.core.sites.tree import Tree
 from accessmix.core.sites.wildcards import has_wildcard
 from accessmix.core.taps import Tap
-from accessmix.engines.module_classes import inside_engine
+from accessmix.engines.module_classes import inside_engine, inside_replicas
 from accessmix.errors import AccessError
 from accessmix.model import adapters
 from accessmix.model.survey import LanguageModel
@@ -47,8 +46,7 @@ def paths_of_head(tree: Tree, selectors: list[Selector]) -> list[tuple[str, ...]
 
 def module_at(model: nn.Module, path: tuple[str, ...]) -> nn.Module:
     """The module as its parent calls it, with any wrapper around it."""
-    # The wrappers of compile and checkpointing pass attributes on, but DDP doesn't.
-    module = model.module if isinstance(model, DistributedDataParallel) else model
+    module = inside_replicas(model)
     if path[:1] != ("module",):
         module = inside_engine(module)
     for name in path:

@@ -7,14 +7,13 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from accessmix.capture.collector import SiteTensors
-from accessmix.engines.tensors import is_dtensor
+from accessmix.engines.tensors import is_on_mesh
 from accessmix.errors import AccessError, misspelt, nearest
 from accessmix.training import devices
-from accessmix.training.parallel import dtensors
-from accessmix.training.parallel.dtensors import OnReplica
+from accessmix.training.parallel import meshes
+from accessmix.training.parallel.meshes import OnReplica
 from accessmix.training.parallel.shards import Shards
 from accessmix.training.terms.term import Given, GivenInput, SiteInput
 
@@ -129,28 +128,26 @@ def apply(
     """An input's `fn` may work in place, so it gets a copy."""
     if fn is None or value is None:
         return value
-    return dtensors.call(
-        fn, (value.clone() if isinstance(value, Tensor) else value,), fn, on_replica
-    )
+    return meshes.call(fn, (value.clone() if isinstance(value, Tensor) else value,), fn, on_replica)
 
 
 def _given(name: str, site: str, entry: GivenInput, given: Given) -> Argument:
     key = entry.key
     if key not in given and not entry.optional:
-        hint = "" if is_dynamo_compiling() else nearest(key, map(str, given))
+        hint = nearest(key, [str(each) for each in given])
         raise AccessError(
             f"The term {name!r} at {site!r} needs aux_inputs[{key!r}], which is missing.{hint} "
             "Give it in aux_inputs, to collect(), or in the trainer's batches. If only evaluation "
             "lacks it, set training_only."
         )
-    if key not in given and not is_dynamo_compiling() and (meant := misspelt(key, map(str, given))):
+    if key not in given and (meant := misspelt(key, [str(each) for each in given])):
         raise AccessError(
             f"The term {name!r} would go without its optional input {key!r}. Is that {meant!r}? "
             f"If it isn't, give {key!r} as None."
         )
     value = apply(entry.fn, given.get(key))
     # Other sites and terms, and the main loss, may read it too.
-    is_shared = type(value) is Tensor or is_dtensor(value)
+    is_shared = type(value) is Tensor or is_on_mesh(value)
     return Argument(value, f"aux_inputs[{key!r}]", is_shared, is_given=True)
 
 

@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
-from torch.compiler import is_dynamo_compiling
 
 from accessmix import torch_private
 from accessmix.capture.collector import Collector, SiteTensors, WatchedCalls
@@ -21,7 +20,7 @@ from accessmix.core.sites.kinds import FUNCTION, INPUT, KINDS, OUTPUT, SiteKind
 from accessmix.core.sites.selectors import Selector, is_class_segment
 from accessmix.core.sites.tree import Tree
 from accessmix.core.taps import TensorRecord
-from accessmix.engines import by_number, tensor_parallel
+from accessmix.engines import by_number
 from accessmix.errors import AccessError, add_note, errors_start_with, misspelt, nearest
 from accessmix.heads import ModelHead
 from accessmix.model import adapters, axes, logits, routers, towers
@@ -342,7 +341,7 @@ class Selection:
                 ]
                 paired[name] = pairing.pair(name, sites, inputs, given, self._terms[name].optional)
             except Exception as error:
-                if not (is_dynamo_compiling() or isinstance(error, AccessError)):
+                if not isinstance(error, AccessError):
                     add_note(error, f"The fn of an input of the term {name!r} raised this.")
                 raise
         return paired
@@ -384,7 +383,5 @@ class Selection:
 def _plan_of_shards(
     number: str, name: str, source: int | None, site: str, path: str, kind: str
 ) -> Plan | None:
-    if not tensor_parallel.may_be_in_use():
-        return None
     selection = by_number.find(Selection, number)
     return selection.plans.get(selection, name, source, site, path, kind)

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, cast
 from torch import Tensor, nn
 
 from accessmix.core.sites.selectors import Selector, Sites, check_ordered, parse_required, spelled
-from accessmix.errors import AccessError, check_flag, check_keys, check_number, nearest
+from accessmix.errors import AccessError, check_flag, check_keys, check_number, nearest, reworded
 from accessmix.heads import ModelHead
-from accessmix.pickling import Pickled
+from accessmix.pickling import Pickled, upgrades
 from accessmix.training.terms.schedule import Schedule
 
 GIVEN, SITE, TEACHER = SOURCES = ("given", "site", "teacher")
@@ -185,9 +185,7 @@ class Term(Pickled):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_inputs" in state:  # Formats 1 to 3 hold the sites and the inputs as they were parsed.
-            state["sites"] = spelled(state.pop("_selectors"))
-            state["inputs"] = [entry.written() for entry in state.pop("_inputs")]
+        state = upgrades["Term"](state)
         known = inspect.signature(Term.__init__).parameters
         vars(self).update(state)  # A subclass may have attributes of its own.
         Term.__init__(self, **{name: value for name, value in state.items() if name in known})
@@ -258,7 +256,8 @@ def locate(path: str, key: str) -> Any:
 
         ours = nearest(path, [f"accessmix.losses.{name}" for name in losses.__all__], most=1)
         hint = ours if path.startswith("accessmix") else " Give its full dotted path."
-        raise AccessError(f"{key}: can't import {path!r}.{hint}") from error
+        cause = error.__cause__ or error
+        raise reworded(cause, f"{key}: can't import {path!r}.{hint} ({cause})") from None
 
 
 def _function(function: object, key: str) -> Callable[..., Any]:

@@ -14,16 +14,15 @@ from torch.utils.checkpoint import checkpoint
 
 from accessmix import torch_private
 from accessmix.core.taps import TensorRecord
-from accessmix.engines import tensor_parallel
 from accessmix.engines.checkpoint import require_graph
-from accessmix.engines.tensors import is_dtensor, replicated, whole
-from accessmix.errors import AccessError, add_note
+from accessmix.engines.tensors import is_on_mesh, replicated, whole
+from accessmix.errors import AccessError, add_note, reworded
 from accessmix.heads import ModelHead
 from accessmix.losses import TokenLoss
 from accessmix.model import routers
 from accessmix.model.survey import Survey
 from accessmix.training import devices
-from accessmix.training.parallel import dtensors
+from accessmix.training.parallel import meshes
 from accessmix.training.parallel.shards import MAY_BE_A_SHARD, Shards
 from accessmix.training.teachers.teachers import Teachers
 from accessmix.training.terms import attending_heads, gates, heads, masking
@@ -62,8 +61,8 @@ class Value(NamedTuple):
     wrong: list[Tensor]
     basis: Callable[[], Basis] | None
     """Compiled code has none."""
-    dtensor: Tensor | None = None
-    """If the loss returned a DTensor, a zero on the same mesh."""
+    on_mesh: Tensor | None = None
+    """If the loss returned a tensor on a mesh, a zero on that mesh."""
 
 
 def value_of(bound: BoundTerm, evaluation: Evaluation, around: Surroundings) -> Value:
@@ -93,27 +92,26 @@ def value_of(bound: BoundTerm, evaluation: Evaluation, around: Surroundings) -> 
         partners = ", with " + " and ".join(sources) if sources else ""
         raise AccessError(
             f"{where}{partners}: {error.args[0]}{'' if hint[-40:] in error.args[0] else hint}"
-        ) from error
+        ) from None
     except Exception as error:
         if hint and type(error) in (RuntimeError, ValueError):  # These are torch's, about shapes.
             shown = f"{where} failed on a tensor of shape {list(tensor.shape)}"
-            raise AccessError(f"{shown}: {str(error).rstrip('.')}.{hint}") from error
-        if not is_dynamo_compiling():
-            add_note(error, f"{where} raised this, on a tensor of shape {list(tensor.shape)}.")
+            raise reworded(error, f"{shown}: {str(error).rstrip('.')}.{hint}") from None
+        add_note(error, f"{where} raised this, on a tensor of shape {list(tensor.shape)}.")
         raise
     if around.only_counts:
         return value
     result = value.tensor
-    dtensor = (
-        torch.zeros_like(result) if isinstance(result, Tensor) and is_dtensor(result) else None
+    on_mesh = (
+        torch.zeros_like(result) if isinstance(result, Tensor) and is_on_mesh(result) else None
     )
     number = _as_one_number(result, where, must_train)
     count = value.count
     if bound.criterion.averaging == COUNTED and (isinstance(count, Tensor) or count == 0):
         # Torch's mean over nothing is NaN.
         number = torch.where(torch.as_tensor(devices.moved(count, number.device) != 0), number, 0.0)
-    number = _with_plain_gradient(number)
-    return Value(number, count, value.wrong, value.basis, dtensor)
+    number = meshes.with_plain_gradient(number)
+    return Value(number, count, value.wrong, value.basis, on_mesh)
 
 
 def _computed(
@@ -172,10 +170,10 @@ def _computed(
             return criterion.value(loss, lambda *args: gates.call(loss, args, gate), plain, at)
 
         own = tuple(arguments[: len(term.inputs) + 1])
-        call = functools.partial(dtensors.call, loss, own, run, on_replica)
+        call = functools.partial(meshes.call, loss, own, run, on_replica)
         value = call() if shards is None else shards.through_last("its loss", value, further, call)
         value, count = (value[0], whole(value[1])) if criterion.counts_scores else (value, count)
-    if isinstance(value, Tensor) and is_dtensor(value) and value.numel() == 1:
+    if isinstance(value, Tensor) and is_on_mesh(value) and value.numel() == 1:
         value = replicated(whole(value), like=value)
     return Value(value, count, wrong, basis)
 
@@ -186,14 +184,14 @@ def _through_link(
     link: Any,
     value: Any,
     around: Surroundings,
-    on_replica: dtensors.OnReplica | None,
+    on_replica: meshes.OnReplica | None,
 ) -> Any:
     """Run one part of the head."""
 
     def call(module: nn.Module, tensor: object, **masks: Tensor) -> Any:
         tensor = heads.fitted_to(module, tensor)
         gate = devices.moved(around.gates.outside, devices.device_of(tensor))
-        return dtensors.call(
+        return meshes.call(
             module, (tensor,), lambda *plain: gates.call(module, plain, gate, masks), on_replica
         )
 
@@ -230,7 +228,7 @@ def _beside(first: object, value: object, argument: Argument, loss: object) -> o
     device = devices.device_of(first)
     if isinstance(value, Tensor) and value.device == device:
         return value
-    may_stay = argument.is_given and not dtensors.needs_plain_tensors(loss)
+    may_stay = argument.is_given and not meshes.needs_plain_tensors(loss)
     return devices.moved(value, device, only_from_accelerators=may_stay)
 
 
@@ -265,13 +263,6 @@ class _OnCopiesOfBuffers:
         while self._originals:
             buffers, originals = self._originals.pop()
             buffers.update(originals)
-
-
-def _with_plain_gradient(number: Tensor) -> Tensor:
-    """If the user adds the total to a main loss that is a DTensor, its gradient is one too."""
-    if not is_dynamo_compiling() and number.requires_grad and tensor_parallel.may_be_in_use():
-        number.register_hook(whole)
-    return number
 
 
 def _copy_if(value: Any, is_read_again: bool) -> Any:

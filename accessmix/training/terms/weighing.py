@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from accessmix.engines import data_parallel, zero
 from accessmix.errors import AccessError
 from accessmix.training import devices
 from accessmix.training.terms.bound_term import BoundTerm
@@ -106,17 +105,3 @@ def counted(value: Tensor, gates: Gates, weight: float) -> Tensor:
     if gates.outside is not gates.inside and gates.outside is not None:
         value = value - torch.where(gates.outside, 0.0, value.detach())
     return value if weight == 1 else weight * value
-
-
-def touching_heads(bound: BoundTerm) -> Number:
-    """A zero that depends on the term's parameters.
-
-    A head that is idle on one rank still has to get a gradient there, or the other ranks would wait
-    for it.
-    """
-    if not (torch.is_grad_enabled() and data_parallel.is_distributed()):
-        return 0.0
-    trained = [p for p in bound.parameters() if p.requires_grad and type(p) is torch.nn.Parameter]
-    # ZeRO-3 takes a gradient only while it has gathered the parameter, and its ranks idle together.
-    zeros = [p.flatten()[:0].sum() for p in trained if not zero.is_partitioned(p)]
-    return sum(devices.moved(zeros, devices.device_of(zeros)), 0.0)

@@ -17,7 +17,7 @@ from accessmix.core.sites.tree import Tree
 from accessmix.core.taps import Observer, Route, SiteRecord
 from accessmix.engines import tensor_parallel
 from accessmix.engines.tensor_parallel import Style
-from accessmix.engines.tensors import is_dtensor
+from accessmix.engines.tensors import is_on_mesh
 from accessmix.errors import AccessError
 
 
@@ -32,7 +32,7 @@ class RefuseShards(Observer[SiteRecord]):
             route.may_shard = self._layout.may_shard(route.module, route.kind)
 
     def observe(self, route: Route, key: str, tensor: Tensor) -> None:
-        if route.may_shard and not is_dtensor(tensor):
+        if route.may_shard and not is_on_mesh(tensor):
             raise _refusal(route.site(key))
 
 

@@ -1,17 +1,26 @@
-"""DeepSpeed: captured tensors count as outputs of the engine, and of each module under ZeRO-3.
+"""DeepSpeed: the calls of its engine, and the parameters that its ZeRO manages.
 
+Captured tensors count as outputs of the engine, and of each module under ZeRO-3.
 The engine learns that backward has begun from hooks on its outputs. ZeRO-3 gathers a module's
 parameters for backward when the gradient reaches that module's outputs. A loss on a tensor from
 inside would pass both by, so the tensors that were kept during a call are treated as its outputs.
+
+From stage 1, the optimiser trains a float32 copy of each parameter, and overwrites the parameter
+with it after each step. At stage 3 the parameter itself is empty, except while its module runs.
+They are known by DeepSpeed's attributes on them, so that it is imported only where it is in use.
 """
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 import sys
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.torch_version import TorchVersion
 
 from accessmix import torch_private
@@ -20,6 +29,7 @@ from accessmix.core.state import here
 from accessmix.engines import data_parallel
 from accessmix.engines.data_parallel import Method, WrapperPatch, kept_during_call
 from accessmix.engines.patch import Override, wrap
+from accessmix.torch_private import own_parameters
 
 ENGINE_MODULE = "deepspeed.runtime.engine"
 _TESTED_VERSION = "0.20"
@@ -122,3 +132,88 @@ def _engine_overrides() -> list[Override]:
 
 
 engine_patch = WrapperPatch(_engine_overrides)
+
+
+def is_in_use() -> bool:
+    return "deepspeed" in sys.modules
+
+
+def is_partitioned(tensor: Tensor) -> bool:
+    return hasattr(tensor, "ds_id")
+
+
+def is_trained_by_zero(parameter: Tensor) -> bool:
+    optimizer = getattr(parameter, "_z3_optimizer", None)
+    if optimizer is None:
+        return hasattr(parameter, "_hp_mapping")
+    return optimizer.get_param_id(parameter) in optimizer.grad_position
+
+
+def gathers_for_itself(model: nn.Module) -> bool:
+    """`zero.Init` only partitions. The hooks that gather come with `deepspeed.initialize`."""
+    return "pre_bwd_fn" in vars(model)
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """The values, detached. For a partitioned parameter, all ranks have to call it."""
+    parameter: Any = tensor
+    status = parameter.ds_status.name if is_partitioned(tensor) else "AVAILABLE"
+    if status == "AVAILABLE":
+        return tensor.detach()
+    if status == "NOT_AVAILABLE":
+        with _gathered(tensor, modifier_rank=None):
+            return tensor.detach()
+    # DeepSpeed is fetching it ahead, as it does at the end of an evaluation, and must go on.
+    own, group = parameter.ds_tensor.to(tensor.device), parameter.ds_process_group
+    parts = [torch.empty_like(own) for _ in range(torch.distributed.get_world_size(group))]
+    torch.distributed.all_gather(parts, own, group)
+    return torch.cat(parts)[: parameter.ds_numel].view(parameter.ds_shape)
+
+
+def _gathered(parameter: Tensor, modifier_rank: int | None) -> Any:
+    zero = importlib.import_module("deepspeed").zero
+    return zero.GatheredParameters([parameter], modifier_rank=modifier_rank)
+
+
+@torch.no_grad()
+def overwrite(parameter: Tensor, values: Tensor) -> None:
+    """Set a parameter, and the optimiser's copy of it. All ranks have to call it."""
+    values = values.to(parameter.device)
+    # A parameter that is being fetched ahead can't be gathered, and needn't be if it is right.
+    if not torch.equal(whole(parameter), values.to(parameter.dtype)):
+        with _gathered(parameter, modifier_rank=0):
+            parameter.copy_(values)
+    if is_trained_by_zero(parameter):
+        _overwrite_optimisers_copy(parameter, values)
+
+
+def _overwrite_optimisers_copy(parameter: Any, values: Tensor) -> None:
+    utils = importlib.import_module("deepspeed.utils")
+    if is_partitioned(parameter):
+        # DeepSpeed can't set the whole copy if the parts are uneven, so each rank sets its own.
+        precise, write = utils.safe_get_local_fp32_param(parameter), utils.safe_set_local_fp32_param
+        start = len(precise) * torch.distributed.get_rank(parameter.ds_process_group)
+        values = values.flatten()[start : start + len(precise)]
+        values = nn.functional.pad(values, (0, len(precise) - len(values)))
+    else:
+        precise, write = utils.safe_get_full_fp32_param(parameter), utils.safe_set_full_fp32_param
+    values = values.to(precise.device)
+    # After `load_checkpoint`, the copy has digits that a file in half precision has lost.
+    write(parameter, torch.where(precise.to(values.dtype) == values, precise, values.float()))
+
+
+@contextlib.contextmanager
+def gathering_on_read(model: nn.Module) -> Iterator[None]:
+    """Have ZeRO-3 gather a parameter that is read with no call of its module.
+
+    An engine does that only until its model's forward hooks have run.
+    """
+    tables: list[Any] = [own_parameters(each) for each in model.modules()] if is_in_use() else []
+    tables = [table for table in tables if getattr(table, "_in_forward", None) is False]
+    try:
+        for table in tables:
+            table._in_forward = True
+        yield
+    finally:
+        for table in tables:
+            table._in_forward = False

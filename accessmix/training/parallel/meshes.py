@@ -10,14 +10,17 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from accessmix import torch_private
 from accessmix.core.sites import function_names, nested
+from accessmix.engines import tensor_parallel
 from accessmix.engines.function_mode import changing_state
-from accessmix.engines.tensors import is_dtensor, replicated, whole
+from accessmix.engines.tensors import is_on_mesh, replicated, whole
 from accessmix.losses import TokenLoss
 from accessmix.torch_private import parallel_styles
+from accessmix.training import devices
 
 OnReplica = Callable[[Tensor], None]
 """It is shown each plain tensor that counts as replicated, and so has to be alike on all ranks."""
@@ -36,7 +39,7 @@ def call(
 ) -> object:
     """`run(*args)` calls the head or the loss `function`. Given a DTensor, it returns one."""
     is_flat = all([isinstance(each, Tensor) for each in args])  # That spares a slower search.
-    sharded: list[Any] = [t for t in (args if is_flat else nested.tensors(args)) if is_dtensor(t)]
+    sharded: list[Any] = [t for t in (args if is_flat else nested.tensors(args)) if is_on_mesh(t)]
     if not sharded:
         return run(*args)
     if needs_plain_tensors(function) and not _keeps_shards(function, sharded[0]):
@@ -64,7 +67,7 @@ def needs_plain_tensors(function: object) -> bool:
             return False
         if not type(module).__module__.startswith("torch.nn."):
             return False
-    return not any([is_dtensor(parameter) for parameter in function.parameters()])
+    return not any([is_on_mesh(parameter) for parameter in function.parameters()])
 
 
 def _keeps_shards(function: object, tensor: Any) -> bool:
@@ -103,7 +106,7 @@ class _PlainIsReplicated(TorchFunctionMode):
     ) -> object:
         kwargs = kwargs or {}
         tensors = nested.tensors((args, kwargs))
-        sharded = [tensor for tensor in tensors if is_dtensor(tensor)]
+        sharded = [tensor for tensor in tensors if is_on_mesh(tensor)]
         name, is_in_place = function_names.describe(getattr(func, "__name__", ""))
         if not (sharded and name):
             return func(*args, **kwargs)
@@ -112,14 +115,14 @@ class _PlainIsReplicated(TorchFunctionMode):
             args, kwargs = _mapped(whole, (args, kwargs))
             return _mapped(lambda t: replicated(t, sharded[0]), func(*args, **kwargs))
         # A change of a plain tensor's replica would not reach that tensor's graph.
-        if name not in _CONVERSIONS and (not is_in_place or is_dtensor(tensors[0])):
+        if name not in _CONVERSIONS and (not is_in_place or is_on_mesh(tensors[0])):
             self._show(tensors)
             args, kwargs = _mapped(lambda t: replicated(t, sharded[0]), (args, kwargs))
         return func(*args, **kwargs)
 
     def _show(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
-            if self._on_replica is not None and not is_dtensor(tensor):
+            if self._on_replica is not None and not is_on_mesh(tensor):
                 self._on_replica(tensor)
 
 
@@ -144,3 +147,21 @@ def _shards(tensor: Any) -> list[tuple[int, int]]:
         for index, each in enumerate(tensor.placements)
         if hasattr(each, "dim")
     ]
+
+
+def with_plain_gradient(number: Tensor) -> Tensor:
+    """If the user adds the total to a main loss that is a DTensor, its gradient is one too."""
+    if not is_dynamo_compiling() and number.requires_grad and tensor_parallel.may_be_in_use():
+        number.register_hook(whole)
+    return number
+
+
+def sum_of(main_loss: Tensor, total: Tensor, add: Callable[[Tensor], Tensor]) -> Tensor:
+    """`add(total)`, with `total` of the same kind as `main_loss`. It is a DTensor if either is.
+
+    In a sum of both kinds, a DTensor would come back as the gradient of the plain tensor.
+    """
+    plain = devices.moved(whole(total), devices.device_of(main_loss))
+    if is_on_mesh(main_loss):
+        return add(replicated(plain, like=main_loss))
+    return replicated(add(plain), like=total) if is_on_mesh(total) else add(plain)

@@ -5,26 +5,28 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from accessmix import torch_private
 from accessmix.core.sites.tree import Tree
-from accessmix.engines import data_parallel, zero
+from accessmix.engines import data_parallel, deepspeed, sharding
 from accessmix.engines.module_classes import (
     DDP,
     ENGINE,
     REPLICATED,
-    is_fully_sharded,
     special_class,
 )
-from accessmix.engines.tensors import is_dtensor
+from accessmix.engines.tensors import is_on_mesh
 from accessmix.errors import AccessError
+from accessmix.training import devices
 from accessmix.training.parallel import ranks
 from accessmix.training.terms.pairing import Paired
 
+T = TypeVar("T")
 _WRAPPERS = {
     DDP: "DistributedDataParallel",
     REPLICATED: "replicate",
@@ -39,14 +41,17 @@ _known_to_ddp = weakref.WeakKeyDictionary()
 _checked_engines: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
-def is_replicated(module: nn.Module) -> bool:
-    """Whether `replicate`, the form of DDP that has no wrapper module, was applied to `module`."""
-    return hasattr(type(module), "set_requires_gradient_sync") and not is_fully_sharded(module)
+def has_replicas(module: nn.Module) -> bool:
+    """Whether `module` runs inside DDP, or under `replicate`, which is DDP with no wrapper."""
+    syncs = hasattr(type(module), "set_requires_gradient_sync")
+    return torch_private.inside_ddp() or (syncs and not sharding.is_sharded(module))
 
 
-def is_under_zero(net: nn.Module) -> bool:
+def _is_under_zero(net: nn.Module) -> bool:
     trained = (parameter for parameter in net.parameters() if parameter.requires_grad)
-    return zero.is_in_use() and any(map(zero.is_trained_by_zero, itertools.islice(trained, 1)))
+    return deepspeed.is_in_use() and any(
+        map(deepspeed.is_trained_by_zero, itertools.islice(trained, 1))
+    )
 
 
 def _trains_on_several_ranks(module: Any) -> bool:
@@ -63,28 +68,50 @@ def check_wrappers_inside(net: Tree, terms: nn.Module, fix: str = WRAP_THE_MODUL
         if special is not ENGINE or any(map(_trains_on_several_ranks, modules)):
             refuse_loose_heads(terms, wrapper, fix)
     for name, term in terms.named_children():
-        if any(map(zero.has_partitioned_parameters, getattr(term, "templates", ()))):
+        if any(map(sharding.has_empty_parameters, getattr(term, "templates", ()))):
             raise AccessError(
                 f"In the term {name!r}: per_site can't copy a head that ZeRO-3 has partitioned. "
                 "Make a new head, outside zero.Init."
             )
 
 
-def check_after_pass(net: nn.Module, terms: nn.Module) -> None:
-    """The model may have been wrapped in place, or in part, since the terms were bound."""
+def after_pass(wrapper: nn.Module, net: nn.Module, terms: nn.Module, results: T) -> T:
+    """Check a `WithAuxLosses`, and join its `results` if its engine needs one way into backward."""
+    if has_replicas(wrapper):
+        return data_parallel.join(results)
+    if is_dynamo_compiling():
+        return results
+    # The model may have been wrapped in place, or in part, since the terms were bound.
     if torch_private.is_fsdp_root(net):
         refuse_loose_heads(terms, "fully_shard", WRAP_THE_MODULE)
     elif data_parallel.is_distributed():
         check_wrappers_inside(Tree(net), terms)
-        check_under_zero(net, terms, WRAP_THE_MODULE)
+        _check_under_zero(net, terms, WRAP_THE_MODULE)
+    # ZeRO may scale the gradient at each result.
+    return data_parallel.join(results) if _is_under_zero(net) else results
 
 
-def check_under_zero(net: nn.Module, terms: nn.Module, fix: str) -> None:
+def check_attached(net: nn.Module, terms: nn.Module, was_sharded: bool) -> None:
+    """Check attached heads before a training pass. `was_sharded` is of when they were attached."""
+    if was_sharded:
+        refuse_loose_heads(terms, "fully_shard", ATTACH_FIRST)
+    _check_under_zero(net, terms, ATTACH_FIRST)
+
+
+def check_running_wrappers(net: nn.Module, terms: nn.Module) -> None:
+    """Check attached heads against the wrappers whose calls are under way."""
+    for ddp in data_parallel.running_ddps():
+        _check_heads_are_in_ddp(ddp, net, terms)
+    if torch.is_grad_enabled() and (engine := deepspeed.running_engine()) is not None:
+        _check_heads_are_in_engine(engine, net, terms)
+
+
+def _check_under_zero(net: nn.Module, terms: nn.Module, fix: str) -> None:
     """If ZeRO trains the model, it has to train the heads too."""
-    if not is_under_zero(net):
+    if not _is_under_zero(net):
         return
     for name, parameter in terms.named_parameters("terms"):
-        if parameter.requires_grad and not zero.is_trained_by_zero(parameter):
+        if parameter.requires_grad and not deepspeed.is_trained_by_zero(parameter):
             raise AccessError(
                 f"ZeRO trains the model but not {name!r}, which would never learn. "
                 f"{fix.format(_WRAPPERS[ENGINE])} Give its optimiser all of the parameters."
@@ -100,7 +127,7 @@ def _with_optional_heads(terms: nn.Module, names: Iterable[str]) -> list[str]:
 def why_not_compiled(net: nn.Module, terms: nn.Module, names: Iterable[str]) -> str:
     """A graph can't make the comparison of `check_optional_heads`."""
     is_spread = data_parallel.is_distributed() and torch.distributed.get_world_size() > 1
-    for name in _with_optional_heads(terms, names) if is_spread and is_under_zero(net) else []:
+    for name in _with_optional_heads(terms, names) if is_spread and _is_under_zero(net) else []:
         return (
             f"The term {name!r} is optional, and under ZeRO all ranks have to run its head alike, "
             "which compiled code can't check. Compile the model, and not the WithAuxLosses."
@@ -113,16 +140,16 @@ def check_optional_heads(net: nn.Module, terms: nn.Module, paired: Mapping[str, 
 
     So all ranks have to run the same heads. They compare their sites before any head runs.
     """
-    if not (zero.is_in_use() and data_parallel.is_distributed()):
+    if not (deepspeed.is_in_use() and data_parallel.is_distributed()):
         return
     own = {
         name: [evaluation.calls.site for evaluation in paired[name].evaluations]
         for name in _with_optional_heads(terms, paired)
     }
     # Before stage 3, one rank may evaluate alone.
-    if not (own and (torch.is_grad_enabled() or zero.has_partitioned_parameters(net))):
+    if not (own and (torch.is_grad_enabled() or sharding.has_empty_parameters(net))):
         return
-    by_rank = ranks.gather_objects(own) if is_under_zero(net) else []
+    by_rank = ranks.gather_objects(own) if _is_under_zero(net) else []
     for name in [name for name in own if any(each.get(name) != own[name] for each in by_rank)]:
         raise AccessError(
             f"The term {name!r} is optional, and its sites have fired on some ranks and not on "
@@ -131,7 +158,7 @@ def check_optional_heads(net: nn.Module, terms: nn.Module, paired: Mapping[str, 
         )
 
 
-def check_heads_are_in(ddp: nn.Module, net: nn.Module, terms: nn.Module) -> None:
+def _check_heads_are_in_ddp(ddp: nn.Module, net: nn.Module, terms: nn.Module) -> None:
     """DDP knows the parameters that the model had when it was wrapped, and no later ones."""
     if ddp not in _known_to_ddp:
         parameters = torch_private.parameters_of_ddp(ddp)
@@ -143,7 +170,7 @@ def check_heads_are_in(ddp: nn.Module, net: nn.Module, terms: nn.Module) -> None
         refuse_loose_heads(terms, _WRAPPERS[DDP], ATTACH_FIRST)
 
 
-def check_heads_are_in_engine(engine: Any, net: nn.Module, terms: nn.Module) -> None:
+def _check_heads_are_in_engine(engine: Any, net: nn.Module, terms: nn.Module) -> None:
     """A DeepSpeed engine knows the parameters that it was built with."""
     if engine in _checked_engines or not any(module is net for module in engine.modules()):
         return
@@ -157,10 +184,24 @@ def refuse_loose_heads(module: nn.Module, wrapper: str, fix: str, path: str = "t
     if special_class(type(module)) in _WRAPPERS:
         return  # These heads have a wrapper of their own.
     for name, parameter in module.named_parameters(path, recurse=False):
-        if parameter.requires_grad and not is_dtensor(parameter):
+        if parameter.requires_grad and not is_on_mesh(parameter):
             raise AccessError(
                 f"The model is under {wrapper} but {name!r} is not, so the ranks' "
                 f"heads would drift apart. {fix.format(wrapper)}"
             )
     for name, child in module.named_children():
         refuse_loose_heads(child, wrapper, fix, f"{path}.{name}")
+
+
+def touching_heads(bound: nn.Module) -> Tensor | float:
+    """A zero that depends on the term's parameters.
+
+    A head that is idle on one rank still has to get a gradient there, or the other ranks would wait
+    for it.
+    """
+    if not (torch.is_grad_enabled() and data_parallel.is_distributed()):
+        return 0.0
+    trained = [p for p in bound.parameters() if p.requires_grad and type(p) is torch.nn.Parameter]
+    # ZeRO-3 takes a gradient only while it has gathered the parameter, and its ranks idle together.
+    zeros = [p.flatten()[:0].sum() for p in trained if not sharding.is_empty(p)]
+    return sum(devices.moved(zeros, devices.device_of(zeros)), 0.0)

@@ -1,0 +1,87 @@
+"""What the engine under a trainer does to heads, teachers and losses."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from accessmix.core.sites.tree import Tree
+from accessmix.engines import sharding
+from accessmix.engines.module_classes import DDP, ENGINE
+from accessmix.errors import AccessError
+
+
+class TrainerEngine:
+    """The engine that Accelerate runs for a `Trainer`: none, DDP, FSDP or DeepSpeed."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self.shards_modules: bool = trainer.is_fsdp_enabled
+        """Whether it moves the heads as it shards them, and loads sharded checkpoints."""
+        self.owns_optimizer: bool = trainer.is_deepspeed_enabled
+        """Whether it steps copies of the parameters, and saves and loads the model itself."""
+
+    def why_unserved(self) -> str | None:
+        trainer, accelerator = self._trainer, self._trainer.accelerator
+        parallelism = getattr(accelerator, "parallelism_config", None)
+        if trainer.args.n_gpu > 1:
+            return "on several GPUs in one process. Start it with torchrun or accelerate launch"
+        if trainer.is_deepspeed_enabled and trainer.get_tp_size() > 1:
+            return "with DeepSpeed's tensor parallelism. Use ZeRO alone"
+        if trainer.is_fsdp_enabled and accelerator.state.fsdp_plugin.fsdp_version != 2:
+            return "under the first FSDP. Set the version in fsdp_config to 2"
+        if any(getattr(parallelism, f"{kind}_size", 1) > 1 for kind in ("tp", "cp", "sp")):
+            return "with tensor, context or sequence parallelism. Use DDP, FSDP2 or ZeRO"
+        if {DDP, ENGINE} & Tree(trainer.model_wrapped).special_classes:
+            return "that has wrapped its model already. Add the terms before it trains"
+        return None
+
+    def cast(self, modules: Iterable[nn.Module]) -> None:
+        """Give heads and teachers the precision to which DeepSpeed casts the model.
+
+        It doesn't know of the teachers, and after `zero.Init` it leaves the heads as they are.
+        """
+        if not self._trainer.is_deepspeed_enabled:
+            return
+        config = self._trainer.accelerator.state.deepspeed_plugin.hf_ds_config
+        if not (config.is_true("bf16.enabled") or config.is_true("fp16.enabled")):
+            return
+        dtype = torch.bfloat16 if config.is_true("bf16.enabled") else torch.float16
+        for parameter in [each for module in modules for each in module.parameters()]:
+            if parameter.dtype == torch.float32 and not sharding.is_empty(parameter):
+                parameter.data = parameter.data.to(dtype)
+
+    def prepare_early_pass(self, model: nn.Module, batch: dict[str, Any]) -> None:
+        """Make `model` and `batch` fit each other before the engine has taken the model over."""
+        if self.shards_modules or self.owns_optimizer:
+            model.to(self._trainer.args.device)
+        if self._trainer.is_deepspeed_enabled:  # The batch is in its precision already.
+            dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), None)
+            for key, value in batch.items():
+                if isinstance(value, Tensor) and value.is_floating_point():
+                    batch[key] = value.to(dtype)
+
+    def divisor_in_backward(self, options: Mapping[str, Any]) -> int:
+        """What `accelerator.backward(loss, **options)` still divides the loss by.
+
+        `Trainer` tells DeepSpeed not to divide, but a subclass's `training_step` may not.
+        """
+        if self._trainer.is_deepspeed_enabled and options.get("scale_wrt_gas", True):
+            return int(self._trainer.model_wrapped.gradient_accumulation_steps())
+        return 1
+
+
+def check_lightning_strategy(trainer: Any, strategies: ModuleType) -> None:
+    strategy = trainer.strategy
+    is_known = isinstance(strategy, (strategies.SingleDeviceStrategy, strategies.DDPStrategy))
+    copies_the_model = getattr(strategy, "_start_method", "popen") != "popen"
+    if not is_known or isinstance(strategy, strategies.DeepSpeedStrategy) or copies_the_model:
+        raise AccessError(
+            "add_aux_losses serves one device and strategy='ddp', but not "
+            f"{'spawned or forked workers' if copies_the_model else type(strategy).__name__}. "
+            "Use one of those, or am.attach in your own training_step."
+        )
