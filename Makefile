@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 TRAIN = $(BIN)/python examples/train.py --multirun
 EXPERIMENTS = baseline,deep_supervision,ctc_baseline,interctc,moe_baseline,moe_balanced,student_baseline,distillation
-QUICK = accessmix $(addprefix tests/,test_capture.py test_edit_reach.py test_mixin.py core/sites \
+QUICK = accessmix $(addprefix tests/,capture/test_capture.py edit/test_edit_reach.py mixin/test_mixin.py core/sites \
 	dump/test_dump_tokens.py losses/test_losses.py observe/test_compare.py observe/test_monitor.py \
 	observe/test_trace.py training/test_attach.py training/test_aux_losses.py \
 	training/test_positions.py training/test_teachers.py training/test_term_config.py)

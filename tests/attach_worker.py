@@ -10,8 +10,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from fronts import EAGER, Front
-from helpers import WIDTH, Net, assert_same_gradients, batch, by_hand
+from support.fronts import EAGER, Front
+from support.helpers import WIDTH, Net, assert_same_gradients, batch, by_hand
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel

@@ -3,12 +3,12 @@
 import copy
 import functools
 
-import rank_cases
 import torch
 import torch.distributed as dist
-from helpers import Net, assert_same_gradients, batch, by_hand
-from imitated_gpu import late_copies
-from rank_cases import DEVICE
+from support import rank_cases
+from support.helpers import Net, assert_same_gradients, batch, by_hand
+from support.imitated_gpu import late_copies
+from support.rank_cases import DEVICE
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from combinations import (
+from support.combinations import (
     FEATURES,
     Setup,
     compile_blocks,
@@ -21,7 +21,7 @@ from combinations import (
     penalty,
     then,
 )
-from helpers import WIDTH, Net, assert_same_gradients, batch, by_hand
+from support.helpers import WIDTH, Net, assert_same_gradients, batch, by_hand
 from torch import nn
 from torch.distributed._composable import replicate
 from torch.distributed.device_mesh import init_device_mesh

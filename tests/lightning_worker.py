@@ -8,7 +8,7 @@ import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import WIDTH, Net, by_hand
+from support.helpers import WIDTH, Net, by_hand
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, StackDataset

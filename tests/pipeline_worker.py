@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from helpers import OLD_TORCH
+from support.helpers import OLD_TORCH
 from torch import nn
 from torch.distributed import pipelining
 from torch.testing import assert_close

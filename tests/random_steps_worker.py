@@ -2,9 +2,8 @@
 
 import functools
 
-import random_steps
-import rank_cases
 import torch.distributed as dist
+from support import random_steps, rank_cases
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from combinations import bend, penalty
-from fronts import EAGER, Front
-from helpers import WIDTH, Block, Net, assert_same_gradients, batch, by_hand
+from support.combinations import bend, penalty
+from support.fronts import EAGER, Front
+from support.helpers import WIDTH, Block, Net, assert_same_gradients, batch, by_hand
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy

@@ -8,12 +8,12 @@ import warnings
 from pathlib import Path
 
 import pytest
-import rank_cases
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from helpers import OLD_PYTHON, OLD_TORCH, assert_same_gradients
-from parallel_models import (
+from support import rank_cases
+from support.helpers import OLD_PYTHON, OLD_TORCH, assert_same_gradients
+from support.parallel_models import (
     CLASSES,
     HIDDEN,
     WIDTH,

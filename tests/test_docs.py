@@ -4,8 +4,8 @@ import re
 import sys
 
 import pytest
-from helpers import ROOT, Net, skip_on_old_python
 from hydra import compose, initialize_config_dir
+from support.helpers import ROOT, Net, skip_on_old_python
 
 import accessmix as am
 

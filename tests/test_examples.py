@@ -7,8 +7,14 @@ import runpy
 
 import pytest
 import torch
-from helpers import ROOT, run_on_two_ranks, run_python, skip_on_old_python, skip_on_old_torch
 from safetensors.torch import load_file
+from support.helpers import (
+    ROOT,
+    run_on_two_ranks,
+    run_python,
+    skip_on_old_python,
+    skip_on_old_torch,
+)
 from torch.testing import assert_close
 
 import accessmix as am

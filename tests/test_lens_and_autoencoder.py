@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from helpers import ROOT, run_python
+from support.helpers import ROOT, run_python
 
 
 def output_of(name, folder):

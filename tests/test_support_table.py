@@ -5,7 +5,8 @@ import re
 
 import pytest
 import torch
-from combinations import (
+from distributed_worker import SETUPS as DISTRIBUTED
+from support.combinations import (
     FEATURES,
     Setup,
     compile_blocks,
@@ -15,8 +16,7 @@ from combinations import (
     outcome,
     then,
 )
-from distributed_worker import SETUPS as DISTRIBUTED
-from helpers import ROOT, run_python, skip_on_old_torch
+from support.helpers import ROOT, run_python, skip_on_old_torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 

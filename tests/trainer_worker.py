@@ -4,11 +4,11 @@ import os
 import sys
 from pathlib import Path
 
-import tiny_llm
 import torch
 import torch.distributed as dist
 from accelerate.state import AcceleratorState, DistributedType, PartialState
-from tiny_llm import ONE_PLAIN_STEP, Reference, collate, dataset, llama
+from support import tiny_llm
+from support.tiny_llm import ONE_PLAIN_STEP, Reference, collate, dataset, llama
 from torch.testing import assert_close
 from transformers import Trainer, TrainingArguments
 from trl import SFTConfig, SFTTrainer

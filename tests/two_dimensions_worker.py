@@ -3,9 +3,18 @@
 import functools
 
 import pytest
-import rank_cases
-from helpers import OLD_TORCH, assert_same_gradients
-from parallel_models import CLASSES, WIDTH, batch, both, features, sequence, train, two_dimensions
+from support import rank_cases
+from support.helpers import OLD_TORCH, assert_same_gradients
+from support.parallel_models import (
+    CLASSES,
+    WIDTH,
+    batch,
+    both,
+    features,
+    sequence,
+    train,
+    two_dimensions,
+)
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-import zero_runs as runs
+from support import zero_runs as runs
 
 import accessmix as am
 

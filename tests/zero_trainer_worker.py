@@ -9,17 +9,17 @@ import re
 from pathlib import Path
 
 import pytest
-import tiny_llm
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-import zero_runs as runs
 from accelerate import Accelerator, DeepSpeedPlugin
 from accelerate.state import AcceleratorState, DistributedType, GradientState, PartialState
 from datasets import Dataset
-from helpers import ROOT
 from safetensors.torch import load_file
-from tiny_llm import ONE_PLAIN_STEP, Reference, collate, dataset, llama
+from support import tiny_llm
+from support import zero_runs as runs
+from support.helpers import ROOT
+from support.tiny_llm import ONE_PLAIN_STEP, Reference, collate, dataset, llama
 from torch import nn
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, LlamaForCausalLM, Trainer, TrainingArguments

@@ -9,17 +9,26 @@ import itertools
 import pytest
 import torch
 import torch.distributed as dist
-import zero_runs as runs
-from fronts import EAGER, Front
+from support import zero_runs as runs
+from support.fronts import EAGER, Front
+from support.zero_runs import (
+    STEPS,
+    Net,
+    Reference,
+    by_hand,
+    cross_entropy,
+    engine_of,
+    micro_batches,
+)
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
-from zero_runs import STEPS, Net, Reference, by_hand, cross_entropy, engine_of, micro_batches
 
 import accessmix as am
 
 STAGES = (2, 3)
 SITE = "blocks.1/hidden"
+BLOCK = "support.zero_runs.Block"
 
 
 def bend(tensor):
@@ -184,7 +193,9 @@ def settings(stage, variant):
         "bf16": {"bf16": {"enabled": True}},
         "autocast to bf16": {"torch_autocast": {"enabled": True, "dtype": "bfloat16"}},
         "defaults": {"zero_optimization": {"stage": stage, "reduce_bucket_size": 100}},
-        "leaves": {"zero_optimization": zero | {"leaf_module": {"classes": ["zero_runs.Block"]}}},
+        "leaves": {
+            "zero_optimization": zero | {"leaf_module": {"classes": [runs.Block]}}
+        },
         "offload": {"zero_optimization": zero | offload, "zero_force_ds_cpu_optimizer": False},
     }.get(variant, {})
 

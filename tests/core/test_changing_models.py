@@ -11,7 +11,7 @@ import weakref
 
 import pytest
 import torch
-from helpers import ROOT, Net, batch, by_hand, in_thread, leaves_no_trace
+from support.helpers import ROOT, Net, batch, by_hand, in_thread, leaves_no_trace
 from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 from torch.testing import assert_close

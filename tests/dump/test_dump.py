@@ -7,9 +7,17 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT, Net, batch, by_hand, leaves_no_trace, run_python, skip_on_old_torch
 from safetensors.torch import load_file
-from small_models import IDS, cnn, gpt2
+from support.helpers import (
+    ROOT,
+    Net,
+    batch,
+    by_hand,
+    leaves_no_trace,
+    run_python,
+    skip_on_old_torch,
+)
+from support.small_models import IDS, cnn, gpt2
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset

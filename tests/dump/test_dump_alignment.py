@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 import torch
-from helpers import skip_on_old_torch
+from support.helpers import skip_on_old_torch
 from torch import nn
 
 import accessmix as am

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, run_python
 from safetensors.torch import load_file
+from support.helpers import ROOT, run_python
 from torch import nn
 from torch.testing import assert_close
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import Calls
+from support.helpers import Calls
 from torch import nn
 from torch.testing import assert_close
 

@@ -11,7 +11,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, run_python
+from support.helpers import ROOT, run_python
 from torch import nn
 from torch.testing import assert_close
 

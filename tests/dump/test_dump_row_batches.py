@@ -10,8 +10,8 @@ import threading
 
 import pytest
 import torch
-from helpers import run_on_two_ranks, run_python
 from safetensors.torch import load_file, save_file
+from support.helpers import run_on_two_ranks, run_python
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader

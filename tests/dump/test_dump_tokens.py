@@ -5,9 +5,9 @@ import math
 
 import pytest
 import torch
-from helpers import Calls, leaves_no_trace, skip_on_old_torch
 from omegaconf import OmegaConf
-from small_models import gpt2
+from support.helpers import Calls, leaves_no_trace, skip_on_old_torch
+from support.small_models import gpt2
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import run_python, skip_on_old_torch
+from support.helpers import run_python, skip_on_old_torch
 from torch import nn
 from torch.testing import assert_close
 

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 import torch
-from combinations import bend, compile_blocks, penalty
-from helpers import (
+from support.combinations import bend, compile_blocks, penalty
+from support.helpers import (
     Net,
     assert_same_gradients,
     batch,

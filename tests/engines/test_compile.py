@@ -3,7 +3,9 @@ import gc
 
 import pytest
 import torch
-from combinations import (
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.combinations import (
     FEATURES,
     Setup,
     Trial,
@@ -13,7 +15,7 @@ from combinations import (
     outcome,
     penalty,
 )
-from helpers import (
+from support.helpers import (
     OLD_TORCH,
     WIDTH,
     Block,
@@ -27,8 +29,6 @@ from helpers import (
     scale_gradient,
     skip_on_old_torch,
 )
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close

@@ -2,8 +2,8 @@ import copy
 
 import pytest
 import torch
-from combinations import bend, compile_blocks, penalty
-from helpers import Net, assert_same_gradients, batch, by_hand
+from support.combinations import bend, compile_blocks, penalty
+from support.helpers import Net, assert_same_gradients, batch, by_hand
 from torch.testing import assert_close
 
 import accessmix as am

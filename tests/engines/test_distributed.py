@@ -1,4 +1,4 @@
-from helpers import ROOT, run_python
+from support.helpers import ROOT, run_python
 
 
 def test_what_the_support_table_leaves_out(tmp_path):

@@ -1,6 +1,6 @@
 """The assertions are in the worker, on both ranks."""
 
-from helpers import ROOT, run_on_two_ranks
+from support.helpers import ROOT, run_on_two_ranks
 
 
 def test_the_first_fsdp_and_sharded_heads(tmp_path):

@@ -6,8 +6,15 @@ import functools
 
 import pytest
 import torch
-from combinations import bend, penalty
-from helpers import Net, assert_same_gradients, batch, by_hand, leaves_no_trace, skip_on_old_torch
+from support.combinations import bend, penalty
+from support.helpers import (
+    Net,
+    assert_same_gradients,
+    batch,
+    by_hand,
+    leaves_no_trace,
+    skip_on_old_torch,
+)
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 

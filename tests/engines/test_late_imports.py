@@ -1,7 +1,7 @@
 """A library that is imported while a scope is open, or the flag is on, is served all the same."""
 
 import pytest
-from helpers import run_python
+from support.helpers import run_python
 
 SCRIPT = """
 import sys, torch, torch.distributed as dist, accessmix as am

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from helpers import ROOT, run_python, skip_on_old_torch
+from support.helpers import ROOT, run_python, skip_on_old_torch
 from torch import nn
 from torch._dynamo.testing import CompileCounter
 from torch.utils.checkpoint import checkpoint

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import Block, Net, batch, by_hand, leaves_no_trace, skip_on_old_torch
+from support.helpers import Block, Net, batch, by_hand, leaves_no_trace, skip_on_old_torch
 from torch import nn
 from torch.testing import assert_close
 

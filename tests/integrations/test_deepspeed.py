@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 
 import pytest
-from helpers import ROOT, Net, run_on_two_ranks, run_python
+from support.helpers import ROOT, Net, run_on_two_ranks, run_python
 
 import accessmix as am
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
-from helpers import ROOT, run_python
 from lightning.pytorch.loggers import CSVLogger
+from support.helpers import ROOT, run_python
 from torch import nn
 from torch.utils.data import DataLoader
 

@@ -6,10 +6,10 @@ import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, Net, run_python
 from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.tuner import Tuner
 from lightning_worker import QUIET, Task, loader, one_step, step_by_hand, terms
+from support.helpers import ROOT, Net, run_python
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, IterableDataset, default_collate

@@ -4,7 +4,7 @@ import importlib.util
 import json
 
 import pytest
-from helpers import ROOT, run_python
+from support.helpers import ROOT, run_python
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ import pipeline_worker
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import run_on_two_ranks
 from pipeline_worker import Model, mean_square, token_loss
+from support.helpers import run_on_two_ranks
 from torch import nn
 from torch.distributed import pipelining
 from torch.distributed.pipelining import stage as torch_stage

@@ -3,11 +3,11 @@
 import copy
 
 import pytest
-import tiny_llm
 import torch
 import torch.nn.functional as F
 from datasets import Dataset
-from tiny_llm import ONE_PLAIN_STEP, Reference, collate, dataset, llama, padded, sequences
+from support import tiny_llm
+from support.tiny_llm import ONE_PLAIN_STEP, Reference, collate, dataset, llama, padded, sequences
 from torch import nn
 from torch.testing import assert_close
 from transformers import (

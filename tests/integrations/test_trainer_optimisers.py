@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers as hf
-from tiny_llm import ONE_PLAIN_STEP, WIDTH, collate, dataset, llama
+from support.tiny_llm import ONE_PLAIN_STEP, WIDTH, collate, dataset, llama
 from torch import nn
 from torch.testing import assert_close
 from trl import BEMACallback

@@ -4,13 +4,13 @@ import copy
 import pickle
 
 import pytest
-import tiny_llm
 import torch
 from datasets import Dataset
 from omegaconf import OmegaConf
 from peft import PeftModel
 from safetensors.torch import load_file
-from tiny_llm import ONE_PLAIN_STEP, Reference, collate, dataset, llama, padded, sequences
+from support import tiny_llm
+from support.tiny_llm import ONE_PLAIN_STEP, Reference, collate, dataset, llama, padded, sequences
 from torch import nn
 from torch.testing import assert_close
 from transformers import (

@@ -1,7 +1,7 @@
 """The assertions are in the workers, on both ranks."""
 
 import pytest
-from helpers import ROOT, run_on_two_ranks, skip_on_old_python
+from support.helpers import ROOT, run_on_two_ranks, skip_on_old_python
 
 
 @pytest.mark.parametrize(

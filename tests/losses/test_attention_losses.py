@@ -4,8 +4,8 @@ import math
 import pytest
 import torch
 import transformers
-from helpers import ROOT
 from hydra import compose, initialize_config_dir
+from support.helpers import ROOT
 from torch.testing import assert_close
 
 import accessmix as am

@@ -8,8 +8,8 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Net, batch, skip_on_old_torch
-from small_models import IDS, gpt2
+from support.helpers import Net, batch, skip_on_old_torch
+from support.small_models import IDS, gpt2
 from torch import nn
 
 import accessmix as am

@@ -7,8 +7,9 @@ import lightning as L
 import matplotlib
 import pytest
 import torch
-from combinations import compile_blocks, compile_whole, penalty
-from helpers import (
+from lightning.pytorch.loggers import TensorBoardLogger
+from support.combinations import compile_blocks, compile_whole, penalty
+from support.helpers import (
     Calls,
     Net,
     assert_same_gradients,
@@ -17,8 +18,7 @@ from helpers import (
     leaves_no_trace,
     skip_on_old_torch,
 )
-from lightning.pytorch.loggers import TensorBoardLogger
-from small_models import IDS, cnn, gpt2
+from support.small_models import IDS, cnn, gpt2
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend

@@ -7,7 +7,7 @@ import re
 
 import pytest
 import torch
-from helpers import Calls, Net, assert_same_gradients, batch
+from support.helpers import Calls, Net, assert_same_gradients, batch
 from torch import nn
 from torch.amp import GradScaler
 from torch.testing import assert_close

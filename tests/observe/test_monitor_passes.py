@@ -6,8 +6,8 @@ import gc
 
 import pytest
 import torch
-from combinations import compile_blocks, compile_whole, penalty
-from helpers import Net, assert_same_gradients, batch, by_hand, skip_on_old_torch
+from support.combinations import compile_blocks, compile_whole, penalty
+from support.helpers import Net, assert_same_gradients, batch, by_hand, skip_on_old_torch
 from torch import nn
 from torch.testing import assert_close
 

@@ -5,8 +5,8 @@ import sys
 import pytest
 import torch
 import transformers
-from helpers import Net, batch, leaves_no_trace
-from small_models import IDS, cnn, gpt2
+from support.helpers import Net, batch, leaves_no_trace
+from support.small_models import IDS, cnn, gpt2
 from torch import nn
 from torch.testing import assert_close
 

@@ -4,8 +4,8 @@ import sys
 import pytest
 import torch
 import transformers
-from helpers import Calls, Net, batch, leaves_no_trace
-from small_models import IDS, gpt2
+from support.helpers import Calls, Net, batch, leaves_no_trace
+from support.small_models import IDS, gpt2
 from torch import nn
 
 import accessmix as am

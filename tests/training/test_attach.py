@@ -9,8 +9,8 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
-from helpers import ROOT, WIDTH, Net, assert_same_gradients, batch, by_hand, leaves_no_trace
 from safetensors.torch import save_file
+from support.helpers import ROOT, WIDTH, Net, assert_same_gradients, batch, by_hand, leaves_no_trace
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.testing import assert_close

@@ -4,9 +4,9 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from combinations import penalty
-from helpers import ROOT, WIDTH, Net, assert_same_gradients, batch, by_hand, leaves_no_trace
 from safetensors.torch import load_file
+from support.combinations import penalty
+from support.helpers import ROOT, WIDTH, Net, assert_same_gradients, batch, by_hand, leaves_no_trace
 from torch import nn
 from torch.testing import assert_close
 

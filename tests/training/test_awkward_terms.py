@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from combinations import penalty
-from helpers import ROOT, WIDTH, Block, Net, assert_same_gradients, batch, by_hand
+from support.combinations import penalty
+from support.helpers import ROOT, WIDTH, Block, Net, assert_same_gradients, batch, by_hand
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint

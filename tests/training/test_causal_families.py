@@ -3,11 +3,11 @@
 import copy
 import pickle
 
-import causal_families
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from support import causal_families
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import fully_shard

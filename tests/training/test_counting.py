@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
-from fronts import Front, all_fronts, eager_fronts
-from helpers import WIDTH, Net, assert_same_gradients, by_hand
+from support.fronts import Front, all_fronts, eager_fronts
+from support.helpers import WIDTH, Net, assert_same_gradients, by_hand
 from torch import nn
 
 import accessmix as am

@@ -5,8 +5,8 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from fronts import Front, all_fronts
-from helpers import WIDTH, Net, assert_same_gradients, batch, by_hand
+from support.fronts import Front, all_fronts
+from support.helpers import WIDTH, Net, assert_same_gradients, batch, by_hand
 from torch.utils.checkpoint import checkpoint
 
 import accessmix as am

@@ -6,8 +6,8 @@ import warnings
 
 import pytest
 import torch
-from helpers import WIDTH, Net, batch
 from peft import LoraConfig, get_peft_model
+from support.helpers import WIDTH, Net, batch
 from torch import nn
 from torch.optim import SGD
 from torch.optim import optimizer as optimizers

@@ -5,14 +5,14 @@ import sysconfig
 import venv
 import zipfile
 
-import causal_families
 import pytest
 import torch
 import transformers as hf
-from helpers import ROOT, Net, batch, by_hand, run_python
 from hydra import compose, initialize_config_dir
 from hydra.utils import instantiate
 from omegaconf import OmegaConf
+from support import causal_families
+from support.helpers import ROOT, Net, batch, by_hand, run_python
 from torch import nn
 
 import accessmix as am

@@ -2,15 +2,14 @@
 
 import copy
 
-import causal_families
 import pytest
-import tiny_llm
 import torch
 import torch.nn.functional as F
 import transformers as hf
-from fronts import Front, eager_fronts
-from helpers import WIDTH, Net, batch, by_hand
 from peft import LoraConfig, PrefixTuningConfig, get_peft_model
+from support import causal_families, tiny_llm
+from support.fronts import Front, eager_fronts
+from support.helpers import WIDTH, Net, batch, by_hand
 from torch import nn
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode

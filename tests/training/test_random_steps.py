@@ -1,14 +1,14 @@
 """Each front gives the gradient of the whole batch, however that is padded, packed and split."""
 
 import pytest
-import random_steps
 import random_steps_worker
 import torch
 import transformers as hf
-from helpers import skip_on_old_torch
-from random_steps import check, draw
-from rank_cases import launch
-from tiny_llm import ONE_PLAIN_STEP
+from support import random_steps
+from support.helpers import skip_on_old_torch
+from support.random_steps import check, draw
+from support.rank_cases import launch
+from support.tiny_llm import ONE_PLAIN_STEP
 
 from accessmix.integrations.transformers import add_aux_losses
 

@@ -4,12 +4,12 @@ import copy
 import re
 
 import pytest
-import tiny_llm
 import torch
 import torch.nn.functional as F
 import transformers as hf
-from helpers import ROOT
 from omegaconf import OmegaConf
+from support import tiny_llm
+from support.helpers import ROOT
 from torch.testing import assert_close
 
 import accessmix as am

@@ -7,16 +7,16 @@ import zipfile
 
 import lightning as L
 import pytest
-import tiny_llm
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers as hf
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
-from fronts import Front, eager_fronts
-from helpers import WIDTH, Net, batch
 from lightning.pytorch.callbacks import WeightAveraging
 from safetensors.torch import load_file
+from support import tiny_llm
+from support.fronts import Front, eager_fronts
+from support.helpers import WIDTH, Net, batch
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.testing import assert_close

@@ -3,14 +3,14 @@
 import copy
 from pathlib import Path
 
-import causal_families
 import peft
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import OLD_TORCH
 from models import Experts
+from support import causal_families
+from support.helpers import OLD_TORCH
 from torch import nn
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode

@@ -5,8 +5,8 @@ import runpy
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from helpers import ROOT
 from safetensors.torch import load_file
+from support.helpers import ROOT
 from torch.testing import assert_close
 
 import accessmix as am

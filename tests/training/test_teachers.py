@@ -6,9 +6,9 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from fronts import Front, all_fronts, eager_fronts
-from helpers import WIDTH, Net, assert_same_gradients, batch, by_hand
 from omegaconf import OmegaConf
+from support.fronts import Front, all_fronts, eager_fronts
+from support.helpers import WIDTH, Net, assert_same_gradients, batch, by_hand
 from torch import nn
 from torch.testing import assert_close
 

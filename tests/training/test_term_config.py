@@ -6,10 +6,10 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, Net, batch, run_python
 from hydra import compose, initialize_config_dir
 from hydra.utils import instantiate
 from omegaconf import OmegaConf
+from support.helpers import ROOT, Net, batch, run_python
 from torch import nn
 from torch.testing import assert_close
 

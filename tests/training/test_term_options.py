@@ -6,8 +6,8 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from fronts import Front, all_fronts, eager_fronts
-from helpers import WIDTH, Net, assert_same_gradients, batch, by_hand
+from support.fronts import Front, all_fronts, eager_fronts
+from support.helpers import WIDTH, Net, assert_same_gradients, batch, by_hand
 from torch import nn
 from torch._dynamo.testing import CompileCounter
 from torch.testing import assert_close

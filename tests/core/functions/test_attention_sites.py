@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import assert_same_gradients, skip_on_old_torch
+from support.helpers import assert_same_gradients, skip_on_old_torch
 from torch import nn
 from torch.nn.attention.bias import causal_lower_right
 from torch.testing import assert_close

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import skip_on_old_torch
+from support.helpers import skip_on_old_torch
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint

@@ -4,7 +4,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import (
+from support.helpers import (
     Calls,
     assert_same_gradients,
     in_thread,

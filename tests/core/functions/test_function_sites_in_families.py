@@ -3,8 +3,8 @@
 import pytest
 import torch
 import transformers
-from families import FAMILIES
-from helpers import assert_same_gradients
+from support.families import FAMILIES
+from support.helpers import assert_same_gradients
 from torch.testing import assert_close
 
 import accessmix as am

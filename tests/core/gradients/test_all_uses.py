@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 import torch
-from helpers import Calls, assert_same_gradients
+from support.helpers import Calls, assert_same_gradients
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint

@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from helpers import Net, assert_same_gradients, batch, by_hand
+from support.helpers import Net, assert_same_gradients, batch, by_hand
 from torch import nn
 from torch.testing import assert_close
 

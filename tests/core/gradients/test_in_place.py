@@ -7,8 +7,8 @@ import dataclasses
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Calls, assert_same_gradients, skip_on_old_torch
-from small_models import IDS, gpt2
+from support.helpers import Calls, assert_same_gradients, skip_on_old_torch
+from support.small_models import IDS, gpt2
 from torch import nn
 from torch.testing import assert_close
 

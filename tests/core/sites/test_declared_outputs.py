@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import OLD_TORCH
+from support.helpers import OLD_TORCH
 from torch import nn
 from torch.testing import assert_close
 from transformers import modeling_outputs

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from helpers import Calls, skip_on_old_python, skip_on_old_torch
-from small_models import IDS, gpt2
+from support.helpers import Calls, skip_on_old_python, skip_on_old_torch
+from support.small_models import IDS, gpt2
 from torch import nn
 from torch.testing import assert_close
 

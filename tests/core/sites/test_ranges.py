@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import Net, batch
+from support.helpers import Net, batch
 from torch import nn
 from torch.testing import assert_close
 

@@ -4,9 +4,9 @@ import fnmatch
 
 import pytest
 import torch
-from helpers import Net, batch, leaves_no_trace
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.helpers import Net, batch, leaves_no_trace
 from torch import nn
 from torch.testing import assert_close
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import Calls
+from support.helpers import Calls
 from torch import nn
 from torch.testing import assert_close
 

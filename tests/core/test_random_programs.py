@@ -7,8 +7,8 @@ import re
 
 import pytest
 import torch
-from helpers import gradients, leaves_no_trace
-from random_programs import STEP_OF_FUNCTION, Layer, Program, example, unpack
+from support.helpers import gradients, leaves_no_trace
+from support.random_programs import STEP_OF_FUNCTION, Layer, Program, example, unpack
 from torch.testing import assert_close
 
 import accessmix as am

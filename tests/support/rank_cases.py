@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import run_python
+
+from support.helpers import run_python
 
 DEVICE = os.environ.get("DEVICE_OF_RANKS", "cpu")
 """In a worker, the type of the device that each rank has."""

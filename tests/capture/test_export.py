@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import skip_on_old_torch
+from support.helpers import skip_on_old_torch
 from torch import nn
 from torch.export import Dim, ShapesCollection
 from torch.testing import assert_close

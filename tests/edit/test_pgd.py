@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import Net, batch, by_hand
+from support.helpers import Net, batch, by_hand
 from torch.testing import assert_close
 
 import accessmix as am

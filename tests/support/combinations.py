@@ -5,12 +5,12 @@ import copy
 from dataclasses import dataclass, field
 
 import torch
-from attention_net import FUNCTION_SITES, attention_by_hand, attention_net
-from helpers import WIDTH, Net, batch, by_hand, gradients, in_thread, scale_gradient
 from torch import nn
 from torch.testing import assert_close
 
 import accessmix as am
+from support.attention_net import FUNCTION_SITES, attention_by_hand, attention_net
+from support.helpers import WIDTH, Net, batch, by_hand, gradients, in_thread, scale_gradient
 
 # A block's output, a registered name, an output that is then changed in place, and an input.
 SITES = ("blocks.0", "blocks.1/hidden", "blocks.1.up", "blocks.1.up:input")

@@ -6,7 +6,7 @@ import types
 
 import pytest
 import torch
-from helpers import Calls
+from support.helpers import Calls
 from tensordict import TensorDict
 from torch import nn
 from torch.autograd import forward_ad

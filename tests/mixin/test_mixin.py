@@ -7,8 +7,8 @@ import weakref
 
 import pytest
 import torch
-from helpers import Block, Net, batch, by_hand, in_thread, leaves_no_trace
 from omegaconf import DictConfig, OmegaConf
+from support.helpers import Block, Net, batch, by_hand, in_thread, leaves_no_trace
 from torch import nn
 from torch.testing import assert_close
 

@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 import accessmix as am
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 WIDTH = 6
 OLD_PYTHON = sys.version_info < (3, 11)
 OLD_TORCH = tuple(map(int, torch.__version__.split(".")[:2])) < (2, 13)

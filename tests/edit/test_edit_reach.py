@@ -6,7 +6,7 @@ import functools
 import pytest
 import torch
 import transformers
-from helpers import assert_same_gradients, leaves_no_trace, skip_on_old_torch
+from support.helpers import assert_same_gradients, leaves_no_trace, skip_on_old_torch
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint

@@ -1,11 +1,11 @@
 """A small model with sites between its modules, and a reference for it written by hand."""
 
 import torch.nn.functional as F
-from helpers import WIDTH, Net
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import accessmix as am
+from support.helpers import WIDTH, Net
 
 # A numbered result, an argument, and a tensor inside fused attention.
 FUNCTION_SITES = ("blocks.0@add.1", "blocks.1@attention:input.query", "blocks.1@attention/weights")

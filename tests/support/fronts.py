@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from helpers import skip_on_old_torch
 
 import accessmix as am
+from support.helpers import skip_on_old_torch
 
 EAGER = ["module", "attach"]
 ALL = [*EAGER, "compiled module", "attach, compiled model"]

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import ROOT
+from support.helpers import ROOT
 from torch.testing import assert_close
 
 import accessmix as am

@@ -3,7 +3,7 @@ import warnings
 
 import pytest
 import torch
-from helpers import (
+from support.helpers import (
     WIDTH,
     Net,
     assert_same_gradients,

@@ -7,9 +7,9 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import WIDTH, Net, assert_same_gradients, batch, by_hand, skip_on_old_torch
-from imitated_gpu import fake_cuda, late_copies, reduce_overhead
-from rank_cases import needs_two_gpus
+from support.helpers import WIDTH, Net, assert_same_gradients, batch, by_hand, skip_on_old_torch
+from support.imitated_gpu import fake_cuda, late_copies, reduce_overhead
+from support.rank_cases import needs_two_gpus
 from torch import nn
 from torch.testing import assert_close
 

@@ -3,8 +3,8 @@ import copy
 import pytest
 import torch
 import transformers
-from helpers import assert_same_gradients, leaves_no_trace
-from small_models import IDS, gpt2
+from support.helpers import assert_same_gradients, leaves_no_trace
+from support.small_models import IDS, gpt2
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_sequence
 from torch.testing import assert_close

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from families import FAMILIES, noise
+from support.families import FAMILIES, noise
 from torch import nn
 from torch.testing import assert_close
 

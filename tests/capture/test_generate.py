@@ -5,8 +5,8 @@ import inspect
 
 import pytest
 import torch
-from helpers import Net, batch, by_hand, in_thread, leaves_no_trace, skip_on_old_torch
-from small_models import IDS, gpt2
+from support.helpers import Net, batch, by_hand, in_thread, leaves_no_trace, skip_on_old_torch
+from support.small_models import IDS, gpt2
 from torch import nn
 from torch.testing import assert_close
 from transformers import GenerationMixin

@@ -4,7 +4,7 @@ import devices_worker
 import pytest
 import tensor_parallel_worker
 import two_dimensions_worker
-from rank_cases import launch, needs_two_gpus
+from support.rank_cases import launch, needs_two_gpus
 
 
 def assert_all_pass(failures, names):

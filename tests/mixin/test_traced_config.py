@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import pytest
 import torch
-from helpers import run_python, skip_on_old_torch
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue
+from support.helpers import run_python, skip_on_old_torch
 from torch import nn
 
 import accessmix as am

@@ -9,7 +9,7 @@ import weakref
 
 import pytest
 import torch
-from helpers import Net, assert_same_gradients, batch, by_hand, in_thread, leaves_no_trace
+from support.helpers import Net, assert_same_gradients, batch, by_hand, in_thread, leaves_no_trace
 from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 from torch.testing import assert_close

@@ -7,7 +7,15 @@ import weakref
 
 import pytest
 import torch
-from helpers import WIDTH, Net, assert_same_gradients, batch, by_hand, in_thread, leaves_no_trace
+from support.helpers import (
+    WIDTH,
+    Net,
+    assert_same_gradients,
+    batch,
+    by_hand,
+    in_thread,
+    leaves_no_trace,
+)
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.utils.parametrizations import weight_norm

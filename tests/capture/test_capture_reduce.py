@@ -4,8 +4,8 @@ import pickle
 
 import pytest
 import torch
-from helpers import Net, assert_same_gradients, batch, by_hand, skip_on_old_torch
 from safetensors.torch import load_file
+from support.helpers import Net, assert_same_gradients, batch, by_hand, skip_on_old_torch
 from torch import nn
 from torch.testing import assert_close
 

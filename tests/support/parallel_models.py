@@ -5,8 +5,6 @@ import functools
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from helpers import assert_same_gradients
-from rank_cases import DEVICE
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Partial, Replicate, Shard
@@ -22,6 +20,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import accessmix as am
+from support.helpers import assert_same_gradients
+from support.rank_cases import DEVICE
 
 WIDTH, HIDDEN, CLASSES = 4, 8, 10
 
