@@ -20,8 +20,7 @@ from accessmix.stored import pickles
 from accessmix.training.attach import attach
 from accessmix.training.step.losses import AuxLosses
 from accessmix.training.teachers.teacher import Teacher
-from accessmix.training.terms.schedule import Schedule
-from accessmix.training.terms.term import Term
+from accessmix.training.terms.term import Schedule, Term
 from accessmix.training.with_aux_losses import WithAuxLosses
 
 pickles.install()

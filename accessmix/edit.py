@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 
 from accessmix.capture.counting import (
     TOO_FEW_CALLS,
     Calls,
+    CallSchedule,
     ChosenCalls,
     CountPerGenerate,
     CountsCalls,
@@ -20,7 +20,6 @@ from accessmix.capture.counting import (
     counted_apart,
     read_calls,
 )
-from accessmix.core.call_schedule import CallSchedule
 from accessmix.core.gradients.tap import GradientTap
 from accessmix.core.matching import Match
 from accessmix.core.module_call import ModuleCall
@@ -31,6 +30,7 @@ from accessmix.core.sites.selectors import Selector, parse_required
 from accessmix.core.sites.tree import only_holds_modules
 from accessmix.core.state import here
 from accessmix.core.taps import EDIT_GRADIENT, CallTap, Editor, Route, SiteRecord
+from accessmix.engines.graphs import unless_traced
 from accessmix.engines.tensors import same_shape, shape_of
 from accessmix.errors import AccessError, check_flag, listed
 from accessmix.torch_private import eager_only
@@ -101,7 +101,7 @@ class _FollowModel(CallTap[SiteRecord]):
         self._routes = weakref.ref(routes)
 
     def enter(self, route: Route, call: ModuleCall) -> None:
-        routes = None if is_dynamo_compiling() else self._routes()
+        routes = unless_traced(self._routes)
         if routes is not None and routes.tree.has_changed():
             routes.match_again(here.state)
 

@@ -42,11 +42,11 @@ for epoch in range(4):
     sampler.set_epoch(epoch)
     for batch in DataLoader(train, 32, sampler=sampler, drop_last=True):
         x, target = batch["x"].to(device), batch["target"].to(device)
-        out, aux = model(x, aux_inputs={"target": target})
+        out, losses = model(x, aux_inputs={"target": target})
         main = F.cross_entropy(out, target)
         optimizer.zero_grad()
-        aux.combine(main).backward()
+        losses.combine(main).backward()
         optimizer.step()
     if dist.get_rank() == 0:
-        print(f"epoch {epoch}: main {main.item():.3f}, deep {aux.parts['deep']:.3f}")
+        print(f"epoch {epoch}: main {main.item():.3f}, deep {losses.parts['deep']:.3f}")
 dist.destroy_process_group()

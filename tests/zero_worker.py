@@ -193,9 +193,7 @@ def settings(stage, variant):
         "bf16": {"bf16": {"enabled": True}},
         "autocast to bf16": {"torch_autocast": {"enabled": True, "dtype": "bfloat16"}},
         "defaults": {"zero_optimization": {"stage": stage, "reduce_bucket_size": 100}},
-        "leaves": {
-            "zero_optimization": zero | {"leaf_module": {"classes": [runs.Block]}}
-        },
+        "leaves": {"zero_optimization": zero | {"leaf_module": {"classes": [runs.Block]}}},
         "offload": {"zero_optimization": zero | offload, "zero_force_ds_cpu_optimizer": False},
     }.get(variant, {})
 

@@ -20,7 +20,7 @@ from accessmix.core.sites.selectors import Selector
 from accessmix.core.sites.tree import Tree
 from accessmix.core.stopping import Stopper
 from accessmix.core.taps import AnyTap, Route, Tap, TensorRecord
-from accessmix.engines import by_number, traced_routes
+from accessmix.engines import graphs, traced_routes
 from accessmix.errors import AccessError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -31,7 +31,7 @@ SiteTensors = dict[str, list[Tensor]]
 """For each site that one selector yielded, one tensor for each call. A gap has none."""
 
 
-class Collected(NamedTuple):
+class CollectedSites(NamedTuple):
     output: object
     records: list[TensorRecord]
     """In the order of firing."""
@@ -150,7 +150,7 @@ class Collector:
         """The selectors whose sites are listed in the model's order, those that didn't fire too."""
         self.optional: tuple[int, ...] = ()
         """Those of them that may yield nothing."""
-        self.number = by_number.number_of(self)
+        self.number = graphs.number_of(self)
 
     @property
     def model(self) -> nn.Module:
@@ -185,7 +185,7 @@ class Collector:
         stop: bool = False,
         watched: WatchedGradients | None = None,
         calls: WatchedCalls | None = None,
-    ) -> Collected:
+    ) -> CollectedSites:
         """Use the selectors at the `chosen` positions, or else all.
 
         With `stop`, only each site's first call is wanted, and there may be no output.
@@ -196,7 +196,7 @@ class Collector:
         else:
             scope = self.scope(chosen, stop, watched, calls)
             output, records, matches = self._run(args, kwargs, scope)
-        return Collected(output, records, self.group(records, matches, chosen, stop), matches)
+        return CollectedSites(output, records, self.group(records, matches, chosen, stop), matches)
 
     def _run_in_trace(
         self,
@@ -317,13 +317,13 @@ def _call(model: nn.Module, args: Args, kwargs: Kwargs) -> object:
 
 @torch_private.run_while_tracing
 def _plan(number: str, chosen: tuple[int, ...]) -> traced_routes.Plan:
-    collector = by_number.find(Collector, number)
+    collector = graphs.find(Collector, number)
     return traced_routes.make_plan(collector.model, collector.selectors_at(chosen))
 
 
 @torch_private.run_while_tracing
 def _nothing_in_trace(number: str, position: int) -> str:
-    collector = by_number.find(Collector, number)
+    collector = graphs.find(Collector, number)
     tree = Tree(collector.model)
     _, (match,) = make_routes(tree, Tap(), [collector.selectors[position]])
     return str(yielded_nothing(tree, match, " Or no tensor had that name or key."))

@@ -1,4 +1,7 @@
-"""`calls=`, for `capture` and `edit`: which calls of each site a tap acts on.
+"""Which calls of each site a tap acts on, for `calls=` and a monitor's `every=`.
+
+Dynamo would guard on a counter's value, and compile again for each count. So the calls are links in
+a chain, and traced code only reads whether the next link is due.
 
 Each call of `generate` has its own count, so that its prompt is always call 0. `generate` is no
 module's call, so no tap sees it. While a scope with `calls=` is open, the method is wrapped on its
@@ -19,17 +22,84 @@ from typing import Any, NamedTuple, cast
 from torch import nn
 
 from accessmix import torch_private
-from accessmix.core.call_schedule import CallSchedule
 from accessmix.core.log import Record
 from accessmix.core.route_set import RouteSet
-from accessmix.core.sites import function_keys
+from accessmix.core.sites import functions
 from accessmix.core.sites.kinds import FUNCTION
 from accessmix.core.sites.selectors import Selector
 from accessmix.core.sites.wildcards import has_wildcard
-from accessmix.core.state import SavedCursors, here, lock
+from accessmix.core.state import Cursor, SavedCursors, here, lock
 from accessmix.core.taps import Route, SiteRecord, Tap
+from accessmix.engines.graphs import drain_when_run
 from accessmix.engines.patch import AttributePatch, wrap
 from accessmix.errors import AccessError, check_count
+
+LOOKAHEAD = 4096
+"""Traced code can't add links, so this many are kept ready. It may use half in one graph."""
+
+
+class CallLink:
+    next: CallLink | None = None
+
+    def __init__(self, number: int, is_due: bool) -> None:
+        self.number = number
+        self.is_due = is_due
+
+
+class CallSchedule:
+    """A chain of calls from number `first` on, of which `is_due` picks some.
+
+    From call `repeats_from` on, the answers repeat every `period` calls. If that happens soon, the
+    chain is a loop. Otherwise it grows as it is used.
+    """
+
+    def __init__(
+        self, is_due: Callable[[int], bool], repeats_from: int, period: int = 1, first: int = 0
+    ) -> None:
+        self._is_due = is_due
+        # Dynamo guards on a link that is its own next, so a loop has at least two.
+        end = repeats_from + max(period, 2)
+        self._grows = end - first > LOOKAHEAD
+        links = [CallLink(n, is_due(n)) for n in range(first, min(end, first + LOOKAHEAD))]
+        self.start = CallLink(first - 1, False)
+        """Where a cursor stands before the first call."""
+        for link, following in zip([self.start, *links], links, strict=False):
+            link.next = following
+        self._last = links[-1]
+        if not self._grows:
+            self._last.next = links[repeats_from - first]
+
+    def advance(self, cursor: Cursor[CallLink]) -> bool:
+        """Move on to the next call, and tell whether it is due."""
+        link = cursor.get().next
+        if link is None:
+            raise AccessError(
+                f"One compiled graph calls a site more than {LOOKAHEAD // 2} times, which is too "
+                "many for calls= or every=. Compile the body of the loop instead."
+            )
+        cursor.set(link)
+        if self._grows:
+            drain_when_run()
+            here.state.log.write(_UsedLink(self, link))
+        return link.is_due
+
+    def next_due(self, after: int) -> int:
+        return next(filter(self._is_due, itertools.count(after + 1)))
+
+    def keep_ahead_of(self, link: CallLink) -> None:
+        while self._last.number < link.number + LOOKAHEAD:
+            number = self._last.number + 1
+            self._last.next = self._last = CallLink(number, self._is_due(number))
+
+
+class _UsedLink(Record):
+    def __init__(self, schedule: CallSchedule, link: CallLink) -> None:
+        self.schedule = schedule
+        self.link = link
+
+    def deliver(self, log: object, is_repeat: bool) -> None:
+        self.schedule.keep_ahead_of(self.link)
+
 
 Calls = int | Iterable[int] | slice
 
@@ -114,7 +184,7 @@ def counted_apart(routes: RouteSet, selectors: list[Selector]) -> list[list[Sele
     for selector in map(routes.tree.resolve, selectors):
         firing = None
         if selector.kind is FUNCTION:
-            firing = function_keys.parsed(selector.pattern[0])._replace(keys=())
+            firing = functions.parsed(selector.pattern[0])._replace(keys=())
             if "*" in str(firing):
                 raise AccessError(
                     f"calls counts for each site, so {selector.text!r} has to spell its functions "

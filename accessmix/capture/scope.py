@@ -21,14 +21,13 @@ from accessmix.capture.counting import (
     read_calls,
 )
 from accessmix.capture.gradients import Gradients, KeepGradient
-from accessmix.capture.recording import ModelRecording, cut_back, describe
+from accessmix.capture.recording import ModelRecording, Recording, cut_back, describe
 from accessmix.capture.reducing import FieldRecord, KeepReduced, Layouts, Reduce, Reducer
-from accessmix.capture.values import KeepCopy, RecordsBySite, Values
 from accessmix.core.fields import Field
 from accessmix.core.gradients import frozen
 from accessmix.core.gradients.tap import GradientRecord
 from accessmix.core.keep import KeepOptions, KeepValue
-from accessmix.core.log import END_OF_CHAIN
+from accessmix.core.log import Log
 from accessmix.core.matching import Match
 from accessmix.core.route_set import MODEL, RouteSet
 from accessmix.core.scope import Scope
@@ -41,7 +40,63 @@ from accessmix.engines.tensors import shape_of
 from accessmix.errors import AccessError, check_flag
 from accessmix.torch_private import eager_only
 
-__all__ = ["Capture", "Gradients", "capture"]
+
+class RecordsBySite(dict[str, list[TensorRecord]]):
+    """A record for each call of each site."""
+
+    _cleared_at: int | None = None
+
+    def forget(self) -> None:
+        self._cleared_at = here.state.log.mark()
+        self.clear()
+
+    def visible(self) -> Mapping[str, Sequence[TensorRecord]]:
+        """The records as code that runs now should see them."""
+        log = here.state.log
+        if log.recomputation is None:
+            return self
+        if self._cleared_at is not None and log.recomputation.began_before(self._cleared_at):
+            raise AccessError(
+                "A checkpoint reads this capture again in backward, but it was cleared since the "
+                "forward pass. Call clear() after backward, or make a capture for each pass."
+            )
+        return _RecomputedView(self, log)
+
+
+class _RecomputedView(Mapping[str, Sequence[TensorRecord]]):
+    """A capture's records, as an edit that runs again in a checkpoint's backward sees them."""
+
+    def __init__(self, records: RecordsBySite, log: Log) -> None:
+        self._records = records
+        self._log = log
+
+    def __getitem__(self, site: str) -> Sequence[TensorRecord]:
+        if visible := self._log.visible(self._records[site]):
+            return visible
+        raise KeyError(site)
+
+    def __iter__(self) -> Iterator[str]:
+        return (site for site in self._records if site in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+class Values(ValuesView[Tensor]):
+    """A capture's `values()`, which reads all sites at once."""
+
+    _mapping: Recording
+
+    @eager_only
+    def __iter__(self) -> Iterator[Tensor]:
+        capture = self._mapping
+        sites = capture._sites()
+        if not isinstance(sites, RecordsBySite):
+            return super().__iter__()
+        return (
+            calls[0].read(site) if len(calls) == 1 else capture[site]
+            for site, calls in sites.copy().items()
+        )
 
 
 class Capture(Scope, ModelRecording):
@@ -122,10 +177,8 @@ class Capture(Scope, ModelRecording):
         schedule = None if self._calls is None else self._calls.schedule()
         groups = [self._selectors] if schedule is None else counted_apart(routes, self._selectors)
         if self._reducer is None:
-            options = self._options
-            only_copies = options.copy and not (options.convert_to_cpu or self._stops)
-            plain = KeepCopy(options, self._records) if only_copies else KeepValue(options)
-            matches = routes.add(plain.deliver_to(self._on_value), self._selectors)
+            plain = KeepValue(self._options).deliver_to(self._on_value)
+            matches = routes.add(plain, self._selectors)
         else:
             matches = []
             for group in groups:
@@ -205,14 +258,6 @@ class Capture(Scope, ModelRecording):
         super()._check(routes, required)
         if self._reducer is not None:
             self._reducer.check_rules(required, have_run=True)
-
-    @eager_only
-    def __getitem__(self, site: str) -> Tensor:
-        # Reading a site that fired once, in an ordinary pass, is worth a shorter way.
-        log, calls = self._log, self._records.get(site) if type(site) is str else None
-        if calls and len(calls) == 1 and log is here.state.log and log.pending is END_OF_CHAIN:
-            return calls[0].read(site)
-        return super().__getitem__(site)
 
     @eager_only
     def values(self) -> ValuesView[Tensor]:

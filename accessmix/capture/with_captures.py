@@ -12,14 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 
 from accessmix import torch_private
 from accessmix.capture.collector import Collector, opens_a_scope
 from accessmix.core.keep import Reduce, check_reduce
 from accessmix.core.sites.selectors import Sites, parse_required, spelled
 from accessmix.core.sites.tree import Tree
-from accessmix.engines.operators import lasting_copy
+from accessmix.engines.graphs import lasting
 from accessmix.errors import AccessError, check_flag
 from accessmix.pickling import Pickled, upgrades
 
@@ -82,7 +81,7 @@ class WithCaptures(Pickled, nn.Module):
                     "number the call, as in '@add.0'. Outside an export, you can also use "
                     "am.capture and its calls()."
                 )
-            captured[site] = lasting_copy(tensor) if is_dynamo_compiling() else tensor
+            captured[site] = lasting(tensor)
         return collected.output, captured
 
     def export(

@@ -7,36 +7,152 @@ Forward hooks would not do. Compiled code ignores those that come after its firs
 from __future__ import annotations
 
 import copy
+import functools
+import inspect
+import sys
 import weakref
 from collections.abc import Callable
-from types import MethodType
+from types import CodeType, MethodType, SimpleNamespace
 from typing import Any, cast
 
-from torch import Tensor, nn
+from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from accessmix import torch_private
 from accessmix.core import dispatch
-from accessmix.core.forwards import (
-    HOOK_ATTRIBUTE,
-    ClassCache,
-    in_the_place_of,
-    is_from_hook,
-    is_watching,
-    watching_forward,
-)
+from accessmix.core.dispatch import Routes, RouteTable, RouteTables, TracedRouteTables, call_forward
+from accessmix.core.functions.watch import run_watched
 from accessmix.core.module_call import signature_of
-from accessmix.core.route_table import Routes, RouteTable, RouteTables, TracedRouteTables
 from accessmix.core.sites.tree import ROUTES_ATTRIBUTE, only_holds_modules
-from accessmix.core.state import ThreadState, here
+from accessmix.core.state import here
 from accessmix.core.taps import Route
-from accessmix.engines.execution_mode import ORDINARY, current_mode
+from accessmix.engines.bytecode import IN_TORCH
 from accessmix.engines.function_mode import run_with
+from accessmix.engines.graphs import raise_when_run
 from accessmix.engines.module_classes import engine_hooks
-from accessmix.engines.operators import raise_when_run
 from accessmix.errors import AccessError
-from accessmix.torch_private import CALL_OVERRIDE, CALL_WITH_HOOKS, OLD_DYNAMO, REPLICATE
-from accessmix.torch_private.plain_calls import only_calls
+from accessmix.torch_private import (
+    CALL_OVERRIDE,
+    CALL_WITH_HOOKS,
+    OLD_DYNAMO,
+    REPLICATE,
+    only_calls,
+)
+
+HOOK_ATTRIBUTE = "_accessmix_hook"
+
+Forward = Callable[..., object]
+
+_forwards: dict[type, Forward] = {}
+"""Only for classes that a Python module holds anyway. One made for a layer may hold that layer."""
+
+
+class ClassCache(dict[type[nn.Module], tuple[Forward, bool, bool]]):
+    """What a hook has to know of each class. A class may be patched, so each scope reads it anew.
+
+    That is the `forward` that its instances get, whether its own is a plain method, and whether
+    the usual attributes will do.
+    """
+
+    def __missing__(self, cls: type[nn.Module]) -> tuple[Forward, bool, bool]:
+        for base in cls.__mro__:
+            if (defined := vars(base).get("forward")) is not None:
+                break
+        is_method = not isinstance(defined, (staticmethod, classmethod))
+        forward = _forwards.get(cls)
+        if forward is None or forward.__wrapped__ is not defined:  # type: ignore[attr-defined]
+            forward = _forward_of_class(cls, is_method)
+            if is_method and getattr(sys.modules.get(cls.__module__), cls.__name__, None) is cls:
+                _forwards[cls] = forward
+        self[cls] = (forward, is_method, not (hasattr(cls, "__deepcopy__") or OLD_DYNAMO))
+        return self[cls]
+
+
+def _forward_of_class(cls: type[nn.Module], is_method: bool) -> Forward:
+    """A method that calls whatever `forward` the class has by then, and has its signature."""
+
+    def forward(self: nn.Module, /, *args: object, **kwargs: object) -> object:
+        def own(*args: object, **kwargs: object) -> object:
+            if is_method:
+                return type(self).forward(self, *args, **kwargs)
+            return type(self).forward(*args, **kwargs)
+
+        hook = self.__dict__.get(HOOK_ATTRIBUTE)
+        if hook is None:  # The model has kept this method from a scope that has closed.
+            return own(*args, **kwargs)
+        return call_forward(hook.tables.table, own, args, kwargs)
+
+    _start_no_graph_inside(forward)
+    if str(getattr(cls.forward, "__module__", "")).startswith("torch.nn."):
+        forward.__code__ = _in_torchs_folder(forward.__code__)
+    return functools.update_wrapper(
+        torch_private.no_graph_of_its_own(forward), cls.forward, updated=()
+    )
+
+
+def _start_no_graph_inside(function: Forward) -> None:
+    """Traced code couldn't mark the functions that `function` defines, so their code is marked."""
+    for code in function.__code__.co_consts:
+        if isinstance(code, CodeType):
+            torch_private.no_graph_of_its_own(SimpleNamespace(__code__=code))  # type: ignore[type-var]
+
+
+@functools.cache
+def _in_torchs_folder(code: CodeType) -> CodeType:
+    """`torch.compile` starts no graph in one of torch's own layers, so it wraps such a layer in a
+    function. It knows them by the file of their `forward`, and would find nothing to compile.
+    """
+    return code.replace(co_filename=IN_TORCH)
+
+
+def watching_forward(
+    module: nn.Module, tables: RouteTables | TracedRouteTables, forward: Forward
+) -> Forward:
+    """A function around `forward`. If the module has function sites, it runs under a `Watch`."""
+
+    def watched(*args: object, **kwargs: object) -> object:
+        return run_watched(module, tables.table.functions, forward, args, kwargs)
+
+    def watching(*args: object, **kwargs: object) -> object:
+        table = tables.table
+        return call_forward(table, watched if table.functions else forward, args, kwargs)
+
+    return watching
+
+
+def in_the_place_of(inner: Forward, watching: Forward, own: MethodType | None) -> Forward:
+    """`watching`, made to look like the `forward` that it wraps, which may be the hook's `own`."""
+    if own is None or inner is not own or own.__code__ is not _in_torchs_folder(_FORWARD_CODE):
+        return functools.update_wrapper(watching, inner, updated=())
+    module = own.__self__
+    method = _as_torchs_method(watching)
+    return MethodType(functools.update_wrapper(method, inspect.unwrap(own), updated=()), module)
+
+
+def _as_torchs_method(watching: Forward) -> Forward:
+    def forward(self: nn.Module, /, *args: object, **kwargs: object) -> object:
+        return watching(*args, **kwargs)
+
+    forward.__code__ = _in_torchs_folder(forward.__code__)
+    return torch_private.no_graph_of_its_own(forward)
+
+
+# Code objects are equal whatever file they name, so this stands for that in torch's folder too.
+_FORWARD_CODE = _forward_of_class(nn.Module, is_method=True).__code__
+_METHOD_CODES = (_FORWARD_CODE, _as_torchs_method(print).__code__)
+_WATCHING_CODE = watching_forward(nn.Module(), TracedRouteTables(), print).__code__
+_start_no_graph_inside(watching_forward)
+
+
+def is_watching(forward: object) -> bool:
+    """Whether it is a function that wraps another `forward`, which is its `__wrapped__`."""
+    return getattr(forward, "__code__", None) is _WATCHING_CODE
+
+
+def is_from_hook(forward: object) -> bool:
+    code = getattr(getattr(forward, "__func__", None), "__code__", None)
+    return code in _METHOD_CODES or is_watching(forward)
+
 
 _ATTRIBUTES = (
     *(HOOK_ATTRIBUTE, CALL_OVERRIDE, REPLICATE, "__reduce_ex__", "compile"),
@@ -55,18 +171,12 @@ class CallHook:
     weak_module: nn.Module
     """What `module` is between scopes. Another thread may still be on its way into `call`."""
     attributes: dict[str, object]
-    first_table: RouteTable
-    """That of `first_thread`."""
 
     def __init__(self, module: nn.Module, tables: RouteTables | TracedRouteTables) -> None:
         self.module = module
         self.tables = tables
         self.compiled_call = module.__dict__.get(CALL_OVERRIDE)  # `module.compile()` sets this.
         self.tables_in_use: tuple[RouteTable, ...] = ()
-        self.lone_observer: Route | None = None
-        """If set, eager code has put nothing here but this route to an observer of the output."""
-        self.first_thread: ThreadState | None = None
-        """The one that attached the hook. It is set before `lone_observer`, and read after it."""
         self.forward: MethodType | None = None
         self.is_method = True  # A class may have a static method as its `forward`.
         self.watching_forward: Callable[..., object] | None = None
@@ -74,34 +184,20 @@ class CallHook:
 
     @torch_private.no_graph_of_its_own
     def call(self, /, *args: object, **kwargs: object) -> object:
-        """What `module(...)` runs."""
-        state, run = here.state, self.compiled_call
-        if state.watch is not None:  # The caller's own functions are watched, and not these.
+        """Run one call of the module, with its taps. This is what `module(...)` runs."""
+        if here.state.watch is not None:  # The caller's own functions are watched, and not these.
             return run_with(None, self.call, args, kwargs)
-        if not is_dynamo_compiling() and run is None and (route := self.lone_observer) is not None:
-            # Nearly every captured tensor comes this way, which skips two calls that do nothing.
-            module, forward = self.module, self.forward
-            is_plain = self.first_thread is state and self.is_method and current_mode() is ORDINARY
-            if is_plain and forward is not None and only_calls(module, forward):
-                table = self.first_table
-                was_in_call, table.in_call = table.in_call, True
-                try:
-                    if len(args) == 1 and not kwargs:  # A call with no unpacking runs faster.
-                        output = type(module).forward(module, args[0])
-                    else:
-                        output = type(module).forward(module, *args, **kwargs)
-                finally:
-                    table.in_call = was_in_call
-                if type(output) is Tensor and route.tap.take_output(state, route, output):
-                    return output
-                return dispatch.observe(state, ORDINARY, route, output)
-        table = self.tables.table
+        module, table, run = self.module, self.tables.table, self.compiled_call
+        edits = _edits_before_hooks(module, table) if table.edits else ()
+        is_traced = is_dynamo_compiling()
+        if not is_traced:
+            if edits or table.functions:
+                self.watch_forward()  # The user may have replaced `forward` since the scope opened.
+            elif run is None and self.is_method and only_calls(module, self.forward):
+                run = MethodType(type(module).forward, module)  # All between would only pass it on.
         if run is None:
-            run = getattr(self.module, CALL_WITH_HOOKS)
-        edits = _edits_before_hooks(self.module, table) if table.edits else ()
-        if (table.functions or edits) and not is_dynamo_compiling():
-            self.watch_forward()  # The user may have replaced `forward` since the scope opened.
-        return dispatch.call_module(table, run, args, kwargs, edits)
+            run = getattr(module, CALL_WITH_HOOKS)
+        return dispatch.call_module(table, run, args, kwargs, is_traced, edits)
 
     def attributes_in_trace(self) -> dict[str, object]:
         """What traced code sets on a module. Nothing copies or compiles it there."""
@@ -110,19 +206,20 @@ class CallHook:
 
     def attach(self, module: nn.Module, table: RouteTable, classes: ClassCache) -> None:
         attributes = module.__dict__
-        self.module, self.compiled_call = module, attributes.get(CALL_OVERRIDE)
-        self.tables_in_use = (table,)
+        forward, self.is_method, is_usual = classes[type(module)]
+        self.module, self.tables_in_use = module, (table,)
+        if CALL_OVERRIDE in attributes:
+            self.compiled_call, self.has_extras = attributes[CALL_OVERRIDE], True
         attributes |= self.attributes
-        forward, self.is_method, copies_itself = classes[type(module)]
         # Dynamo skips `__call__` where it can, unless the instance has a `forward` of its own.
         if "forward" not in attributes:
             self.forward = attributes["forward"] = MethodType(forward, module)
         else:
             self.watch_forward()
-        if copies_itself:
+        if not is_usual:
             self.guard_deepcopy()
-        if OLD_DYNAMO:
-            self.set_extra("__call__", MethodType(_call_as_usual, module))
+            if OLD_DYNAMO:
+                self.set_extra("__call__", MethodType(_call_as_usual, module))
 
     @torch_private.no_graph_from_here
     def watch_forward(self) -> None:
@@ -131,7 +228,18 @@ class CallHook:
         if module.forward is not self.watching_forward and not only_holds_modules(module):
             watching = watching_forward(module, self.tables, module.forward)
             self.watching_forward = in_the_place_of(module.forward, watching, self.forward)
-            module.__dict__["forward"] = self.watching_forward
+            self.set_extra("forward", self.watching_forward)
+
+    def follow(self, table: RouteTable) -> None:
+        """Prepare what the routes in `table` need, other than those to observers of the output."""
+        if table.edits:
+            table.engine_hooks, table.is_parallel = engine_hooks(self.module)
+        if table.names:
+            self.set_extra(ROUTES_ATTRIBUTE, self.tables)
+        if table.functions:
+            self.watch_forward()
+        if table.inputs or table.calls:
+            table.signature = signature_of(self.module)
 
     def set_extra(self, name: str, value: object) -> None:
         """Set an attribute that only some modules need."""
@@ -139,27 +247,29 @@ class CallHook:
         self.module.__dict__[name] = value
 
     def detach(self) -> None:
-        """After an interrupt, it can be called again."""
-        self.lone_observer = self.first_thread = None
+        """Take the hook off its module. After an interrupt, it can be called again."""
         attributes = self.module.__dict__
-        forward = attributes.get("forward", self)
-        if forward is self.watching_forward:
-            # Unless it is the plain function, what it wraps is this hook's own `forward`.
-            wrapped = attributes["forward"].__wrapped__ if is_watching(forward) else self.forward
-            forward = attributes["forward"] = wrapped
-        if forward is self.forward:  # The user may have replaced it.
-            del attributes["forward"]
         try:
             del attributes[HOOK_ATTRIBUTE], attributes[CALL_OVERRIDE], attributes[REPLICATE]
             del attributes["__reduce_ex__"], attributes["compile"]
         except KeyError:  # An interrupt has left only some of them.
             self.has_extras = True
         if self.has_extras:
-            for name in _ATTRIBUTES:
-                attributes.pop(name, None)
+            self._detach_extras(attributes)
+        if attributes.get("forward", self) is self.forward:  # The user may have replaced it.
+            del attributes["forward"]
+        self.module, self.forward, self.tables_in_use = self.weak_module, None, ()
+
+    def _detach_extras(self, attributes: dict[str, Any]) -> None:
+        if attributes.get("forward", self) is self.watching_forward:
+            forward = attributes["forward"]
+            # Unless it is the plain function, what it wraps is this hook's own `forward`.
+            attributes["forward"] = forward.__wrapped__ if is_watching(forward) else self.forward
+        for name in _ATTRIBUTES:
+            attributes.pop(name, None)
         if self.compiled_call is not None:
             attributes[CALL_OVERRIDE] = self.compiled_call
-        self.module, self.forward, self.tables_in_use = self.weak_module, None, ()
+        self.has_extras = False
         self.compiled_call = self.watching_forward = None
 
     def guard_deepcopy(self) -> None:
@@ -182,7 +292,7 @@ class CallHook:
 
     def _compile(self, *args: Any, **kwargs: Any) -> None:
         attributes = self.module.__dict__
-        attributes[CALL_OVERRIDE] = self.compiled_call
+        self.set_extra(CALL_OVERRIDE, self.compiled_call)
         try:
             type(self.module).compile(self.module, *args, **kwargs)
         finally:
@@ -227,7 +337,6 @@ def _new_hook(module: nn.Module) -> CallHook:
 
 def connect_routes(routes: list[Route], tables: Tables, classes: ClassCache) -> None:
     """Add routes to this thread's tables. Each is noted first, in case of an interrupt."""
-    state = here.state
     for route in routes:
         module = route.module
         hook = _hooks.get(id(module)) or _new_hook(module)
@@ -235,36 +344,19 @@ def connect_routes(routes: list[Route], tables: Tables, classes: ClassCache) -> 
         tables[route] = (hook, table)
         if not hook.tables_in_use:
             hook.attach(module, table, classes)
-            # This is the commonest case, and needs nothing more.
-            if route.list_name == "outputs" and not route.tap.needs_call:
-                hook.first_thread, hook.first_table = state, table
-                table.outputs, hook.lone_observer = (route,), route
-                continue
-        hook.lone_observer = None
-        if table not in hook.tables_in_use:
+        elif table not in hook.tables_in_use:
             hook.tables_in_use += (table,)
-        table.add(route)
-        if table.edits:
-            table.engine_hooks, table.is_parallel = engine_hooks(module)
-        if table.names:
-            hook.set_extra(ROUTES_ATTRIBUTE, hook.tables)
-        if table.functions:
-            hook.watch_forward()
-        if table.inputs or table.calls:
-            table.signature = signature_of(module)
+        if table.add(route):
+            hook.follow(table)
 
 
 def disconnect_routes(tables: Tables) -> None:
     """Take routes out of their tables, and the hook off each module that has none left."""
     for route, (hook, table) in tables.items():
-        if hook.lone_observer is route and hook.tables_in_use[0] is table:
-            table.outputs = ()
-            hook.detach()
-            continue
         table.remove(route)
         if not table.is_empty():
             continue
-        if len(hook.tables_in_use) == 1 and hook.tables_in_use[0] is table:
+        if hook.tables_in_use == (table,):
             hook.detach()
         else:
             hook.tables_in_use = tuple(other for other in hook.tables_in_use if other is not table)

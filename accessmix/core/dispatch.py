@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from accessmix import torch_private
-from accessmix.core.firing import Firing
-from accessmix.core.gradients.tap import GradientTap
-from accessmix.core.input_firing import InputFiring
+from accessmix.core.firing import Firing, InputFiring, OutputFiring
 from accessmix.core.log import END_OF_CHAIN
-from accessmix.core.module_call import ModuleCall
-from accessmix.core.output_firing import OutputFiring
-from accessmix.core.route_table import Routes, RouteTable
+from accessmix.core.module_call import UNKNOWN_SIGNATURE, ModuleCall
 from accessmix.core.sites import nested
 from accessmix.core.sites.nested import Leaf
 from accessmix.core.state import ThreadState, here
-from accessmix.core.taps import WHOLE, CallTap, Editor, Observer, Route
+from accessmix.core.taps import EDIT, WHOLE, CallTap, Route
 from accessmix.engines.execution_mode import (
     ExecutionMode,
     check_when_run,
@@ -27,9 +25,96 @@ from accessmix.engines.execution_mode import (
     may_act,
     traced_from_outside,
 )
-from accessmix.engines.function_mode import run_with
-from accessmix.engines.operators import is_exporting, raise_when_run
+from accessmix.engines.function_mode import changing_state, run_with
+from accessmix.engines.graphs import is_exporting, raise_when_run
 from accessmix.errors import AccessError
+
+Routes = tuple[Route, ...]
+
+
+class RouteTable:
+    """One thread's routes on one module, each list in the order in which its taps run."""
+
+    def __init__(self) -> None:
+        self.calls: Routes = ()
+        self.inputs: Routes = ()
+        self.outputs: Routes = ()
+        self.names: Routes = ()
+        self.functions: Routes = ()
+        self.as_descendant: Routes = ()
+        self.needs_call = False
+        """Whether any tap has to see the arguments of the module's calls."""
+        self.signature = UNKNOWN_SIGNATURE
+        self.edits: Routes = ()
+        """Those of `outputs` that replace the value."""
+        self.engine_hooks = 0
+        """How many of the module's forward hooks belong to an engine, and read nothing."""
+        self.is_parallel = False
+        """Whether one of those completes the output, as under tensor parallelism."""
+        self.edits_of_call: Routes | None = None
+        """The edits that the call under way leaves to `forward`, so that hooks see their result.
+        It is None outside a call, where the model may still call `forward` directly."""
+
+    def note_call(self, edits: Routes | None) -> None:
+        self.edits_of_call = edits
+
+    def add(self, route: Route, last: bool = False) -> bool:
+        """Put `route` into its list, and return whether it needs more than a look at the output.
+
+        Traced code passes `last` to skip the sorting, because reading `tap.order` adds a guard. It
+        only adds observers, which run last anyway.
+        """
+        name = route.list_name
+        present = getattr(self, name)
+        if last or not present:
+            setattr(self, name, (*present, route))
+        elif route not in present:
+            setattr(self, name, tuple(sorted((*present, route), key=lambda each: each.tap.order)))
+        if name == "outputs" and not route.tap.needs_call:
+            return False
+        self._sum_up(last)
+        return True
+
+    def remove(self, route: Route, last: bool = False) -> None:
+        name = route.list_name
+        present = getattr(self, name)
+        if last or present == (route,):
+            setattr(self, name, present[:-1])
+        else:
+            setattr(self, name, tuple(each for each in present if each is not route))
+        if self.needs_call:
+            self._sum_up(last)
+
+    def is_empty(self) -> bool:
+        around_calls = self.outputs or self.inputs or self.calls or self.as_descendant
+        return not (around_calls or self.names or self.functions)
+
+    def _sum_up(self, is_traced: bool) -> None:
+        if not is_traced:
+            self.edits = tuple(route for route in self.outputs if route.tap.stage == EDIT)
+        if self.calls or self.inputs:
+            self.needs_call = True
+        else:
+            self.signature = UNKNOWN_SIGNATURE  # Dynamo would guard on one that is left over.
+            self.needs_call = any([route.tap.needs_call for route in self.outputs])
+
+
+class RouteTables(threading.local):
+    """`table` is that of the thread that reads it."""
+
+    def __init__(self) -> None:
+        self.table = RouteTable()
+
+    def __deepcopy__(self, memo: dict[int, object]) -> RouteTables:
+        return self  # The copy of the module is about to lose it.
+
+
+class TracedRouteTables:
+    """Dynamo can't make a `threading.local`, and what it traces happens on one thread anyway."""
+
+    def __init__(self) -> None:
+        self.table = RouteTable()
+
 
 Args = tuple[object, ...]
 Kwargs = dict[str, object]
@@ -37,20 +122,28 @@ Kwargs = dict[str, object]
 
 @torch_private.no_graph_of_its_own
 def call_module(
-    table: RouteTable, run: Callable[..., object], args: Args, kwargs: Kwargs, edits: Routes = ()
+    table: RouteTable,
+    run: Callable[..., object],
+    args: Args,
+    kwargs: Kwargs,
+    is_traced: bool,
+    edits: Routes = (),
 ) -> object:
-    """One call of a module, with all its taps. `edits` are those that `forward` is to make."""
-    if not (table.outputs or table.needs_call):
+    """Call a module, with all its taps. `edits` are those that its `forward` is to make."""
+    outputs, before = table.outputs, table.edits_of_call
+    if not (outputs or table.needs_call):
         return run(*args, **kwargs)
-    outputs = table.outputs[len(edits) :]  # Edits come first.
-    before = (table.in_call, table.edits_in_forward)
-    _note_call(table, True, edits)
+    note = _note_in_trace if is_traced else setattr
     try:
+        note(table, "edits_of_call", edits)
         if table.needs_call:
-            return _call_with_taps(table, outputs, run, ModuleCall(table.signature, args, kwargs))
-        return fire(outputs, run(*args, **kwargs))
+            call = ModuleCall(table.signature, args, kwargs)
+            return _call_with_taps(table, outputs[len(edits) :], run, call)  # Edits come first.
+        # Python is much faster at a call that it doesn't have to unpack.
+        output = run(args[0]) if len(args) == 1 and not kwargs else run(*args, **kwargs)
+        return fire(outputs, output)
     finally:
-        _note_call(table, *before)
+        note(table, "edits_of_call", before)
 
 
 @torch_private.no_graph_of_its_own
@@ -58,27 +151,25 @@ def call_forward(
     table: RouteTable, forward: Callable[..., object], args: Args, kwargs: Kwargs
 ) -> object:
     """Run a module's `forward`. If the model has called that directly, it is a call of its own."""
-    if not table.in_call:
+    edits = table.edits_of_call
+    is_traced = is_dynamo_compiling()
+    if edits is None:
         if here.state.watch is not None and (table.outputs or table.needs_call):
-            return run_with(None, call_module, (table, forward, args, kwargs), {})
-        return call_module(table, forward, args, kwargs)
-    edits = table.edits_in_forward
+            return run_with(None, call_module, (table, forward, args, kwargs, is_traced), {})
+        return call_module(table, forward, args, kwargs, is_traced)
     if not edits:
         return forward(*args, **kwargs)
     firing = _expect_output(edits, ModuleCall(table.signature, args, kwargs))
-    _note_call(table, True, ())  # `forward` may call itself, and so may an edit's function.
+    changing_state(table.note_call, ())  # `forward` may call itself, and so may an edit's function.
     try:
         return fire(edits, forward(*args, **kwargs), "", firing)
     finally:
-        _note_call(table, True, edits)
+        changing_state(table.note_call, edits)
 
 
-@torch_private.no_graph_from_here
-def _note_call(table: RouteTable, in_call: bool, edits: Routes) -> None:
-    if is_dynamo_compiling():
-        torch_private.with_side_effects(table.note_call, in_call, edits)
-    else:
-        table.note_call(in_call, edits)
+def _note_in_trace(table: RouteTable, _: str, edits: Routes | None) -> None:
+    """Stand in for `setattr`, which Dynamo doesn't allow inside a checkpoint."""
+    torch_private.with_side_effects(table.note_call, edits)
 
 
 @torch_private.no_graph_of_its_own
@@ -117,30 +208,12 @@ def fire(routes: Routes, value: object, name: str = "", firing: Firing | None = 
         firing.value = value
     if is_dynamo_compiling():
         _run(_fire, routes, value, name, firing)
-        return value if firing is None else firing.value
-    state = here.state
-    if firing is None and len(routes) == 1 and not name:
-        return observe(state, current_mode(), routes[0], value)
-    _fire(state, current_mode(), routes, value, name, firing)
-    log = state.log
-    if log.pending is not END_OF_CHAIN or log.stops:
-        _catch_up(state)
-    return value if firing is None else firing.value
-
-
-@torch_private.no_graph_from_here
-def observe(state: ThreadState, mode: ExecutionMode, route: Route, value: object) -> object:
-    """`fire` for one observer in eager code, with a short cut for a plain tensor."""
-    tap = route.tap
-    is_due = mode is tap.mode and not (state.paused or tap.skips_calls)
-    if is_due and type(value) is Tensor and route.patterns is WHOLE and isinstance(tap, Observer):
-        tap.observe(route, "", value)
     else:
-        _fire(state, mode, (route,), value, "", None)
-    log = state.log
-    if log.pending is not END_OF_CHAIN or log.stops:
-        _catch_up(state)
-    return value
+        state = here.state
+        _fire(state, current_mode(), routes, value, name, firing)
+        if state.log.pending is not END_OF_CHAIN or state.log.stops:
+            _catch_up(state)
+    return value if firing is None else firing.value
 
 
 def _fire(
@@ -161,23 +234,21 @@ def _fire(
             if mode is not None and route.cleanups:
                 route.clean_up()
             value = firing.value
-        if route.patterns == WHOLE and isinstance(value, Tensor):
-            leaves = [Leaf("", (), value)]
-        else:
+        leaves = None  # Most sites are one whole tensor, which needs no search.
+        if not (route.patterns == WHOLE and isinstance(value, Tensor)):
             leaves = route.kind.find(value, name, route.patterns)
             if not leaves:
                 _note_miss(route, value, name)
                 continue
         if tap.skips_calls and not tap.is_due(route, name):
             continue
-        if isinstance(tap, Observer):
+        if firing is not None and tap.needs_call:
+            firing.run_tap(route, leaves or [Leaf("", (), cast(Tensor, value))])
+        elif leaves is None:
+            tap.observe(route, "", value)  # type: ignore[attr-defined]
+        else:
             for leaf in leaves:
-                tap.observe(route, leaf.key, leaf.tensor)
-        elif firing is not None and isinstance(tap, GradientTap):
-            for leaf in leaves:
-                firing.watch_gradient(route, tap, leaf)
-        elif firing is not None and isinstance(tap, Editor):
-            firing.edit_all(route, tap, leaves)
+                tap.observe(route, leaf.key, leaf.tensor)  # type: ignore[attr-defined]
 
 
 def _is_on(state: ThreadState, mode: ExecutionMode | None, route: Route, name: str) -> bool:

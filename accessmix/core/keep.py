@@ -13,7 +13,7 @@ from accessmix.core.log import KeptTensor
 from accessmix.core.state import here
 from accessmix.core.taps import Observer, Route, TensorRecord
 from accessmix.engines.cpu_copy import copy_to_cpu
-from accessmix.engines.operators import lasting_copy
+from accessmix.engines.graphs import lasting_copy
 from accessmix.errors import AccessError
 
 T = TypeVar("T")
@@ -30,16 +30,13 @@ class KeepOptions(NamedTuple):
 
 def keep(record: KeptTensor, tensor: Tensor, options: KeepOptions) -> None:
     """Put `tensor` into `record`."""
-    if options.detach:
-        kept = tensor.detach()
-    else:
-        kept = tensor
-        record.keeps_graph = True
-    if options.convert_to_cpu and not kept.is_cpu:
-        kept, record.arrival = copy_to_cpu(kept, keeps_graph=not options.detach)
+    detach, convert_to_cpu, copy = options
+    kept, record.keeps_graph = tensor.detach() if detach else tensor, not detach
+    if convert_to_cpu and not kept.is_cpu:
+        kept, record.arrival = copy_to_cpu(kept, keeps_graph=not detach)
     elif is_dynamo_compiling():
         kept = lasting_copy(kept)
-    elif options.copy or (version := torch_private.version(tensor)) is None:
+    elif copy or (version := torch_private.version(tensor)) is None:
         kept = kept.clone()  # Without a version, a later change could not be detected.
     else:
         record.version = version
@@ -75,22 +72,13 @@ class KeepValue(Observer[TensorRecord]):
         self.keeps_graph = not options.detach
 
     def observe(self, route: Route, key: str, tensor: Tensor) -> None:
-        if self.reduce is None:  # This is `record` written out, to save a call at each site.
-            record = TensorRecord(route, key)
-            keep(record, tensor, self.options)
-        else:
-            record = self.record(route, key, tensor)
-        here.state.log.write(record)
-
-    def record(self, route: Route, key: str, tensor: Tensor) -> TensorRecord:
-        record = TensorRecord(route, key)
-        if self.reduce is None:
-            keep(record, tensor, self.options)
-        else:
+        record, options = TensorRecord(route, key), self.options
+        if self.reduce is not None:
             # The result is always copied, because a slice would keep the whole storage alive.
-            options = KeepOptions(self.options.detach, self.options.convert_to_cpu, copy=True)
-            keep(record, self.reduced(route, key, tensor), options)
-        return record
+            tensor = self.reduced(route, key, tensor)
+            options = KeepOptions(options.detach, options.convert_to_cpu, copy=True)
+        keep(record, tensor, options)
+        here.state.log.write(record)
 
     def reduced(self, route: Route, key: str, tensor: Tensor) -> Tensor:
         if self.reduce is None:

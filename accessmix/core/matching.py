@@ -9,10 +9,9 @@ from typing import NamedTuple
 import torch
 
 from accessmix import torch_private
-from accessmix.core.functions import callers
-from accessmix.core.sites import function_keys
-from accessmix.core.sites.function_keys import SCORES, WEIGHTS
-from accessmix.core.sites.function_names import ATTENTION
+from accessmix.core.functions import watch
+from accessmix.core.sites import functions
+from accessmix.core.sites.functions import ATTENTION, SCORES, WEIGHTS
 from accessmix.core.sites.kinds import DECLARED, FUNCTION, OUTPUT, REGISTERED
 from accessmix.core.sites.selectors import Selector
 from accessmix.core.sites.tree import Tree
@@ -78,7 +77,7 @@ def descendant_routes(tree: Tree, routes: Iterable[Route]) -> list[Route]:
     watched = {id(r.module): (r.path, r.module) for r in routes if r.kind is FUNCTION}
     if not watched:
         return []
-    callers.note_modules_of(tree.root)
+    watch.note_modules_of(tree.root)
     tap = Descendant()
     return [Route(tap, module, path, OUTPUT, WHOLE) for path, module in tree.inside(watched)]
 
@@ -118,7 +117,7 @@ def yielded_nothing(tree: Tree, match: Match, advice: str) -> AccessError:
 
 
 def _why_no_function(selector: Selector, routes: list[Route], offered: set[str]) -> str:
-    wanted = function_keys.parsed(selector.pattern[0])
+    wanted = functions.parsed(selector.pattern[0])
     called = list(dict.fromkeys(name for route in routes for name in route.called or ()))
     if any(glob(wanted.function, name) for name in called):
         if wanted.part.startswith("/") and not any(

@@ -14,8 +14,7 @@ from typing import NamedTuple
 from torch import nn
 
 from accessmix import torch_private
-from accessmix.core.call_hook import Tables, connect_routes, disconnect_routes
-from accessmix.core.forwards import ClassCache
+from accessmix.core.call_hook import ClassCache, Tables, connect_routes, disconnect_routes
 from accessmix.core.gradients.tap import GradientTap
 from accessmix.core.matching import Match, descendant_routes, make_routes
 from accessmix.core.sites.kinds import FUNCTION, REGISTERED

@@ -64,7 +64,7 @@ SavedCursors = list[tuple[Cursor[Any], object]]
 """Each cursor, and where it stood."""
 
 
-class Connectable(Protocol):
+class RouteSetLike(Protocol):
     """What checkpoints and pipelines need of a `RouteSet`, which is in a higher layer."""
 
     asks_for_names: bool
@@ -75,11 +75,11 @@ class Connectable(Protocol):
     def without_a_trace(self) -> AbstractContextManager[None]: ...
 
 
-class Watching(Protocol):
+class WatchLike(Protocol):
     """What the function mode and a checkpoint need of a `Watch`, which is in a higher layer."""
 
     def on_call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> object: ...
-    def copy(self) -> Watching: ...
+    def copy(self) -> WatchLike: ...
     def is_in_own_code(self) -> bool: ...
 
 
@@ -92,11 +92,11 @@ class ThreadState:
         self.log = Log()
         self.flags = global_flags
         """In a recomputation, a copy of the flags as they were in its forward pass."""
-        self.route_sets: tuple[Connectable, ...] = ()
-        self.route_sets_after_backward: tuple[Connectable, ...] | None = None
+        self.route_sets: tuple[RouteSetLike, ...] = ()
+        self.route_sets_after_backward: tuple[RouteSetLike, ...] | None = None
         """The thread's own, while those of a recomputation stay connected for the next one."""
         self.asks_for_names = False
-        self.watch: Watching | None = None
+        self.watch: WatchLike | None = None
         """Set while a module that has function sites runs its own code."""
         self.paused = False
         self.in_reentrant_checkpoint = False

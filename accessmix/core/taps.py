@@ -20,7 +20,7 @@ from accessmix.core.log import KeptTensor, Log, Record
 from accessmix.core.module_call import ModuleCall
 from accessmix.core.sites.kinds import SiteKind
 from accessmix.core.sites.wildcards import Pattern
-from accessmix.core.state import Cursor, ThreadState
+from accessmix.core.state import Cursor
 from accessmix.engines.execution_mode import ExecutionMode
 
 # The taps at one site run in this order. Backward meets them in reverse, so that gradients, like
@@ -81,13 +81,6 @@ class Tap(Generic[R]):
         cursor = Cursor(start)
         self.cursors.append(cursor)
         return cursor
-
-    def take_output(self, state: ThreadState, route: Route, tensor: Tensor) -> bool:
-        """A short cut past `fire`, for a module's whole output in ordinary eager code.
-
-        Returns whether the tap has done all that `fire` would.
-        """
-        return False
 
     def is_due(self, route: Route, name: str) -> bool:
         """`name` is as for `SiteKind.find`, and empty for a module's input or output."""
@@ -171,17 +164,11 @@ class Route:
         self.kind = kind
         self.patterns = patterns
         self.list_name = tap.list_name or kind.list_name
-        self.fired: tuple[str, ...] | dict[str, None] = ()
-        """The keys that have fired. Most routes have one, for which a dict would cost too much."""
+        self.fired: dict[str, None] = {}
+        """The keys that have fired, in order."""
 
     def site(self, key: str) -> str:
         return self.kind.site(self.path, key)
-
-    def note_new_key(self, key: str) -> None:
-        if isinstance(self.fired, dict):
-            self.fired[key] = None
-        else:
-            self.fired = dict.fromkeys((*self.fired, key)) if self.fired else (key,)
 
     def was_reached(self) -> bool:
         """Whether the module ran, even if no site fired."""
@@ -196,7 +183,7 @@ class Route:
 def forget_passes(routes: list[Route]) -> None:
     """For routes to an observer of inputs, outputs or names, whose scope opens again."""
     for route in routes:
-        route.fired = ()
+        route.fired = {}
         if route.offered:
             route.offered = frozenset()
 
@@ -216,14 +203,11 @@ class SiteRecord(Record):
         return self.route.kind.site(self.route.path, self.key)
 
     def deliver(self, log: object, is_repeat: bool) -> None:
-        tap = self.route.tap
-        if not is_repeat or log is tap.log:  # A scope that opened in a recomputation wants those.
-            if self.key not in self.route.fired:
-                self.route.note_new_key(self.key)
-            if tap.receiver is not None:
-                reference, method = tap.receiver
-                if (scope := reference()) is not None:
-                    method(scope, self)
+        route = self.route
+        if not is_repeat or log is route.tap.log:  # A scope that opened in one wants its repeats.
+            route.fired[self.key] = None
+            if (receiver := route.tap.receiver) and (scope := receiver[0]()) is not None:
+                receiver[1](scope, self)
 
 
 class TensorRecord(SiteRecord, KeptTensor):

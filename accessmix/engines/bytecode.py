@@ -23,9 +23,8 @@ from torch.compiler import is_dynamo_compiling
 from accessmix import torch_private
 
 _REGISTER = "register_accessible_tensor"
-_CORE = tuple(
-    str(Path(__file__).parents[1] / each) + os.sep for each in ("core", "engines", "torch_private")
-)
+_PACKAGE = Path(__file__).parents[1]
+_CORE = (f"{_PACKAGE / 'core'}{os.sep}", f"{_PACKAGE / 'engines'}{os.sep}", torch_private.__file__)
 _TORCH = str(Path(torch.__file__).parent) + os.sep
 IN_TORCH = os.path.join(os.path.dirname(nn.__file__), "<accessmix>")
 """The file of those of our functions that Dynamo has to take for torch's own."""

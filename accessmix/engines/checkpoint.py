@@ -19,7 +19,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from accessmix import torch_private
 from accessmix.core.log import KeptTensor, Log, Recomputation
-from accessmix.core.state import Connectable, Flags, SavedCursors, ThreadState, here, lock
+from accessmix.core.state import Flags, RouteSetLike, SavedCursors, ThreadState, here, lock
 from accessmix.engines import function_mode, views
 from accessmix.engines.patch import AttributePatch, Override, wrap
 from accessmix.errors import AccessError
@@ -96,7 +96,7 @@ class _OwnContext:
     def __init__(self, state: ThreadState, used: SavedCursors) -> None:
         self.state = state
         self.log, self.flags, self.paused = state.log, state.flags, state.paused
-        self.route_sets: tuple[Connectable, ...] | None = state.route_sets
+        self.route_sets: tuple[RouteSetLike, ...] | None = state.route_sets
         self.cursors = [(cursor, cursor.get()) for cursor, _ in used]
 
     @torch_private.no_graph_from_here
@@ -112,7 +112,7 @@ class _OwnContext:
 
 
 @torch_private.no_graph_from_here
-def _switch(state: ThreadState, wanted: tuple[Connectable, ...]) -> None:
+def _switch(state: ThreadState, wanted: tuple[RouteSetLike, ...]) -> None:
     for route_set in state.route_sets:
         if route_set not in wanted:
             route_set.disconnect(state)

@@ -200,7 +200,7 @@ def _first_fsdp_patch(module: str) -> WrapperPatch:
 first_fsdp_patches = {module: _first_fsdp_patch(module) for module in FIRST_FSDP_MODULES}
 
 
-class RefusedAtOnce:
+class AttachedRecord:
     """Marks the record of an attached term, whose head would run outside the wrapper's call."""
 
 
@@ -228,6 +228,6 @@ def refuse_loss_without(outputs: object, records: list[KeptTensor], cause_and_fi
     nodes = [tensor.grad_fn for tensor in nested.tensors(outputs) if tensor.grad_fn is not None]
     for record in records:
         message = f"A loss on {record.site!r} {cause_and_fix}"
-        if isinstance(record, RefusedAtOnce):
+        if isinstance(record, AttachedRecord):
             raise AccessError(message)
         record.reroute(_NeedsOutputs.apply(record.tensor, nodes, message))  # type: ignore[no-untyped-call]

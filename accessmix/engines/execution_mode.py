@@ -8,7 +8,7 @@ import torch
 from torch.compiler import is_exporting
 
 from accessmix.core.state import ThreadState, here
-from accessmix.engines import operators
+from accessmix.engines import graphs
 from accessmix.errors import AccessError
 from accessmix.torch_private import (
     backward_id,
@@ -92,7 +92,7 @@ def _refuse_foreign_function(effect: torch.Tensor) -> None:
         raise in_foreign_function_error("A site in compiled code")
 
 
-operators.define(
+graphs.define(
     "refuse_foreign_function(Tensor(a!) effect) -> ()", _refuse_foreign_function, lambda _: None
 )
 
@@ -105,4 +105,4 @@ def check_when_run(expected: ExecutionMode | None) -> None:
     `expected` is None if the scope is opened in the trace, and so inside any such function.
     """
     if not torch.is_grad_enabled() and expected is not None and expected.outside_autograd_function:
-        torch.ops.accessmix.refuse_foreign_function(operators.effect)
+        torch.ops.accessmix.refuse_foreign_function(graphs.effect)

@@ -2,18 +2,27 @@
 
 It slows down every operation. So it is on torch's stack only while a module with a function
 site runs its own code, and is taken off for the calls of that module's children.
+
+Dynamo shows a function mode fewer functions than eager code does: not `F.pad`, for one.
+A site would then be missing in compiled code, or its calls would have other numbers. So the rest
+are added to Dynamo's list while anything watches functions. Dynamo 2.14 also hides `x[i] = y`.
 """
 
 from __future__ import annotations
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
+import torch.nn.functional as F
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from accessmix import torch_private
-from accessmix.core.state import Watching, here
+from accessmix.core.state import WatchLike, here, lock
+from accessmix.engines.patch import AttributePatch, Override, Patch, wrap
 
 T = TypeVar("T")
 
@@ -34,7 +43,7 @@ _MODE = _Mode()
 
 @torch_private.no_graph_of_its_own
 def run_with(
-    watch: Watching | None, function: Callable[..., T], args: tuple[object, ...], kwargs: Any
+    watch: WatchLike | None, function: Callable[..., T], args: tuple[object, ...], kwargs: Any
 ) -> T:
     """Call `function`, and have `watch` told of the torch functions that it calls, or nobody."""
     outer, (depth_before, depth) = here.state.watch, _depths(watch)
@@ -46,7 +55,7 @@ def run_with(
 
 
 @torch_private.no_graph_from_here
-def _depths(watch: Watching | None) -> tuple[int, int]:
+def _depths(watch: WatchLike | None) -> tuple[int, int]:
     """How many modes are on torch's stack, and how many there are to be with `watch`."""
     is_ours = [isinstance(mode, _Mode) for mode in torch_private.function_modes()]
     depth = len(is_ours)
@@ -64,10 +73,67 @@ def changing_state(function: Callable[..., T], *args: object) -> T:
     return function(*args)
 
 
-def _switch(watch: Watching | None, depth: int) -> None:
+def _switch(watch: WatchLike | None, depth: int) -> None:
     here.state.watch = watch
     modes = torch_private.function_modes()
     if len(modes) < depth:
         torch_private.push_function_mode(_MODE)
     elif len(modes) > depth and isinstance(modes[-1], _Mode):
         torch_private.pop_function_mode()
+
+
+@functools.cache
+def _seen_in_eager_code() -> frozenset[object]:
+    found: set[object] = {F.sigmoid, F.tanh}  # Each of these calls the method of the same name.
+    for name, value in (*vars(torch).items(), *vars(F).items(), *torch_private.nn_builtins()):
+        is_operator = inspect.isbuiltin(value) and hasattr(torch.ops.aten, value.__name__)
+        is_overridable = (
+            inspect.isfunction(value) and "handle_torch_function" in value.__code__.co_names
+        )
+        if (is_operator or is_overridable) and not name.startswith(("_", "is_", "sym_")):
+            found.add(value)
+    return frozenset(found)
+
+
+def _item_assignment() -> list[Override]:
+    method = torch_private.traced_item_assignment()
+    return [] if method is None else [wrap(*method, torch_private.assign_item_through_modes)]
+
+
+_assignments = AttributePatch(_item_assignment)
+
+
+class _AllFunctions(Patch):
+    _added: frozenset[object] = frozenset()
+
+    def install(self) -> None:
+        # Importing Dynamo takes seconds, and a program that hasn't done so compiles nothing yet.
+        if not self._added and torch_private.dynamo_is_loaded():
+            shown = torch_private.functions_shown_to_modes()
+            self._added = _seen_in_eager_code() - shown
+            shown.update(self._added)
+            _assignments.acquire(self)
+
+    def uninstall(self) -> None:
+        _assignments.release(self)
+        if self._added:
+            torch_private.functions_shown_to_modes().difference_update(self._added)
+            self._added = frozenset()
+
+    def catch_up(self) -> None:
+        """Dynamo may have been imported since the patch was installed."""
+        if not self._added and torch_private.dynamo_is_loaded():
+            with lock:
+                if self._is_installed:
+                    self.install()
+
+
+patch = _AllFunctions()
+
+
+@torch_private.run_while_tracing
+def hold_during_trace() -> None:
+    holder = object()
+    patch.acquire(holder)
+    patch.catch_up()
+    torch_private.call_after_trace(lambda: patch.release(holder))

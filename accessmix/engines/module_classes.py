@@ -101,4 +101,4 @@ def is_helper(module: nn.Module) -> bool:
 
 def inside_replicas(module: nn.Module) -> nn.Module:
     """The model inside DDP, which is the one wrapper that doesn't pass attributes on."""
-    return module.module if isinstance(module, nn.parallel.DistributedDataParallel) else module  # type: ignore[no-any-return]
+    return module.module if isinstance(module, nn.parallel.DistributedDataParallel) else module

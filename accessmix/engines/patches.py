@@ -6,7 +6,7 @@ because a checkpoint or a wrapper may lie outside the model that a scope was giv
 given no model at all.
 
 Three more stand with the one feature that needs each. A monitor of gradients patches
-`GradScaler.scale`, in `observe/monitor/loss_scale.py`; `calls=` wraps a model's `generate`, in
+`GradScaler.scale`, in `observe/monitor/taps.py`; `calls=` wraps a model's `generate`, in
 `capture/counting.py`; and terms and monitors follow the optimisers and `GradScaler.step`, in
 `optimizer_steps.py`.
 """
@@ -14,21 +14,56 @@ Three more stand with the one feature that needs each. A monitor of gradients pa
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
 
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+from torch.utils.hooks import RemovableHandle
+
+from accessmix import torch_private
 from accessmix.engines import (
     checkpoint,
     data_parallel,
     deepspeed,
     fast_path,
-    new_children,
+    function_mode,
     no_grad_depth,
     pipelines,
-    traced_functions,
     views,
 )
 from accessmix.engines.patch import AfterImport, Patch
 from accessmix.torch_private import FSDP_PACKAGE
+
+Listener = Callable[[nn.Module, str, nn.Module | None], None]
+
+_HOOK_ID = RemovableHandle(OrderedDict()).id
+"""torch gives this number to no other hook."""
+
+
+class _NewChildren(Patch):
+    """Its holders are functions of the parent, the name and the child, which isn't yet in place."""
+
+    # torch's own function for this makes a handle, which costs each scope more than the rest does.
+    def install(self) -> None:
+        torch_private.module_registration_hooks()[_HOOK_ID] = _on_new_child
+
+    def uninstall(self) -> None:
+        torch_private.module_registration_hooks().pop(_HOOK_ID, None)
+
+    def listeners(self) -> list[Listener]:
+        return [holder for holder in list(self._holders) if callable(holder)]
+
+
+_new_children = _NewChildren()
+
+
+@torch_private.no_graph_from_here
+def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if not is_dynamo_compiling():
+        for listener in _new_children.listeners():
+            listener(parent, name, child)
+
 
 CHECKPOINT = checkpoint.patch
 """`CheckpointFunction.apply` and `.backward`, the function that `_CheckpointFrame` recomputes, and
@@ -66,11 +101,11 @@ BACKWARD_START = views.patch
 """The function with which `torch.autograd` starts its engine: that is the last moment at which to
 find out whether a view at a site was changed in place. For a scope with a tap on gradients."""
 
-NEW_CHILDREN = new_children.patch
+NEW_CHILDREN = _new_children
 """A global module registration hook, so that selectors are matched again when a module is replaced.
 For every scope."""
 
-TRACED_FUNCTIONS = traced_functions.patch
+TRACED_FUNCTIONS = function_mode.patch
 """Dynamo's set of the functions that it shows to a function mode gains those that eager code shows.
 For a scope with a function site."""
 

@@ -17,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 
 from accessmix.engines import deepspeed
 from accessmix.engines.tensors import is_on_mesh
-from accessmix.torch_private.modules import own_parameters
+from accessmix.torch_private import own_parameters
 
 T = TypeVar("T")
 NO_FURTHER_PASS = "ZeRO-3 would free the parameters that this pass still needs"

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from accessmix.torch_private import parallel_styles
+from accessmix import torch_private
 
 _MESH_DIMENSION = "tp"
 """torchtitan, transformers and Accelerate all give the dimension this name."""
@@ -40,7 +40,7 @@ def split(placements: Iterable[Any], has_own_batches: bool = False) -> list[Any]
 
 def may_be_in_use() -> bool:
     """A quick test, which spares most programs a look at every module."""
-    is_loaded = parallel_styles.DTENSOR_PACKAGE in sys.modules
+    is_loaded = torch_private.DTENSOR_PACKAGE in sys.modules
     return is_loaded and dist.is_available() and dist.is_initialized()
 
 
@@ -55,7 +55,7 @@ def _closure(function: Any) -> dict[str, Any]:
 
 def style_of(module: nn.Module) -> Style | None:
     style = None
-    for hook in parallel_styles.call_hooks(module):
+    for hook in torch_private.call_hooks(module):
         style = _with_hook(style, module, hook)
     return style or _style_of_transformers(module)
 
@@ -63,11 +63,11 @@ def style_of(module: nn.Module) -> Style | None:
 def _with_hook(style: Style | None, module: nn.Module, hook: Any) -> Style | None:
     """`style`, with what one more of the module's hooks does."""
     file = getattr(hook, "__module__", None)
-    if file not in (parallel_styles.STYLES_FILE, parallel_styles.DISTRIBUTE_MODULE_FILE):
+    if file not in (torch_private.STYLES_FILE, torch_private.DISTRIBUTE_MODULE_FILE):
         return style
     variables = _closure(hook)
     known = style or Style(variables["device_mesh"], (), (), is_local=False)
-    if file == parallel_styles.STYLES_FILE:  # It is PrepareModuleInput or PrepareModuleOutput.
+    if file == torch_private.STYLES_FILE:  # It is PrepareModuleInput or PrepareModuleOutput.
         own = variables["self"]
         if hasattr(own, "desired_output_layouts"):
             if type(module) is nn.Identity:
@@ -79,7 +79,7 @@ def _with_hook(style: Style | None, module: nn.Module, hook: Any) -> Style | Non
             gives_local_shards_to_forward=own.use_local_output and bool(split(desired)),
         )
     function = variables.get("input_fn") or variables["output_fn"]
-    if getattr(getattr(function, "func", None), "__module__", "") != parallel_styles.STYLES_FILE:
+    if getattr(getattr(function, "func", None), "__module__", "") != torch_private.STYLES_FILE:
         # Expert and context parallelism use `distribute_module` too, on ranks whose data differ.
         return known if isinstance(module, (nn.Linear, nn.Embedding)) else style
     if "input_fn" in variables:
@@ -148,7 +148,7 @@ def _nodes_behind(tensor: Tensor) -> dict[Node, str]:
         node = waiting.pop()
         if node is None or node in found or "c10d" in node.name():
             continue
-        function = parallel_styles.function_of(node)
+        function = torch_private.function_of(node)
         found[node] = "" if function is None else function.__name__
         if function is None or function.__module__.startswith("accessmix."):
             waiting += [each for each, _ in node.next_functions]
@@ -161,10 +161,10 @@ def has_summed_gradient(tensor: Tensor) -> bool:
     A parallel layer does that for an input of which each rank uses a part.
     """
     for node, name in _nodes_behind(tensor).items():
-        if name == parallel_styles.SUM_GRADIENT:
+        if name == torch_private.SUM_GRADIENT:
             return True
-        if name == parallel_styles.TO_LOCAL:
-            pairs = parallel_styles.placements_at_to_local(node)
+        if name == torch_private.TO_LOCAL:
+            pairs = torch_private.placements_at_to_local(node)
             if any(own.is_replicate() and gradient.is_partial() for own, gradient in pairs):
                 return True
     return False
@@ -173,6 +173,6 @@ def has_summed_gradient(tensor: Tensor) -> bool:
 def is_made_from_shard(tensor: Tensor, shards: list[Node], has_own_batches: bool) -> bool:
     """Whether nothing gathers between it and a local shard, such as one of the nodes `shards`."""
     behind = _nodes_behind(tensor)
-    nodes = [node for node, name in behind.items() if name == parallel_styles.TO_LOCAL]
-    placements = [own for node in nodes for own, _ in parallel_styles.placements_at_to_local(node)]
+    nodes = [node for node, name in behind.items() if name == torch_private.TO_LOCAL]
+    placements = [own for node in nodes for own, _ in torch_private.placements_at_to_local(node)]
     return any(node in behind for node in shards) or bool(split(placements, has_own_batches))

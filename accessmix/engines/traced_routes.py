@@ -14,11 +14,10 @@ from torch import nn
 
 from accessmix import torch_private
 from accessmix.core import call_hook
-from accessmix.core.call_hook import CallHook
-from accessmix.core.forwards import watching_forward
+from accessmix.core.call_hook import CallHook, watching_forward
+from accessmix.core.dispatch import TracedRouteTables
 from accessmix.core.matching import Match, descendant_routes, make_routes
 from accessmix.core.module_call import Signature, signature_of
-from accessmix.core.route_table import TracedRouteTables
 from accessmix.core.sites.kinds import FUNCTION, KINDS
 from accessmix.core.sites.selectors import Selector, split_path
 from accessmix.core.sites.tree import ROUTES_ATTRIBUTE, Tree

@@ -12,14 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from accessmix.errors import AccessError, check_count, check_flag
-from accessmix.losses.maths import (
-    Loss,
-    read_mask,
-    rows,
-    token_count,
-    tokens,
-    warn_of_constant,
-)
+from accessmix.losses.maths import Loss, read_mask, rows, token_count, tokens, warn_of_constant
 from accessmix.losses.token_loss import ReadyTokenLoss
 
 

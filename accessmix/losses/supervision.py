@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from accessmix import torch_private
+from accessmix.engines import graphs
 from accessmix.errors import AccessError, check_count, check_flag, check_number
-from accessmix.losses import ctc_operator  # noqa: F401 - defines the operator.
-from accessmix.losses.check_operator import checked
 from accessmix.losses.maths import (
     Loss,
+    checked,
     is_not_whole,
     mismatch,
     rows,
@@ -198,3 +198,45 @@ class InterCTC(Loss):
 def _within(padded: Tensor, lengths: Tensor) -> Tensor:
     """A mask `[batch, length]` that is true before the end of each sequence."""
     return torch.arange(padded.shape[1], device=padded.device) < lengths[:, None]
+
+
+def _ctc(
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Tensor,
+    target_lengths: Tensor,
+    blank: int,
+    zero_infinity: bool,
+) -> tuple[Tensor, Tensor]:
+    """Each sequence's loss and its gradient, as an operator whose output shapes are fixed.
+
+    Torch's own returns a table whose shape depends on the lengths, so no full graph can hold it.
+    """
+    lengths = (input_lengths.tolist(), target_lengths.tolist())
+    values, gradient = torch_private.ctc_with_gradient(
+        log_probs, targets.to(log_probs.device), *lengths, blank, zero_infinity
+    )
+    if zero_infinity:
+        values = torch.where(values == float("inf"), 0.0, values)
+    return values, gradient.contiguous()
+
+
+def _shapes(log_probs: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return log_probs.new_empty(log_probs.shape[1]), log_probs.new_empty(log_probs.shape)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(output[1])
+
+
+def _backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    return ctx.saved_tensors[0] * gradient[None, :, None], None, None, None, None, None
+
+
+graphs.define(
+    "ctc(Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, "
+    "int blank, bool zero_infinity) -> (Tensor, Tensor)",
+    _ctc,
+    _shapes,
+)
+torch.library.register_autograd("accessmix::ctc", _backward, setup_context=_save)

@@ -22,7 +22,7 @@ from accessmix.losses.maths import (
 )
 
 
-class Aligned(NamedTuple):
+class AlignedArguments(NamedTuple):
     """A loss's arguments with their features last, each already shifted."""
 
     tensors: Sequence[Any]
@@ -74,7 +74,7 @@ class TokenLoss(Loss):
         raise AccessError(f"{type(self).__name__} is a TokenLoss, so it needs a per_token method.")
 
     def __call__(self, *given: Any, mask: Tensor | None = None, **named: Any) -> Tensor:
-        if given and isinstance(given[0], Aligned):
+        if given and isinstance(given[0], AlignedArguments):
             return self.mean(*given[0])
         names = self.argument_names
         tensors = [*given, *[named[name] for name in names[len(given) :] if name in named]]

@@ -24,7 +24,7 @@ from accessmix.engines.execution_mode import (
     may_act,
     traced_from_outside,
 )
-from accessmix.engines.operators import is_exporting, raise_when_run
+from accessmix.engines.graphs import is_exporting, raise_when_run
 from accessmix.errors import AccessError, warn
 from accessmix.mixin import config
 
@@ -102,17 +102,15 @@ def store(layer: object, name: str, tensor: Tensor) -> None:
     ):
         return
     if traced:
+        if not options.detach:
+            check_when_run(ORDINARY)
         torch_private.with_side_effects(_write, layer, name, tensor, options)
-    else:  # This is `_write` written out, to save a call at each registration.
-        record = _Registration(layer, name)
-        keep(record, tensor, options)
-        state.log.write(record)
+    else:
+        _write(layer, name, tensor, options)
 
 
 def _write(layer: object, name: str, tensor: Tensor, options: KeepOptions) -> None:
     record = _Registration(layer, name)
-    if not options.detach:
-        check_when_run(ORDINARY)
     keep(record, tensor, options)
     here.state.log.write(record)
 

@@ -65,7 +65,7 @@ def few_tokens(model: nn.Module, rows: int, length: int) -> Tensor:
     return tokens.view(rows, length) % size
 
 
-class _Encoded(NamedTuple):
+class _EncoderOutput(NamedTuple):
     last_hidden_state: Tensor
     hidden_states: None = None
     attentions: None = None
@@ -83,7 +83,7 @@ def run_on(run: Callable[..., Any], model: Any, tokens: Tensor, **inputs: object
         return run(input_ids=tokens, decoder_input_ids=tokens, **inputs)
     # An encoder of sound or images insists on shapes of its own, so it is left out.
     width = model.get_encoder().config.hidden_size
-    encoded = _Encoded(tokens.new_ones(*tokens.shape, width, dtype=model.dtype))
+    encoded = _EncoderOutput(tokens.new_ones(*tokens.shape, width, dtype=model.dtype))
     return run(encoder_outputs=encoded, decoder_input_ids=tokens, **inputs)
 
 
@@ -179,7 +179,7 @@ class WayToLogits:
         return _replay(self.after_layer, model, raw, _plain_call)
 
 
-class _Recorded(NamedTuple):
+class _RecordedStep(NamedTuple):
     step: _Step
     needs: list[int]
     value: Any
@@ -192,7 +192,7 @@ class _Recording(TorchFunctionMode):
     def __init__(self, model: nn.Module, run: Callable[..., Any], tokens: Tensor) -> None:
         super().__init__()
         self.model = model
-        self.steps: list[_Recorded] = []
+        self.steps: list[_RecordedStep] = []
         self.known: dict[int, tuple[Tensor, int | None, _Result | _Path]] = {}
         """By id: the tensor, its version when it was made, and where it comes from."""
         self.open_calls: list[Any] = []
@@ -294,7 +294,9 @@ class _Recording(TorchFunctionMode):
             dtype, is_on = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
             step = _Step(number, action, described[0], described[1], is_in_place)
             copy = value.clone() if isinstance(value, Tensor) and (needs or not action) else None
-            self.steps.append(_Recorded(step, needs, copy, torch.autocast(device, dtype, is_on)))
+            self.steps.append(
+                _RecordedStep(step, needs, copy, torch.autocast(device, dtype, is_on))
+            )
             if isinstance(value, Tensor):
                 self.known[id(value)] = (value, torch_private.version(value), _Result(number))
             elif isinstance(value, (tuple, list)):
@@ -320,7 +322,7 @@ class _Recording(TorchFunctionMode):
             needs.append(-1)
         return value
 
-    def steps_from(self, start: int | None) -> list[_Recorded]:
+    def steps_from(self, start: int | None) -> list[_RecordedStep]:
         """Those that lead to the logits; none if these need more than that step and the model."""
         numbers, waiting = set[int](), list[int]()
         self._describe(self.logits, waiting)
@@ -342,7 +344,7 @@ class _Recording(TorchFunctionMode):
         )
         return output if is_same else module(tensor)
 
-    def parts(self) -> list[list[_Recorded]]:
+    def parts(self) -> list[list[_RecordedStep]]:
         """As `WayToLogits` lists them."""
         # In a model of one's own, only a single list of like modules is sure to be the blocks.
         has_blocks = is_transformers_model(self.model) or len(self.kinds_of_blocks) == 1
@@ -383,7 +385,7 @@ def _changes_nothing(action: object, args: Any, result: Any) -> bool:
     return action in _RESHAPES and (result.shape, result.dtype) == (args[0].shape, args[0].dtype)
 
 
-def _passes(steps: list[_Recorded], check: _Recording, value: Tensor, call: Call) -> bool:
+def _passes(steps: list[_RecordedStep], check: _Recording, value: Tensor, call: Call) -> bool:
     """Whether the steps, with the model's own casts, make the other pass's logits from `value`."""
     results = {steps[0].step.number: value}
     try:

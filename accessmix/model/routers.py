@@ -35,7 +35,7 @@ _SELECT_THE_LOGITS = (
 )
 
 
-class Routed(NamedTuple):
+class RouterCall(NamedTuple):
     """One call of a router."""
 
     logits: Tensor
@@ -135,7 +135,7 @@ def probabilities(logits: Tensor, scoring: str) -> Tensor:
 
 def read(
     record: TensorRecord, tensor: Tensor, records: list[TensorRecord], only_logits: bool = False
-) -> Routed:
+) -> RouterCall:
     """What the router did when `record` fired. The gradient goes through `tensor`, its copy."""
     own, parent = _work_around(record, records)
     deciding = own if _choosers(own, tensor) else parent
@@ -148,11 +148,11 @@ def read(
     if not scorers:  # The scoring happens further away, so the site has to hold the logits.
         is_normalised = (tensor >= 0).all() & ((tensor.detach().sum(-1) - 1).abs() < 0.02).all()
         _require(~is_normalised, f"{record.site!r} holds probabilities. {_SELECT_THE_LOGITS}")
-        return Routed(tensor, "softmax", None, None)
+        return RouterCall(tensor, "softmax", None, None)
     logits, fits = _logits(record, tensor, scorers, chooser or returned)
     scoring = _SCORINGS[scorers[0].function]
     if only_logits:  # These may be from before the router's noise or its temperature.
-        return Routed(logits, scoring, None, None)
+        return RouterCall(logits, scoring, None, None)
     _require(
         fits,
         f"{record.site!r} is neither what its router scores over the experts, nor those scores. "
@@ -162,10 +162,10 @@ def read(
         chooser, returned = None, beside
     choice = _agreed(record, chooser, returned)
     if choice is None:
-        return Routed(logits, scoring, None, None)
+        return RouterCall(logits, scoring, None, None)
     chosen = _as_mask(choice.experts, tensor).reshape(tensor.shape).float()
     is_mask = choice.experts.dtype == torch.bool
-    return Routed(logits, scoring, chosen, None if is_mask else choice.experts.shape[-1])
+    return RouterCall(logits, scoring, chosen, None if is_mask else choice.experts.shape[-1])
 
 
 def _work_around(record: TensorRecord, records: list[TensorRecord]) -> tuple[_Work, _Work]:

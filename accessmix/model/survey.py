@@ -11,7 +11,7 @@ from accessmix.core.sites.selectors import split_path
 from accessmix.core.sites.tree import Tree
 from accessmix.engines.tensors import is_on_mesh
 from accessmix.errors import AccessError
-from accessmix.model import axes, labels, logits
+from accessmix.model import labels, logits, positions
 from accessmix.model.towers import Towers
 
 
@@ -37,11 +37,11 @@ class Survey:
 
     @functools.cached_property
     def has_time_first_layers(self) -> bool:
-        return axes.says_time_first(self.tree.root)
+        return positions.says_time_first(self.tree.root)
 
     @functools.cached_property
     def ranks_of_maps(self) -> set[int]:
-        return axes.ranks_of_maps(self.tree.root)
+        return positions.ranks_of_maps(self.tree.root)
 
     def can_probe(self) -> bool:
         """A model with no values yet, or one that is being sharded, has to wait for its pass."""

@@ -27,8 +27,7 @@ from accessmix.training.step.losses import AuxLosses
 from accessmix.training.teachers import moving_average
 from accessmix.training.teachers.teacher import UNNAMED, Teacher
 from accessmix.training.terms import heads
-from accessmix.training.terms.schedule import Schedule
-from accessmix.training.terms.term import GivenInput, SiteInput, Term
+from accessmix.training.terms.term import GivenInput, Schedule, SiteInput, Term
 from accessmix.training.with_aux_losses import WithAuxLosses
 
 

@@ -12,12 +12,12 @@ from typing_extensions import Self
 from accessmix.errors import AccessError, check_number
 from accessmix.pickling import Pickled, upgrades
 from accessmix.training.attached.child import AttachedTerms
-from accessmix.training.attached.collection import Collection
 from accessmix.training.attached.connection import Connection, take_out
+from accessmix.training.attached.passes import Collection
 from accessmix.training.front import Front
-from accessmix.training.step import state_file
+from accessmix.training.step.state import load_file, save_file
 from accessmix.training.step.step import Step
-from accessmix.training.terms.term import Count, Given
+from accessmix.training.terms.term import Batch, Count
 
 
 def attach(
@@ -73,7 +73,7 @@ class Attachment(Pickled, Front):
         """A block in which the model runs. The keywords are what the terms' `inputs` name."""
         return self._connection.collect(given)
 
-    def materialize(self, *args: Any, aux_inputs: Given | None = None, **kwargs: Any) -> Self:
+    def materialize(self, *args: Any, aux_inputs: Batch | None = None, **kwargs: Any) -> Self:
         """Make and size every head from one call of the model, and leave the model as it was.
 
         Call it before you build the optimiser, wrap the model or load a checkpoint.
@@ -96,12 +96,12 @@ class Attachment(Pickled, Front):
         """Write `state_dict()` as safetensors. If the heads are sharded, call it on all ranks, with
         `write=False` on those that only give their shards.
         """
-        state_file.save(self.state_dict(), path, write)
+        save_file(self.state_dict(), path, write)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Read what `save` wrote, or the folder of a trainer's checkpoint."""
         try:
-            self.load_state_dict(state_file.load(path))
+            self.load_state_dict(load_file(path))
         except AccessError:
             raise
         except RuntimeError as error:

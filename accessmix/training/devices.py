@@ -1,8 +1,8 @@
-"""Bring together the tensors of a model that lies on several devices."""
+"""Devices and dtypes: bringing tensors together, and following a model's `.to()`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -93,3 +93,33 @@ def input_device(module: nn.Module, given: torch.device | None) -> torch.device 
     # A sharded or offloaded model may keep its parameters on the CPU between calls.
     is_managed = is_on_mesh(first) or any([hasattr(m, "_hf_hook") for m in modules_of(module)])
     return None if is_managed or first.is_meta else first.device
+
+
+Conversion = Callable[[Tensor], Tensor]
+
+
+def keeping_values(convert: Conversion) -> Conversion:
+    """`to_empty()` and `.to("meta")` drop values, and no checkpoint would restore these."""
+
+    def converted(tensor: Tensor) -> Tensor:
+        if nn.parameter.is_lazy(tensor):
+            return tensor  # It takes the dtype and the device of its site in `materialize`.
+        result = convert(tensor)
+        if result is tensor or tensor.is_meta:
+            return result
+        if result.is_meta:
+            return tensor.to(result.dtype)
+        with torch.no_grad():
+            return result.copy_(tensor)
+
+    return converted
+
+
+def follow(module: nn.Module, convert: Conversion) -> None:
+    """Convert a module that isn't registered as a child."""
+    # accelerate keeps an offloaded model's weights elsewhere, and moves its inputs itself.
+    is_offloaded = any(hasattr(part, "_hf_hook") for part in modules_of(module)) and any(
+        parameter.is_meta for parameter in parameters_of(module)
+    )
+    if not is_offloaded:
+        torch_private.convert(module, keeping_values(convert))

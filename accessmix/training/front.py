@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import nn
 
 from accessmix.errors import AccessError, nearest
-from accessmix.training.step.shares import Gradients, GradientStats
+from accessmix.training.step.gradients import Gradients, GradientStats
 from accessmix.training.step.step import Step
-from accessmix.training.terms.term import Given
+from accessmix.training.terms.term import Batch
 
 
 class Front:
@@ -25,7 +25,7 @@ class Front:
     def main_weight(self) -> float | torch.Tensor:
         return self._step.main_weight
 
-    def begin_step(self, batches: Iterable[Given], group: dist.ProcessGroup | None = None) -> None:
+    def begin_step(self, batches: Iterable[Batch], group: dist.ProcessGroup | None = None) -> None:
         """Announce the micro-batches of the coming optimiser step, on all ranks of `group`.
 
         Each is a dict, and they come in the order in which they will run. The mean of the

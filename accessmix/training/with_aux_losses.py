@@ -16,22 +16,21 @@ from accessmix.capture.collector import Args, Kwargs, opens_a_scope
 from accessmix.core.sites import nested
 from accessmix.core.sites.tree import Tree
 from accessmix.engines import sharding
-from accessmix.engines.operators import raise_when_run
+from accessmix.engines.graphs import raise_when_run
 from accessmix.errors import AccessError, check_number
 from accessmix.pickling import Pickled, upgrades
-from accessmix.training import conversion
+from accessmix.training import devices
 from accessmix.training.front import Front
 from accessmix.training.parallel import mixed_precision, wrappers
 from accessmix.training.step import losses
-from accessmix.training.step.losses import AuxLosses, Evaluated
+from accessmix.training.step.losses import AuxLosses, PassLosses
 from accessmix.training.step.state import SavedState
 from accessmix.training.step.step import Step
-from accessmix.training.teachers.arguments import Arguments
-from accessmix.training.terms import sizing
+from accessmix.training.teachers.teachers import Arguments
 from accessmix.training.terms.bound_term import BoundTerms
 from accessmix.training.terms.config import read_terms
-from accessmix.training.terms.evaluator import Evaluator, bind
-from accessmix.training.terms.term import Count, Given, Term
+from accessmix.training.terms.evaluator import Evaluator, bind, materialize
+from accessmix.training.terms.term import Batch, Count, Term
 
 
 class WithAuxLosses(Pickled, torch_private.FollowsConversions, Front):
@@ -42,8 +41,8 @@ class WithAuxLosses(Pickled, torch_private.FollowsConversions, Front):
     ...     "deep": am.Term("1", F.cross_entropy, head=nn.Linear(8, 2), inputs=["target"]),
     ... })
     >>> x, y = torch.ones(3, 4), torch.tensor([0, 1, 0])
-    >>> out, aux = model(x, aux_inputs={"target": y})
-    >>> aux.combine(F.cross_entropy(out, y)).backward()
+    >>> out, losses = model(x, aux_inputs={"target": y})
+    >>> losses.combine(F.cross_entropy(out, y)).backward()
 
     It owns the heads, so give it, and not `net`, to the optimiser and to what wraps or shards.
 
@@ -51,7 +50,7 @@ class WithAuxLosses(Pickled, torch_private.FollowsConversions, Front):
         terms: Name -> a `Term`, a config node with a term's keys, or None for none.
         teacher: A model that terms take inputs from, an `am.Teacher`, or a dict of several. It
             runs in eval mode with no gradient, and is not among `parameters()`.
-        main_weight: The weight of the main loss in `aux.combine(main_loss)`.
+        main_weight: The weight of the main loss in `losses.combine(main_loss)`.
         main_count: What the main loss is a mean over, written as a term's `count`.
         measure_gradients: Have `gradient_stats()` report every term.
     """
@@ -141,25 +140,25 @@ class WithAuxLosses(Pickled, torch_private.FollowsConversions, Front):
         self.terms.mode_was_chosen = arguments["mode_was_chosen"]
 
     @contextlib.contextmanager
-    def converting(self, function: conversion.Conversion, recurse: bool) -> Iterator[None]:
+    def converting(self, function: devices.Conversion, recurse: bool) -> Iterator[None]:
         step = torch_private.own_buffers(self).get("step")
         if recurse:
             self._step.evaluator.follow(function)
         yield
         if step is not None:
-            self.step = conversion.keeping_values(function)(step)
+            self.step = devices.keeping_values(function)(step)
 
-    def materialize(self, *args: Any, aux_inputs: Given | None = None, **kwargs: Any) -> Self:
+    def materialize(self, *args: Any, aux_inputs: Batch | None = None, **kwargs: Any) -> Self:
         """Make and size every head from one batch, and leave the model's buffers as they were.
 
         Call it before you build the optimiser, wrap the model or load a checkpoint.
         """
-        sizing.materialize(self._step.evaluator, args, kwargs, aux_inputs or {})
+        materialize(self._step.evaluator, args, kwargs, aux_inputs or {})
         return self
 
     @opens_a_scope
     def forward(
-        self, *args: Any, aux_inputs: Given | None = None, **kwargs: Any
+        self, *args: Any, aux_inputs: Batch | None = None, **kwargs: Any
     ) -> tuple[Any, AuxLosses]:
         if not is_dynamo_compiling():
             return self._forward(args, kwargs, aux_inputs)
@@ -174,14 +173,14 @@ class WithAuxLosses(Pickled, torch_private.FollowsConversions, Front):
         return AuxLosses(torch.zeros(()), {}, 1.0)
 
     @torch_private.no_graph_of_its_own
-    def _forward(self, args: Args, kwargs: Kwargs, given: Given | None) -> tuple[Any, ...]:
+    def _forward(self, args: Args, kwargs: Kwargs, given: Batch | None) -> tuple[Any, ...]:
         output, evaluated = self._evaluate(args, kwargs, given)
         return output, evaluated.on_their_meshes()
 
     @torch_private.no_graph_of_its_own
     def _evaluate(
-        self, args: Args, kwargs: Kwargs, given: Given | None, logs: bool = False
-    ) -> tuple[object, Evaluated]:
+        self, args: Args, kwargs: Kwargs, given: Batch | None, logs: bool = False
+    ) -> tuple[object, PassLosses]:
         step, evaluator, trains = self._step, self._step.evaluator, torch.is_grad_enabled()
         given = {} if given is None else given
         if not isinstance(given, (dict, Mapping)):
@@ -208,7 +207,7 @@ class WithAuxLosses(Pickled, torch_private.FollowsConversions, Front):
         )
         total, parts, main_weight = evaluated.losses
         output, total = wrappers.after_pass(self, self.net, self.terms, (output, total))
-        return output, Evaluated(AuxLosses(total, parts, main_weight), *evaluated[1:])
+        return output, PassLosses(AuxLosses(total, parts, main_weight), *evaluated[1:])
 
     @torch_private.no_graph_from_here
     def _check_settings(self) -> None:

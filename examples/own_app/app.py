@@ -22,12 +22,12 @@ def main(cfg):
     model = am.WithAuxLosses(net, cfg.aux_loss).materialize(x, aux_inputs={"target": y})
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
     for step in range(cfg.steps):
-        out, aux = model(x, aux_inputs={"target": y})
+        out, losses = model(x, aux_inputs={"target": y})
         optimizer.zero_grad()
-        aux.combine(F.cross_entropy(out, y)).backward()
+        losses.combine(F.cross_entropy(out, y)).backward()
         optimizer.step()
         if step in (0, cfg.steps - 1):
-            print(f"step {step}:", *(f"{name} {part:.3f}" for name, part in aux.parts.items()))
+            print(f"step {step}:", *(f"{name} {part:.3f}" for name, part in losses.parts.items()))
     print(f"flag: {am.AccessMixin.is_access_enabled()}")
 
 

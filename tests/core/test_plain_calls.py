@@ -8,13 +8,13 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 
 import accessmix as am
-from accessmix.torch_private import plain_calls
+from accessmix import torch_private
 
 HOOKS = ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"]
 
 
 def test_torchs_call_is_the_one_that_is_known():
-    assert plain_calls.KNOWN_CALL is nn.Module._call_impl
+    assert torch_private.KNOWN_CALL is nn.Module._call_impl
 
 
 @pytest.mark.parametrize("is_global", [False, True])

@@ -133,7 +133,7 @@ def test_ctc_in_a_cuda_graph_with_targets_on_the_cpu(device):
 
 def test_the_ctc_operator_takes_its_targets_to_the_scores(monkeypatch):
     """On CUDA, torch's own kernel refuses targets that are elsewhere."""
-    from accessmix.losses import ctc_operator
+    from accessmix.losses import supervision
 
     found = []
 
@@ -141,9 +141,9 @@ def test_the_ctc_operator_takes_its_targets_to_the_scores(monkeypatch):
         found.append(targets.device)
         return log_probs.new_empty(1), log_probs
 
-    monkeypatch.setattr(ctc_operator.torch_private, "ctc_with_gradient", kernel)
+    monkeypatch.setattr(supervision.torch_private, "ctc_with_gradient", kernel)
     one = torch.ones(1, dtype=torch.int64)
-    ctc_operator._ctc(torch.empty(2, 1, 3, device="meta"), one[None], one, one, 0, False)
+    supervision._ctc(torch.empty(2, 1, 3, device="meta"), one[None], one, one, 0, False)
     assert found == [torch.device("meta")]
 
 

@@ -19,10 +19,10 @@ from torch import Tensor
 
 from accessmix import torch_private
 from accessmix.core.functions.call import CallSites, Function, arguments_of
-from accessmix.core.sites.function_keys import SCORES, WEIGHTS
+from accessmix.core.sites.functions import SCORES, WEIGHTS
 from accessmix.core.state import Cursor
 from accessmix.engines.function_mode import changing_state
-from accessmix.engines.operators import raise_when_run
+from accessmix.engines.graphs import raise_when_run
 
 _NESTED = (
     "The scores and weights of attention can't be computed from nested tensors. Pad the batch, or "

@@ -1,23 +1,115 @@
-"""`Watch` follows one call of a module's `forward`, and finds the function calls that are sites."""
+"""`Watch` follows one call of a module's `forward`, and finds the function calls that are sites.
+
+Whether a function is called by the module's own code is read off the stack.
+A module's descendants have hooks, which turn the watching off. This finds what no hook can: a
+module that was passed as an argument, a direct `child.forward(x)`, the inside of a custom autograd
+function or of `vmap`, and a compiled graph, whose operations were seen already when it was traced.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import inspect
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, is_inference_mode_enabled, nn
 from torch.compiler import is_dynamo_compiling
+from torch.utils import checkpoint
 
 from accessmix import torch_private
-from accessmix.core.functions import attention, callers, edited_views
+from accessmix.core.dispatch import Routes
+from accessmix.core.functions import attention
 from accessmix.core.functions.attention import multi_head
-from accessmix.core.functions.call import CallSites, Function, arguments_of
-from accessmix.core.route_table import Routes
-from accessmix.core.sites import function_names, nested
-from accessmix.core.sites.function_names import ATTENTION, MULTI_HEAD
-from accessmix.engines import traced_functions
+from accessmix.core.functions.call import (
+    CallSites,
+    EditedView,
+    Function,
+    arguments_of,
+    catch_up_views,
+    finish_views,
+)
+from accessmix.core.sites import functions, nested
+from accessmix.core.sites.functions import ATTENTION, MULTI_HEAD
+from accessmix.engines import function_mode
 from accessmix.engines.function_mode import changing_state, run_with
+
+_ENTRY = function_mode.run_with.__code__
+_METHODS = ("forward", "backward", "setup_context", torch_private.CALL_WITH_HOOKS)
+_REGISTER = "register_accessible_tensor"
+
+_in_a_model: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+"""The modules that hold nothing and are known to have a path, by their ids."""
+
+Caller = tuple[CodeType, Callable[[str], object]]
+"""A function that is running, and a way to read its variables."""
+
+
+def is_own_call(module: nn.Module) -> bool:
+    if is_dynamo_compiling():
+        return _is_own_in_trace()
+    return _is_own(module, _callers(sys._getframe(1)))
+
+
+def is_made_by_autograd(name: str, args: tuple[object, ...]) -> bool:
+    """torch calls `x.view_as(x)` on an input that an autograd function, or a checkpoint, returns.
+
+    From torch 2.14 on, no frame on the stack shows that.
+    """
+    if name != "view_as" or is_dynamo_compiling() or args[0] is not args[-1]:
+        return False
+    return not (torch_private.outside_autograd_function() or is_inference_mode_enabled())
+
+
+@torch_private.run_while_tracing
+def _is_own_in_trace() -> bool:
+    callers = torch_private.traced_callers()
+    return _is_own(callers[0][1]("module"), callers)
+
+
+def _callers(frame: FrameType | None) -> Iterator[Caller]:
+    while frame is not None:
+        yield frame.f_code, lambda name, frame=frame: frame.f_locals.get(name)  # type: ignore[misc]
+        frame = frame.f_back
+
+
+def _is_own(module: object, callers: Iterable[Caller]) -> bool:
+    for code, variable in callers:
+        if code is _ENTRY:
+            break
+        if code.co_name == _REGISTER or code.co_filename.startswith(torch_private.GRAPH_RUNNERS):
+            return False
+        if code is Tensor.__iter__.__code__:  # Compiled code loops over a tensor without `unbind`.
+            return False
+        if code.co_name in _METHODS and code.co_filename != checkpoint.__file__:
+            first = code.co_varnames[0] if code.co_argcount else ""
+            owner = variable(first)
+            if isinstance(owner, nn.Module):
+                if owner is not module and not _is_only_a_function(owner):
+                    return False
+            # A local function may have been assigned to `module.forward`.
+            elif first == "ctx" or not code.co_flags & inspect.CO_NESTED:
+                return False
+    return True
+
+
+def note_modules_of(model: nn.Module) -> None:
+    _in_a_model.update({id(module): module for module in model.modules() if _holds_nothing(module)})
+
+
+def _is_only_a_function(module: nn.Module) -> bool:
+    """As in `nn.Softmax(-1)(x)`. Such a module has no path, so its work counts as its caller's."""
+    is_graph = isinstance(module, fx.GraphModule)
+    return _holds_nothing(module) and id(module) not in _in_a_model and not is_graph
+
+
+def _holds_nothing(module: nn.Module) -> bool:
+    if torch_private.children(module) or torch_private.own_buffers(module):
+        return False
+    return next(module.parameters(recurse=False), None) is None
 
 
 @torch_private.no_graph_of_its_own
@@ -27,7 +119,7 @@ def run_watched(
     watch = _begin(module, routes, args, kwargs)
     output = run_with(watch, forward, args, kwargs)
     if watch.edited_views:
-        changing_state(edited_views.finish, watch.edited_views, output)
+        changing_state(finish_views, watch.edited_views, output)
     changing_state(watch.note_what_was_called)
     return output
 
@@ -35,9 +127,9 @@ def run_watched(
 @torch_private.no_graph_from_here
 def _begin(module: nn.Module, routes: Routes, args: Any, kwargs: Any) -> Watch:
     if is_dynamo_compiling():
-        traced_functions.hold_during_trace()
+        function_mode.hold_during_trace()
         return Watch(module, routes, packed_group=1)  # transformers packs no heads there.
-    traced_functions.patch.catch_up()
+    function_mode.patch.catch_up()
     return Watch(module, routes, _packed_group(module, args, kwargs))
 
 
@@ -57,7 +149,7 @@ class Watch:
         self._packed_group = packed_group
         self._counts: dict[str, int] = {}
         """How often each function has been called so far."""
-        self.edited_views: list[edited_views.EditedView] = []
+        self.edited_views: list[EditedView] = []
 
     def copy(self) -> Watch:
         """A checkpoint inside the module keeps one, and so recomputes with the same numbers."""
@@ -66,7 +158,7 @@ class Watch:
         return twin
 
     def is_in_own_code(self) -> bool:
-        return callers.is_own_call(self._module)
+        return is_own_call(self._module)
 
     def note_what_was_called(self) -> None:
         """This is for the error about a selector that yields nothing."""
@@ -84,15 +176,15 @@ class Watch:
                 return function(lambda *a, **k: run_with(self, args[0], a, k), *args[1:], **kwargs)
             if function is Tensor.unflatten:  # Dynamo fails on this method when a mode calls it.
                 function = torch.unflatten
-        name, in_place = function_names.describe(getattr(function, "__name__", ""))
-        if not name or not self.is_in_own_code() or callers.is_made_by_autograd(name, args):
+        name, in_place = functions.describe(getattr(function, "__name__", ""))
+        if not name or not self.is_in_own_code() or is_made_by_autograd(name, args):
             return function(*args, **kwargs)
         if not self.edited_views:
             return self._call(name, in_place, function, args, kwargs)
         # A child may have written to a view since the last call, and may read after this one.
-        changing_state(edited_views.catch_up, self.edited_views, (args, kwargs))
+        changing_state(catch_up_views, self.edited_views, (args, kwargs))
         result = self._call(name, in_place, function, args, kwargs)
-        changing_state(edited_views.catch_up, self.edited_views, None)
+        changing_state(catch_up_views, self.edited_views, None)
         return result
 
     def _call(
@@ -115,7 +207,7 @@ class Watch:
             changing_state(self._note_views, sites.edited_views)
         return result
 
-    def _note_views(self, views: list[edited_views.EditedView]) -> None:
+    def _note_views(self, views: list[EditedView]) -> None:
         self.edited_views = [*self.edited_views, *views]
 
     def _next_call(self, name: str) -> CallSites:

@@ -11,7 +11,7 @@ from torch.autograd.graph import Node
 
 from accessmix import torch_private
 from accessmix.core.sites.tree import Tree
-from accessmix.engines import operators, views
+from accessmix.engines import graphs, views
 from accessmix.engines.tensors import is_strided_nested
 from accessmix.errors import reworded
 
@@ -48,7 +48,7 @@ class _Unfreeze(torch.autograd.Function):
         return tangent
 
 
-operators.define(
+graphs.define(
     "zero_after(Tensor gradient) -> Tensor",
     lambda gradient: torch.zeros_like(anchor),
     lambda gradient: gradient.new_empty((), dtype=anchor.dtype, device="cpu"),

@@ -24,10 +24,10 @@ from accessmix.core.gradients.tap import GradientTap, routes_by_number
 from accessmix.core.log import Record
 from accessmix.core.state import here
 from accessmix.core.taps import EDIT_GRADIENT, Route
-from accessmix.engines import operators, views
+from accessmix.engines import graphs, views
 from accessmix.engines.tensor_hooks import Listener, weight_pass
 from accessmix.engines.tensors import NO_GRADIENT_IN_GRAPHS, is_dense, is_on_mesh, is_strided_nested
-from accessmix.engines.view_hook import refuse_if_used
+from accessmix.engines.views import refuse_if_used
 from accessmix.errors import AccessError
 
 Target = Literal["own", "own unless passed on", "new alias", "as it is"]
@@ -71,7 +71,7 @@ def hook_site(
     edits = route.tap.stage == EDIT_GRADIENT
     firing = prepare_graph()
     place = (tensor, target, inputs, outputs)
-    return _hook_in_graph(place, route.number, key, call_id, operators.effect, edits, firing)
+    return _hook_in_graph(place, route.number, key, call_id, graphs.effect, edits, firing)
 
 
 @torch_private.run_while_tracing
@@ -269,12 +269,12 @@ def _refuse(effect: Tensor, route: Tensor, key: str, call_id: Tensor, refusal: s
     eager_listener(route, key, call_id).refuse(refusal)
 
 
-operators.define(
+graphs.define(
     "gradient(Tensor gradient, Tensor route, str key, Tensor call_id, str refusal) -> Tensor",
     _gradient,
     lambda gradient, *_: gradient.new_empty(gradient.shape),
 )
-operators.define(
+graphs.define(
     "refuse_gradient(Tensor(a!) effect, Tensor route, str key, Tensor call_id, str refusal) -> ()",
     _refuse,
     lambda *_: None,

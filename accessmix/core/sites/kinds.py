@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from accessmix.core.sites import function_keys, nested
+from accessmix.core.sites import functions, nested
 from accessmix.core.sites.nested import Leaf
 from accessmix.core.sites.wildcards import Pattern, glob, has_wildcard
 from accessmix.errors import AccessError
@@ -132,21 +132,21 @@ class _Function(SiteKind):
         return (keys or "",)
 
     def covers(self, pattern: Pattern, key: str) -> bool:
-        keys = function_keys.keys_to_compare(pattern[0], key)
+        keys = functions.keys_to_compare(pattern[0], key)
         return keys is not None and OUTPUT.covers(keys[0], keys[1])
 
     def find(self, value: object, name: str, patterns: tuple[Pattern, ...]) -> list[Leaf]:
         found = []
-        for calls, part, keys in function_keys.searches(patterns, name):
+        for calls, part, keys in functions.searches(patterns, name):
             for leaf in nested.find(value, keys):
-                key = function_keys.spell(calls, part, leaf.key)
+                key = functions.spell(calls, part, leaf.key)
                 found.append(Leaf(key, leaf.address, leaf.tensor))
         return _one_for_each_key(found)
 
     def keys(self, value: object, name: str) -> set[str]:
-        call = function_keys.parsed(name)
+        call = functions.parsed(name)
         found = nested.leaves(value)
-        return {function_keys.spell(call.function, call.part, leaf.key) for leaf in found}
+        return {functions.spell(call.function, call.part, leaf.key) for leaf in found}
 
 
 def _one_for_each_key(leaves: list[Leaf]) -> list[Leaf]:

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, TypeGuard
 
 from torch import nn
 
-from accessmix.core.sites import function_keys
-from accessmix.core.sites.function_names import is_torch_function
+from accessmix.core.sites import functions
+from accessmix.core.sites.functions import is_torch_function
 from accessmix.core.sites.kinds import FUNCTION, INPUT, OUTPUT, REGISTERED, SiteKind
 from accessmix.core.sites.wildcards import Pattern
 from accessmix.errors import AccessError, check_keys
@@ -208,7 +208,7 @@ def split_site(site: str) -> SiteName:
     """With no model at hand, `a@b` is taken to be a function site if torch has a function `b`."""
     name = _split_at_function(site) if "@" in site else None
     if name is not None:
-        function = function_keys.parsed(name.keys or "").function
+        function = functions.parsed(name.keys or "").function
         if "*" in function or is_torch_function(function):
             return name
     return _split_at_module(site)
@@ -218,7 +218,7 @@ def _split_at_function(site: str, start: int = 0) -> SiteName | None:
     """Before `start`, a `:` or a `/` is part of the path."""
     end = _PATH_END.search(site, start)
     at = site.rfind("@", start, len(site) if end is None else end.start())
-    key = function_keys.read(site[at + 1 :]) if at >= 0 else None
+    key = functions.read(site[at + 1 :]) if at >= 0 else None
     return None if key is None else SiteName(site[:at], FUNCTION, str(key))
 
 

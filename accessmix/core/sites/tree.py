@@ -7,11 +7,11 @@ import operator
 import weakref
 from collections.abc import Iterable
 from types import NoneType
+from typing import NamedTuple
 
 from torch import jit, nn
 
 from accessmix import torch_private
-from accessmix.core.sites import declared
 from accessmix.core.sites.kinds import FUNCTION, REGISTERED
 from accessmix.core.sites.selectors import (
     Segment,
@@ -23,6 +23,44 @@ from accessmix.core.sites.selectors import (
 from accessmix.core.sites.wildcards import counts_from_end, glob
 from accessmix.engines.module_classes import ENGINE, SpecialClass, inside_engine, special_class
 from accessmix.errors import AccessError, nearest
+
+_DECLARATIONS = "_can_record_outputs"
+
+
+class Recorder(NamedTuple):
+    """Which modules have an output, and its position if they return a tuple."""
+
+    position: int
+    target_class: type | None
+    path_suffix: str | None
+    path_part: str | None = None
+
+    def matches(self, path: str, module: nn.Module) -> bool:
+        has_class = self.target_class is not None and isinstance(module, self.target_class)
+        has_suffix = self.path_suffix is not None and f".{path}".endswith(self.path_suffix)
+        is_in_part = self.path_part is None or f".{self.path_part.strip('.')}." in f".{path}."
+        return (has_class or has_suffix) and is_in_part
+
+
+def can_declare(cls: type) -> bool:
+    """The class is asked, because a PEFT wrapper lends itself its model's attributes."""
+    return hasattr(cls, _DECLARATIONS)
+
+
+def recorders(model: nn.Module, name: str) -> list[Recorder]:
+    """They hold for `model` and the modules in it, but not for a further model inside it."""
+    declared = (getattr(model, _DECLARATIONS) or {}).get(name, [])
+    usual_position = 0 if "hidden_states" in name else 1
+    found = []
+    for each in declared if isinstance(declared, list) else [declared]:
+        if isinstance(each, str):
+            found.append(Recorder(usual_position, None, each))
+        elif isinstance(each, type):
+            found.append(Recorder(usual_position, each, None))
+        elif each is not None:
+            found.append(Recorder(each.index, each.target_class, each.class_name, each.layer_name))
+    return found
+
 
 ROUTES_ATTRIBUTE = "_accessmix_routes"
 """None on the class `AccessMixin`. A scope that asks a layer for names sets it on the instance."""
@@ -61,7 +99,7 @@ class Tree:
         self._steps: dict[tuple[int, Segment], Modules] = {}
         self._prefixes: dict[tuple[Segment, ...], Modules] = {}
         self._results: dict[tuple[int, ...], Modules] = {}
-        self._recorders: dict[tuple[str, str], tuple[str, list[declared.Recorder]]] = {}
+        self._recorders: dict[tuple[str, str], tuple[str, list[Recorder]]] = {}
         self._model, self._model_class = model, type(model)
         self.root = self._unwrap(model)
         self._start: Modules = {id(self.root): ("", self.root)}
@@ -262,23 +300,23 @@ class Tree:
 
         A layer with the mixin has only the names that it registers, so no name means two tensors.
         """
-        if not any(map(declared.can_declare, self._classes)) and ENGINE not in self.special_classes:
+        if not any(map(can_declare, self._classes)) and ENGINE not in self.special_classes:
             return {}
         positions: dict[int, int] = {}
         for key, (path, module) in modules.items():
-            is_model = declared.can_declare(type(module))
+            is_model = can_declare(type(module))
             start, recorders = self._recorders_at(path if is_model else _parent_of(path), name)
             for recorder in recorders:
                 if recorder.matches(path[len(start) :], module) and not can_register(module):
                     positions.setdefault(key, recorder.position)
         return positions
 
-    def _recorders_at(self, path: str, name: str) -> tuple[str, list[declared.Recorder]]:
+    def _recorders_at(self, path: str, name: str) -> tuple[str, list[Recorder]]:
         """The path of the innermost transformers model around `path`, and what that declares."""
         if (path, name) not in self._recorders:
             modules = [inside_engine(module) for _, module in self.match(split_path(path)).values()]
-            if modules and declared.can_declare(type(model := self._unwrap(modules[0]))):
-                found = (path, declared.recorders(model, name))
+            if modules and can_declare(type(model := self._unwrap(modules[0]))):
+                found = (path, recorders(model, name))
             else:
                 found = self._recorders_at(_parent_of(path), name) if path else ("", [])
             self._recorders[path, name] = found

@@ -30,8 +30,8 @@ from accessmix.dump.files.folder import (
     read_parts,
 )
 from accessmix.dump.files.manifest import CLOSED, FAILED, OPEN, Manifest, Part, damaged
-from accessmix.dump.files.part_writer import being_written
 from accessmix.dump.files.shard import Entry, read_index, read_tensor, verify
+from accessmix.dump.files.writer import being_written
 from accessmix.dump.reading.row_batches import RowBatches, aligned_rows, default_buffer, rank_share
 from accessmix.dump.reading.row_order import RowOrder
 from accessmix.errors import AccessError, check_count, check_flag, listed

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, get_worker_info
 
 from accessmix.capture.recording import describe
-from accessmix.dump.files.part_writer import rank_and_ranks
 from accessmix.dump.files.shard import Entry
+from accessmix.dump.files.writer import rank_and_ranks
 from accessmix.dump.reading.row_order import RowOrder, Window
 from accessmix.dump.reading.runs import RowMemory, RunReader
 from accessmix.errors import AccessError, check_count, warn

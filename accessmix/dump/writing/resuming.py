@@ -19,9 +19,9 @@ from torch import Tensor, nn
 from accessmix.core.sites import nested
 from accessmix.dump.files.folder import last_part, list_folder, read_parts
 from accessmix.dump.files.manifest import Manifest, Progress, read_manifest
-from accessmix.dump.files.part_writer import rank_and_ranks
 from accessmix.dump.files.shard import Entry, SiteTensor, bytes_of, read_tensor
 from accessmix.dump.files.values import is_plain
+from accessmix.dump.files.writer import rank_and_ranks
 from accessmix.dump.reading.load import entries_of
 from accessmix.dump.writing.tokens import BatchKeys
 from accessmix.errors import AccessError

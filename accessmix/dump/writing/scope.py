@@ -31,12 +31,12 @@ from accessmix.dump.files.values import (
     spare_integers,
 )
 from accessmix.dump.files.writer import Writer
-from accessmix.dump.writing.passes import Passes
 from accessmix.dump.writing.taps import (
     CallEvent,
     CallRecord,
     CopyRecord,
     CopyToCpu,
+    Passes,
     ReportCalls,
     enclosing_modules,
 )

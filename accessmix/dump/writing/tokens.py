@@ -20,7 +20,7 @@ from accessmix.dump.files.shard import SiteTensor
 from accessmix.dump.files.values import check_plain
 from accessmix.dump.writing.taps import CopyRecord
 from accessmix.errors import AccessError, listed, reworded
-from accessmix.model import axes, positions, towers
+from accessmix.model import positions, towers
 from accessmix.model.positions import (
     BATCH_FIRST,
     BY_HEAD,
@@ -189,11 +189,11 @@ _TO_BATCH_FIRST = {BATCH_FIRST: (0, 0), TIME_FIRST: (0, 1), BY_HEAD: (1, 2)}
 class TokenRows:
     def __init__(self, model: nn.Module, keys: BatchKeys) -> None:
         self._survey, self._keys = Survey(model), keys
-        self._widths = axes.feature_sizes(self._survey.tree.root)
+        self._widths = positions.feature_sizes(self._survey.tree.root)
         self._open_calls = OpenCalls()
         self._layouts: dict[str, str] = {}
         """By name, what an earlier batch has shown. It decides where sizes are equal by chance."""
-        self._places: dict[str, tuple[str, axes.Widths]] = {}
+        self._places: dict[str, tuple[str, positions.Widths]] = {}
 
     def watch(self, routes: RouteSet, matches: list[Match]) -> None:
         if isinstance(self._keys.mask, str):
@@ -251,7 +251,9 @@ class TokenRows:
             if not is_unreduced or positions.layout_of(shape[:1], (rows, length), said) == FLAT:
                 return FLAT
             raise self._misfit(name, tensor, "may have its rows in another order than")
-        if not fits or (is_unreduced and axes.features_dim(shape, widths) == 1 < len(shape) - 1):
+        if not fits or (
+            is_unreduced and positions.features_dim(shape, widths) == 1 < len(shape) - 1
+        ):
             raise self._misfit(name, tensor, "has no row for each token of")
         if self._layouts.get(name) in fits or length == 1:
             return self._layouts[name] if self._layouts.get(name) in fits else min(fits)
@@ -267,13 +269,13 @@ class TokenRows:
         self._layouts[name] = fits[0]
         return fits[0]
 
-    def _place(self, record: CopyRecord) -> tuple[str, axes.Widths]:
+    def _place(self, record: CopyRecord) -> tuple[str, positions.Widths]:
         if record.site not in self._places:
             survey, route = self._survey, record.route
             way, time_first = survey.modules_down_to(route.path), survey.has_time_first_layers
             self._places[record.site] = (
-                axes.token_axes(way, route.path, route.kind, record.key, time_first),
-                axes.widths_near(way, (), survey.ranks_of_maps),
+                positions.token_axes(way, route.path, route.kind, record.key, time_first),
+                positions.widths_near(way, (), survey.ranks_of_maps),
             )
         return self._places[record.site]
 

@@ -19,7 +19,7 @@ from accessmix.training.attached.connection import Connection
 from accessmix.training.parallel.trainers import check_lightning_strategy
 from accessmix.training.step.logs import RunningMeans
 from accessmix.training.step.optimisers import refuse_heads_left_out
-from accessmix.training.terms.term import Given
+from accessmix.training.terms.term import Batch
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -111,7 +111,7 @@ def _next_batches(trainer: Trainer, count: int) -> list[Any]:
     return [batch for batch, *_ in fetched if batch is not None]
 
 
-class _Named(Mapping[str, Any]):
+class _TupleBatch(Mapping[str, Any]):
     """A batch that is no dict, by the names of its items. It shows what the step writes into it."""
 
     def __init__(self, batch: Any, keys: Sequence[str] | None) -> None:
@@ -144,9 +144,9 @@ class _Hooks:
         self._has_begun = self._has_skipped = self._has_stepped = False
         self._scale = 1.0
 
-    def _given(self, batch: Any) -> Given:
+    def _given(self, batch: Any) -> Batch:
         """A step may write into its batch, or take a key out of it."""
-        named: Any = batch if isinstance(batch, Mapping) else _Named(batch, self._keys)
+        named: Any = batch if isinstance(batch, Mapping) else _TupleBatch(batch, self._keys)
         return collections.ChainMap(named, dict(named))
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: object) -> None:

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from accessmix.core.sites.selectors import Sites
 from accessmix.observe.common import require
-from accessmix.observe.monitor.scope import Monitor, monitor
-from accessmix.observe.monitor.trainer_steps import TrainerSteps
+from accessmix.observe.monitor.scope import Monitor, TrainerSteps, monitor
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, LightningModule, Trainer

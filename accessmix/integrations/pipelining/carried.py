@@ -16,9 +16,8 @@ from torch import Tensor
 
 from accessmix.core.state import here
 from accessmix.errors import AccessError
-from accessmix.losses.check_operator import checked
-from accessmix.losses.maths import widen
-from accessmix.training.step.losses import AuxLosses, Evaluated
+from accessmix.losses.maths import checked, widen
+from accessmix.training.step.losses import AuxLosses, PassLosses
 from accessmix.training.terms.criteria import Number
 
 _SHAPE = (1, 6)
@@ -70,7 +69,7 @@ def start(device: torch.device) -> Tensor:
 
 
 def add(
-    carried: Tensor, evaluated: Evaluated | None, claim: Claim | None, gradient: Tensor
+    carried: Tensor, evaluated: PassLosses | None, claim: Claim | None, gradient: Tensor
 ) -> Tensor:
     """`gradient` is a zero that needs one, since a schedule expects that of all steps or none."""
     total = carried.float()[0, 0]

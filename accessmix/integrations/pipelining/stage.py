@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import collections
 import importlib
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 
 from accessmix import torch_private
 from accessmix.capture.collector import Args, Kwargs
@@ -19,17 +19,17 @@ from accessmix.core.sites import nested
 from accessmix.core.sites.tree import Tree
 from accessmix.core.state import here
 from accessmix.engines import data_parallel, patches, pipelines, sharding
-from accessmix.engines.operators import drain_when_run, lasting_copy
+from accessmix.engines.graphs import drain_when_run, lasting, unless_traced
 from accessmix.errors import AccessError, check_flag, errors_start_with
 from accessmix.integrations.pipelining import carried, portions
 from accessmix.integrations.pipelining.cut import Cut, refuse_what_tracing_changed
 from accessmix.training.parallel import ranks, wrappers
-from accessmix.training.parallel.mixed_precision import Unseen
-from accessmix.training.step.logs import RunningMeans, Sums
-from accessmix.training.step.losses import Evaluated, Row
-from accessmix.training.step.shares import GradientStats
+from accessmix.training.parallel.mixed_precision import Envelope
+from accessmix.training.step.gradients import GradientStats
+from accessmix.training.step.logs import RunningMeans, Sums, means_of
+from accessmix.training.step.losses import PassLosses, Row
 from accessmix.training.terms.config import read_terms
-from accessmix.training.terms.term import Count, Given
+from accessmix.training.terms.term import Batch, Count
 from accessmix.training.with_aux_losses import WithAuxLosses
 
 _UNCAST = "_accessmix_carried"
@@ -101,7 +101,7 @@ class CarryAuxLosses(WithAuxLosses):
     def _with_uncast(self, args: Args, kwargs: Kwargs) -> Kwargs:
         """Keep mixed precision from rounding the total, the main weight and their gradient."""
         if not self._first and args and carried.is_carried(args[-1]):
-            kwargs = {**kwargs, _UNCAST: Unseen(args[-1])}
+            kwargs = {**kwargs, _UNCAST: Envelope(args[-1])}
         return super()._with_uncast(args, kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -189,9 +189,9 @@ class CarryAuxLosses(WithAuxLosses):
         return carried.start(torch.device("cpu"))
 
     @torch_private.no_graph_of_its_own
-    def _forward(self, args: Args, kwargs: Kwargs, given: Given | None) -> tuple[Any, ...]:
+    def _forward(self, args: Args, kwargs: Kwargs, given: Batch | None) -> tuple[Any, ...]:
         args, so_far = self._take_carried(args)
-        if isinstance(uncast := kwargs.get(_UNCAST), Unseen):
+        if isinstance(uncast := kwargs.get(_UNCAST), Envelope):
             so_far = uncast.value
             kwargs = {key: value for key, value in kwargs.items() if key != _UNCAST}
         evaluated = None
@@ -205,14 +205,14 @@ class CarryAuxLosses(WithAuxLosses):
         tensors = nested.tensors(outputs)
         device = tensors[0].device if tensors else self._step.evaluator.device()
         so_far = carried.start(device) if so_far is None else so_far.to(device)
-        if evaluated is not None and not is_dynamo_compiling() and _follows_frozen(args, so_far):
+        if evaluated is not None and unless_traced(_follows_frozen, args, so_far):
             losses = evaluated.losses
             outputs, own, so_far = data_parallel.join((outputs, losses.total, so_far))
             evaluated = evaluated._replace(losses=losses._replace(total=own))
             tensors = nested.tensors(outputs)
         total = carried.add(so_far, evaluated, self._claim, _zero_with_gradient(device))
-        if evaluated is not None and not is_dynamo_compiling():
-            _refuse_backward_without(total, tensors)
+        if evaluated is not None:
+            unless_traced(_refuse_backward_without, total, tensors)
         return (*outputs, total)
 
     def _take_carried(self, args: Args) -> tuple[Args, Tensor | None]:
@@ -241,15 +241,13 @@ class CarryAuxLosses(WithAuxLosses):
                 "agree. Pass their process group to CarryAuxLosses as group=."
             )
 
-    def _note(self, evaluated: Evaluated) -> None:
+    def _note(self, evaluated: PassLosses) -> None:
         """In training, a micro-batch counts in the logs as much as it counts in the loss."""
         rows, prefix = [], "aux/" if self.training else "eval_aux/"
         for key, value, size in evaluated.rows:
             value = value / (self._portions[key[0]].divisor if key[0] in self._portions else 1)
-            is_traced = is_dynamo_compiling() and isinstance(value, Tensor)
-            rows.append((key, lasting_copy(value) if is_traced else value, size))  # type: ignore[arg-type]
-        if is_dynamo_compiling():
-            drain_when_run()
+            rows.append((key, lasting(value), size))
+        drain_when_run()
         here.state.log.write(_Logged(self._means, rows, prefix))
 
 
@@ -277,7 +275,8 @@ _ZERO = torch.zeros((), requires_grad=True, device="cpu")
 
 
 def _zero_with_gradient(device: torch.device) -> Tensor:
-    return _ZERO.to(device) if is_dynamo_compiling() else _ZERO.detach().to(device).requires_grad_()
+    leaf = unless_traced(lambda: _ZERO.detach().to(device).requires_grad_())
+    return _ZERO.to(device) if leaf is None else leaf
 
 
 def _refuse_backward_without(total: Tensor, outputs: list[Tensor]) -> None:
@@ -297,3 +296,28 @@ def _refuse_backward_without(total: Tensor, outputs: list[Tensor]) -> None:
         for output in outputs:
             if output.grad_fn is not None and output.device == total.device:
                 output.grad_fn.register_prehook(check)
+
+
+def pop_logs(stages: Any) -> dict[str, float]:
+    """Each term's unweighted mean since the last call, as `aux/<name>` or `eval_aux/<name>`.
+
+    All ranks have to call it, each with its own `PipelineStage` or list of them, and all get the
+    same result. Replicas of a stage are averaged, and the stages that share a term are added up.
+    """
+    own = []
+    for stage in stages if isinstance(stages, Iterable) else [stages]:
+        modules = stage.submod.modules() if hasattr(stage, "submod") else []
+        carrier = next((each for each in modules if isinstance(each, CarryAuxLosses)), None)
+        if carrier is None:
+            raise AccessError(
+                "pop_logs takes a PipelineStage whose module is a CarryAuxLosses, or a list of "
+                f"them, and not this {type(stage).__name__}."
+            )
+        own.append((stage.stage_index, carrier.take_sums()))
+    by_stage = collections.defaultdict(list)
+    for index, sums in [each for of_rank in ranks.gather_objects(own) for each in of_rank]:
+        by_stage[index].append(sums)
+    logs: dict[str, float] = {}
+    for key, mean in sorted(item for each in by_stage.values() for item in means_of(each).items()):
+        logs[key] = logs.get(key, 0.0) + mean
+    return logs

@@ -16,10 +16,9 @@ from accessmix.errors import AccessError, warn
 from accessmix.integrations.trainers import WrappedMethods, connect
 from accessmix.integrations.transformers.checkpoints import Checkpoints
 from accessmix.integrations.transformers.columns import Columns, model_arguments
-from accessmix.integrations.transformers.evaluation import Evaluation
 from accessmix.integrations.transformers.optimisers import join_optimisers
-from accessmix.integrations.transformers.steps import TrainingSteps
-from accessmix.model.untouched import untouched
+from accessmix.integrations.transformers.steps import Evaluation, TrainingSteps
+from accessmix.model.probing import restoring_state
 from accessmix.observe.common import require
 from accessmix.training.attach import Attachment
 from accessmix.training.attached.connection import Connection
@@ -151,7 +150,7 @@ def _materialize(trainer: Any, connection: Connection) -> None:
     except (TypeError, RuntimeError) as error:
         warn(f"The heads can't be sized on a copy of the data ({error}). Call aux.materialize.")
         return
-    with untouched(nn.Identity()):
+    with restoring_state(nn.Identity()):
         if is_stream:
             batch = collate(list(itertools.islice(iter(data), 2)))
         else:

@@ -14,7 +14,7 @@ from accessmix.training.attach import Attachment
 from accessmix.training.attached.child import without_terms
 from accessmix.training.attached.connection import Connection
 from accessmix.training.parallel.trainers import TrainerEngine
-from accessmix.training.step.state_file import FILE_NAME
+from accessmix.training.step.state import FILE_NAME
 
 Method = Callable[..., Any]
 

@@ -12,8 +12,8 @@ from torch.utils.data import IterableDataset
 
 from accessmix.errors import AccessError
 from accessmix.model import adapters
+from accessmix.model.probing import restoring_state
 from accessmix.model.towers import PACKED_MASK
-from accessmix.model.untouched import untouched
 from accessmix.training.attached.connection import Connection
 from accessmix.training.step.batches import EXAMPLES
 
@@ -36,7 +36,7 @@ class Columns:
         known = {*kept, *model_arguments(evaluator.net), *trainer.label_names}
         keys = [key for key in dict.fromkeys(read) if key not in known]
         data = trainer.eval_dataset if trainer.train_dataset is None else trainer.train_dataset
-        with untouched(nn.Identity()):  # A dataset may draw random numbers.
+        with restoring_state(nn.Identity()):  # A dataset may draw random numbers.
             examples = _first_examples(data) if keys else []
         # A key that is no column, such as DPO's completion_mask, is one that the collator makes.
         names = examples[0] if examples else getattr(data, "column_names", None)
@@ -46,8 +46,8 @@ class Columns:
         collator = trainer.data_collator
         self._pad_token_id = getattr(collator, "pad_token_id", None)
         # A teacher that got such a mask would let the sequences of a row see each other.
-        taught = evaluator.selection.teacher_positions(evaluator.all_names())
-        self._names_mask = MASK in {*read} - {*evaluator.teachers.given_keys(taught)}
+        with_teachers = evaluator.selection.teacher_positions(evaluator.all_names())
+        self._names_mask = MASK in {*read} - {*evaluator.teachers.given_keys(with_teachers)}
         if self._keys:
             trainer._signature_columns = [*kept, *self._keys]
             columns = [Column(key, key in counts or "mask" in key) for key in self._keys]

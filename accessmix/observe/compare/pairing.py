@@ -4,19 +4,113 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
+from accessmix.capture.gradients import Gradients
+from accessmix.capture.recording import ModelRecording, Recording
+from accessmix.core.fields import TUPLE, Field, take_apart
+from accessmix.core.taps import SiteRecord
 from accessmix.engines.tensors import same_shape, shape_of
 from accessmix.errors import AccessError, check_number
 from accessmix.observe.compare.distance import Distance, distance, usual_rtol
 from accessmix.observe.compare.rename import Rename, partners
 from accessmix.observe.compare.report import Report, Row
-from accessmix.observe.compare.runs import Firing, Run
 from accessmix.torch_private import eager_only
+
+Firing = tuple[str, int]
+"""A site, and the position of a call among those that the run holds."""
+
+
+class Run:
+    def __init__(self, source: object, side: str) -> None:
+        if not isinstance(source, Mapping) or not all(isinstance(site, str) for site in source):
+            raise AccessError(
+                f"{side} must be a capture, its .grad, a dump from am.load, or a dict from name to "
+                f"tensor, not a {type(source).__name__}."
+            )
+        if not source:
+            raise AccessError(f"{side} holds no site. Run the model inside the scope first.")
+        self.is_gradient = isinstance(source, Gradients)
+        self._source = source
+        self._calls: dict[str, Sequence[object]] = (
+            dict(source._sites()) if isinstance(source, Recording) else _read_dict(source, side)
+        )
+        self.sites = list(self._calls)
+
+    def read(self, site: str, call: int) -> Tensor | str:
+        """The tensor, or for a gradient that can't be read, the reason."""
+        if not isinstance(self._source, Recording):
+            value = self._calls[site][call]
+            return "It is None." if value is None else _as_tensor(value)
+        try:
+            return self._source._read(site, call)
+        except AccessError as error:
+            if not self.is_gradient:
+                raise
+            return str(error)
+
+    def count(self, site: str) -> int:
+        return len(self._calls[site])
+
+    def numbers(self, site: str) -> list[tuple[int, int]] | None:
+        """For each call: its `generate`, from 0, and its number. Only a capture knows them."""
+        if not isinstance(self._source, ModelRecording):
+            return None
+        records = cast("Sequence[SiteRecord]", self._calls[site])
+        numbers = [each.call_number or (0, n) for n, each in enumerate(records)]
+        return [(max(generate - 1, 0), number) for generate, number in numbers]
+
+    def firings(self) -> list[Firing]:
+        """In the order of execution, which for gradients is that of the backward pass."""
+        firings = [(site, call) for site in self.sites for call in range(self.count(site))]
+        source = self._source
+        if isinstance(source, Recording):
+            return sorted(firings, key=lambda firing: source._turn(*firing))
+        return sorted(firings, key=lambda firing: firing[1])
+
+
+def _read_dict(source: Mapping[str, object], side: str) -> dict[str, Sequence[object]]:
+    """Name -> calls. A dict or a named tuple has fields, which are named as in a capture."""
+    found: dict[str, list[object]] = {}
+    for site, value in source.items():
+        is_list = isinstance(value, (list, tuple)) and not _fields_of(value)
+        calls = list(cast("Sequence[object]", value)) if is_list else [value]
+        for call in calls:
+            if fields := _fields_of(call):
+                for field, tensor in fields:
+                    found.setdefault(field.name_at(site), []).append(tensor)
+            elif call is None or hasattr(call, "__array__"):
+                found.setdefault(site, []).append(call)
+            else:
+                raise _not_a_tensor(value, site, side)
+        if not calls:
+            raise _not_a_tensor(value, site, side)
+    return dict(found)
+
+
+def _as_tensor(value: Any) -> Tensor:
+    """torch takes no array that is reversed, has long doubles, or has another order of bytes."""
+    dtype: Any = getattr(value, "dtype", None)
+    if hasattr(dtype, "newbyteorder"):
+        value = value.astype("d" if dtype.char == "g" else dtype.newbyteorder("="), order="C")
+    return torch.as_tensor(value)
+
+
+def _fields_of(value: object) -> list[tuple[Field, Tensor]]:
+    """A plain tuple has none here, because it stands for several calls."""
+    return [(field, t) for field, t in take_apart(value) or () if field.container != TUPLE]
+
+
+def _not_a_tensor(value: object, site: str, side: str) -> AccessError:
+    return AccessError(
+        f"{side}[{site!r}] must be a tensor or an array, or a list with one for each call, not "
+        f"a {type(value).__name__} such as {str(value)[:40]!r}."
+    )
+
 
 _WIDER_FOR_GRADIENTS = 3  # They carry the rounding of both passes.
 
@@ -36,7 +130,7 @@ class _Pair(NamedTuple):
     call: _Call
 
 
-class _Measured(NamedTuple):
+class _Moments(NamedTuple):
     """A row whose tolerance is still open, as that may depend on other rows."""
 
     row: Row
@@ -147,26 +241,26 @@ def _in_order(a: Run, b: Run, names: dict[str, str]) -> list[_Pair]:
     return merged
 
 
-def _measure(pair: _Pair, run_a: Run, run_b: Run) -> _Measured:
+def _measure(pair: _Pair, run_a: Run, run_b: Run) -> _Moments:
     firing = pair.a or pair.b
     assert firing is not None
     row = Row(firing[0], pair.call.number, "close", site_b=pair.b[0] if pair.b else None)
     row = row._replace(generate=pair.call.generate)
     if pair.a is None or pair.b is None:
-        return _Measured(row._replace(status="only in a" if pair.a else "only in b"))
+        return _Moments(row._replace(status="only in a" if pair.a else "only in b"))
     a, b = run_a.read(*pair.a), run_b.read(*pair.b)
     if isinstance(a, str) and isinstance(b, str):
-        return _Measured(row._replace(status="no gradient", detail=a))
+        return _Moments(row._replace(status="no gradient", detail=a))
     if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
         side, reason = ("a", a) if isinstance(a, str) else ("b", b)
-        return _Measured(row._replace(status="one gradient", detail=f"In {side}: {reason}"))
+        return _Moments(row._replace(status="one gradient", detail=f"In {side}: {reason}"))
     usual = max(usual_rtol(a), usual_rtol(b))
     if not same_shape(a, b):
         shapes = f"{list(shape_of(a))} in a, {list(shape_of(b))} in b"
-        return _Measured(row._replace(status="shape", detail=shapes), None, usual)
+        return _Moments(row._replace(status="shape", detail=shapes), None, usual)
     if a.is_meta or b.is_meta:
         raise AccessError(f"{row.site!r} is on the meta device, which has no values to compare.")
-    return _Measured(row, distance(a, b), usual)
+    return _Moments(row, distance(a, b), usual)
 
 
 def _judged(row: Row, found: Distance, rtol: float, atol: float) -> Row:

@@ -10,10 +10,16 @@ import math
 from typing import NamedTuple
 
 from accessmix.observe.layer_kinds import layer_kinds
-from accessmix.observe.monitor.findings import KINDS, Finding, Summary
 from accessmix.observe.monitor.history import History
 from accessmix.observe.monitor.nonfinite import Fault
-from accessmix.observe.monitor.symptoms import ACTIVATION, Symptom, find_symptoms
+from accessmix.observe.monitor.symptoms import (
+    ACTIVATION,
+    KINDS,
+    Finding,
+    Summary,
+    Symptom,
+    find_symptoms,
+)
 
 MOST_CAUSES, _MOST_MILD_CAUSES = 5, 2
 _DRIFTS = ("vanishing", "exploding")

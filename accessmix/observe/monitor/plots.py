@@ -9,8 +9,8 @@ from accessmix.errors import AccessError
 from accessmix.observe import drawing
 from accessmix.observe.drawing import ALARM, LITERAL, MOST_TICKS
 from accessmix.observe.layer_kinds import OTHERS, Kinds, kinds_to_draw, layer_kinds
-from accessmix.observe.monitor.depth_rules import unlike_their_kind
 from accessmix.observe.monitor.history import UPDATE_STATISTICS, History
+from accessmix.observe.monitor.symptoms import unlike_their_kind
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -20,7 +20,7 @@ _MOST_IN_A_LEGEND = 8
 _FEW_SITES = 12  # This many lines are still clear in one panel.
 
 
-class Plotted(NamedTuple):
+class PlotData(NamedTuple):
     """What a plot shows."""
 
     series: dict[str, dict[int, float]]
@@ -30,7 +30,7 @@ class Plotted(NamedTuple):
     log: bool
 
 
-def select(history: History, stat: str, grad: bool, log: bool, parameters: bool) -> Plotted:
+def select(history: History, stat: str, grad: bool, log: bool, parameters: bool) -> PlotData:
     """What is no fault is left out: a mask's depth, and the steps that a scaler skipped."""
     series = history.all_series(stat, grad, parameters)
     if grad and history.first_fault() is None:
@@ -45,7 +45,7 @@ def select(history: History, stat: str, grad: bool, log: bool, parameters: bool)
     what = "gradient" if grad else "value"
     title = f"{stat} of the {what}{' of the parameters' * parameters}"
     classes = {site: history.classes.get(site, "") for site in series}
-    return Plotted(series, classes, stat if stat in UPDATE_STATISTICS else title, grad, log)
+    return PlotData(series, classes, stat if stat in UPDATE_STATISTICS else title, grad, log)
 
 
 def _step_axis(axes: Any) -> None:
@@ -53,7 +53,7 @@ def _step_axis(axes: Any) -> None:
     axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
 
 
-def over_time(plotted: Plotted) -> Figure:
+def over_time(plotted: PlotData) -> Figure:
     series = plotted.series
     kinds = kinds_to_draw(plotted.classes) if len(series) > _FEW_SITES else {"": list(series)}
     columns = 1 if len(kinds) == 1 else 2 if len(kinds) <= 4 else 3 if len(kinds) <= 9 else 4
@@ -98,7 +98,7 @@ def over_time(plotted: Plotted) -> Figure:
     return figure
 
 
-def across_depth(plotted: Plotted, step: int | None) -> Figure:
+def across_depth(plotted: PlotData, step: int | None) -> Figure:
     steps = {each for values in plotted.series.values() for each in values}
     step = max(steps) if step is None else step
     if step not in steps:
@@ -159,7 +159,7 @@ def _label_outliers(axes: Any, values: dict[str, float], kinds: Kinds, grad: boo
         )
 
 
-def heatmap(plotted: Plotted) -> Figure:
+def heatmap(plotted: PlotData) -> Figure:
     series, is_grouped = plotted.series, len(plotted.series) > MOST_TICKS
     kinds = kinds_to_draw(plotted.classes) if is_grouped else {"": list(series)}
     sites = [site for members in kinds.values() for site in members]
@@ -214,7 +214,7 @@ def _name_bands(axes: Any, kinds: Kinds) -> None:
     axes.set_ylabel("in each band, the first block is at the top", fontsize=8)
 
 
-def _name_outlying_rows(axes: Any, plotted: Plotted, rows: list[str], step: int) -> None:
+def _name_outlying_rows(axes: Any, plotted: PlotData, rows: list[str], step: int) -> None:
     """A band's rows have no names, but one that stands out in the last step needs its own."""
     values = {site: series[step] for site, series in plotted.series.items() if step in series}
     places = {site: place for place, site in enumerate(rows)}

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from accessmix import torch_private
-from accessmix.core.call_schedule import CallSchedule
+from accessmix.capture.counting import CallSchedule
 from accessmix.core.gradients.tap import GradientRecord
 from accessmix.core.matching import Match
 from accessmix.core.route_set import MODEL, RouteSet
@@ -24,16 +24,17 @@ from accessmix.engines.local_shards import layout_of
 from accessmix.engines.module_classes import is_helper
 from accessmix.errors import AccessError, check_count, check_flag
 from accessmix.observe.monitor import plots
-from accessmix.observe.monitor.arrivals import Arrival, Arrivals
 from accessmix.observe.monitor.causes import summarise
-from accessmix.observe.monitor.findings import Summary
 from accessmix.observe.monitor.history import History, Measurement
 from accessmix.observe.monitor.locator import Locator
 from accessmix.observe.monitor.nonfinite import NonFinite, Source
 from accessmix.observe.monitor.parameters import ParameterWatch, named_parameters
 from accessmix.observe.monitor.point import BUILT_IN
 from accessmix.observe.monitor.statistics import Custom, Meter
+from accessmix.observe.monitor.symptoms import Summary
 from accessmix.observe.monitor.taps import (
+    Arrival,
+    Arrivals,
     BackwardContext,
     MeasureGradient,
     MeasureValue,
@@ -384,3 +385,31 @@ def monitor(
         check_flag(parameters, "parameters"),
     )
     return Monitor(model, selectors, options, check_flag(strict, "strict"))
+
+
+class TrainerSteps:
+    """Opens a monitor for a trainer, which knows when a step begins whichever modules it calls."""
+
+    def __init__(self, monitor: Monitor, first_step: int) -> None:
+        monitor._counts_passes, monitor._step = False, first_step - 1
+        self._monitor = monitor.open()
+        assert monitor._steps is not None
+        self._steps = monitor._steps
+
+    def begin_batch(self, begins_step: bool) -> None:
+        self._monitor._drain()
+        if begins_step:
+            self._monitor._begin_step()
+            self._steps.begin()
+        self._steps.resume()
+        self._monitor._context.begin_step(self._monitor._is_measured())
+        self._monitor._begin_training_pass()
+
+    def end_batch(self) -> bool:
+        """Measure nothing until the next batch. Returns whether this one was measured."""
+        self._monitor._drain()
+        self._monitor._context.begin_step(is_measured=False)
+        return self._steps.pause()
+
+    def close(self, after_error: bool = False) -> None:
+        self._monitor._close(self._monitor._strict and not after_error)

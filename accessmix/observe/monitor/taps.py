@@ -1,27 +1,128 @@
-"""The monitor's taps: one that counts steps, one for values and one for gradients."""
+"""The monitor's taps: one that counts steps, one for values and one for gradients.
+
+A gradient scaler is no part of the model, and a trainer may hide it. So `GradScaler.scale` is
+patched while a monitor of gradients is open.
+"""
 
 from __future__ import annotations
 
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
 from torch.compiler import is_dynamo_compiling
 
-from accessmix.core.call_schedule import CallSchedule
+from accessmix import torch_private
+from accessmix.capture.counting import CallSchedule
 from accessmix.core.gradients.tap import GradientTap
 from accessmix.core.module_call import ModuleCall
+from accessmix.core.sites import nested
 from accessmix.core.state import here
 from accessmix.core.taps import CallTap, Observer, Route, SiteRecord, Tap
-from accessmix.engines.operators import drain_when_run, lasting_copy
+from accessmix.engines.graphs import drain_when_run, lasting_copy
+from accessmix.engines.patch import AttributePatch, Override, wrap
 from accessmix.engines.tensors import is_differentiable
-from accessmix.observe.monitor.arrivals import REACHED_TWICE, Arrivals
 from accessmix.observe.monitor.history import History, Measurement
 from accessmix.observe.monitor.locator import Locator
-from accessmix.observe.monitor.loss_scale import LossScale
 from accessmix.observe.monitor.nonfinite import Source
 from accessmix.observe.monitor.point import Numbers
 from accessmix.observe.monitor.statistics import Meter
+
+REACHED_TWICE = (
+    "backward reached it twice, and the first gradient could not be kept. If it lies in a "
+    "reentrant checkpoint, pass use_reentrant=False. Otherwise read it with am.capture"
+)
+
+
+class _Sum:
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+
+class Arrival:
+    """The gradient of one call of one site."""
+
+    __slots__ = ("has_come", "kept", "step")
+
+    def __init__(self, step: int) -> None:
+        self.step = step
+        self.has_come = False
+        self.kept: weakref.ref[_Sum] | None = None
+
+    def add(self, gradient: Tensor) -> tuple[Tensor | None, bool]:
+        """The sum so far, or None if a part is lost; and whether it may be one of several.
+
+        Statistics don't add up, so a gradient is kept if its graph can run again. It is kept on the
+        graph's node, so that it is freed together with the graph.
+        """
+        if self.has_come:
+            kept = None if self.kept is None else self.kept()
+            if kept is None:
+                return None, True
+            kept.tensor = kept.tensor + gradient.detach()
+            return kept.tensor, True
+        self.has_come = True
+        node: Any = torch_private.running_node() if torch_private.retains_graph() else None
+        if node is not None:
+            if node.name().endswith("CopySlices") and node.next_functions[0][0] is not None:
+                node = node.next_functions[0][0]  # A view's gradient may come past its change.
+            kept = node.metadata[self] = _Sum(gradient.detach().clone())
+            self.kept = weakref.ref(kept)
+        return gradient, node is not None
+
+
+class Arrivals(OrderedDict[int, Arrival]):
+    """By the id of the call, oldest first."""
+
+    def forget_until(self, step: int) -> None:
+        while self and next(iter(self.values())).step <= step:
+            self.popitem(last=False)
+
+
+class LossScale:
+    """Follows the scalers of the thread that opens it."""
+
+    def __init__(self) -> None:
+        self.factor: Tensor | None = None
+        """That of the step under way. It stays on its device, so that nothing waits for it."""
+        self.thread = threading.get_ident()
+
+    def open(self) -> None:
+        _followers.add(self)
+        _patch.acquire(self)
+
+    def close(self) -> None:
+        _patch.release(self)
+        _followers.discard(self)
+
+
+_followers: set[LossScale] = set()
+
+
+@torch_private.no_graph_from_here
+def _scale(original: Callable[..., object], scaler: GradScaler, outputs: object) -> object:
+    scaled = original(scaler, outputs)
+    if not is_dynamo_compiling() and scaler.is_enabled() and (losses := nested.tensors(outputs)):
+        here.state.log.drain()  # The start of a compiled step would otherwise clear the factor.
+        factor = original(scaler, torch.ones(1, dtype=torch.float32, device=losses[0].device))
+        assert isinstance(factor, Tensor)
+        for follower in list(_followers):
+            if follower.thread == threading.get_ident():
+                follower.factor = factor
+    return scaled
+
+
+def _overrides() -> list[Override]:
+    classes = [GradScaler, *GradScaler.__subclasses__()]
+    return [wrap(cls, "scale", _scale) for cls in classes if "scale" in vars(cls)]
+
+
+_patch = AttributePatch(_overrides)
 
 
 class BackwardContext:
@@ -93,8 +194,7 @@ class Steps(CallTap[PassRecord]):
         )
 
     def enter(self, route: Route, call: ModuleCall) -> None:
-        if is_dynamo_compiling():
-            drain_when_run()
+        drain_when_run()
         has_graph = _has_graph()
         if self.follows_optimizer:
             is_in_mode = route.module.training or not self.needs_training_mode

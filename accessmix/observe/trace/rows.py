@@ -5,21 +5,212 @@ from __future__ import annotations
 import html
 import importlib.util
 import io
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Literal, overload
+import re
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, NamedTuple, overload
 
 import torch
 from torch import nn
 
+from accessmix.core.sites import nested
 from accessmix.engines.module_classes import is_helper
+from accessmix.engines.tensors import shape_of
 from accessmix.errors import check_count, check_flag
 from accessmix.observe.common import printable
-from accessmix.observe.trace import folding
-from accessmix.observe.trace.folding import Line
-from accessmix.observe.trace.row import Row
 
 if TYPE_CHECKING:
     from rich.console import Group
+
+
+@dataclass(eq=False)
+class Row:
+    """One call of a module, or of a function.
+
+    `inputs` and `outputs` are the shapes of all tensors, nested or not.
+    """
+
+    path: str
+    """The selector of the call's output, such as `blocks.3` or `blocks.3@softmax`."""
+    module: nn.Module = field(repr=False)
+    """For a function, the module that called it."""
+    depth: int
+    parameters: int
+    """With its children's. A tied weight counts where `named_parameters()` first lists it."""
+    inputs: list[torch.Size]
+    input_dtypes: list[torch.dtype]
+    input_keys: list[str]
+    """What follows `:input.` in a selector."""
+    outputs: list[torch.Size] = field(default_factory=list)
+    output_dtypes: list[torch.dtype] = field(default_factory=list)
+    output_keys: list[str] = field(default_factory=list)
+    registered: list[str] = field(default_factory=list)
+    function: str | None = None
+    """The function's name; None for a module."""
+
+
+def columns(value: object) -> tuple[list[torch.Size], list[torch.dtype], list[str]]:
+    """The shape, the dtype and the key of each tensor in `value`."""
+    leaves = nested.leaves(value)
+    tensors = [leaf.tensor for leaf in leaves]
+    return list(map(shape_of, tensors)), [t.dtype for t in tensors], [leaf.key for leaf in leaves]
+
+
+_LAST_NUMBER = re.compile(r"(.*?)(0|[1-9][0-9]{0,8})([^0-9]*)", re.DOTALL)
+_LEAST_ALIKE = 4
+"""Fewer are left apart, unless they are blocks in a row, as folding hides their order."""
+
+
+class Line(NamedTuple):
+    """A line of the table, which stands for one row or for several."""
+
+    site: str
+    first: Row
+    last: Row
+    """Its shapes differ from the first's where they grow from call to call."""
+    times: int = 1
+    """How many rows it stands for, within one of those that the line above it stands for."""
+
+
+Call = list[Row]
+"""A row, and those of all the calls inside it."""
+
+
+def folded(rows: Sequence[Row]) -> list[Line]:
+    """`rows` are one call after another, each with all that is inside it."""
+    return _lines([list(rows)] * 2, "", "")
+
+
+def _lines(versions: list[list[Row]], path: str, selector: str) -> list[Line]:
+    """`versions` are the first and the last of the repeats. `selector` is shown for `path`."""
+    firsts, lasts = (_calls(rows) for rows in versions)
+    lines = []
+    for group in _groups(firsts):
+        first, last = firsts[group[0]], lasts[group[-1]]
+        own = _selector([firsts[index][0].path for index in group])
+        if path and _is_under(first[0].path, path):
+            own = selector + own[len(path) :]
+        lines.append(Line(own, first[0], last[0], len(group)))
+        lines += _lines([first[1:], last[1:]], first[0].path, own)
+    return lines
+
+
+def _is_under(path: str, parent: str) -> bool:
+    return path.startswith((parent + ".", parent + "@"))
+
+
+def _calls(rows: list[Row]) -> list[Call]:
+    calls: list[Call] = []
+    for row in rows:
+        if calls and row.depth > calls[-1][0].depth:
+            calls[-1].append(row)
+        else:
+            calls.append([row])
+    return calls
+
+
+def _groups(calls: list[Call]) -> list[list[int]]:
+    """The positions of the calls that share a line, in the order of their first."""
+    repeats = _repeats(calls)
+    groups = [group for group in repeats if len(group) > 1]
+    alike: dict[Hashable, list[int]] = {}
+    for index in (group[0] for group in repeats if len(group) == 1):
+        call = calls[index]
+        alike.setdefault((_template(call[0].path), _structure(call), _sizes(call)), []).append(
+            index
+        )
+    for indices in alike.values():
+        for run in _runs([calls[index][0].path for index in indices]):
+            group = [indices[position] for position in run]
+            are_blocks = len(calls[group[0]]) > 1 and group[-1] - group[0] < len(group)
+            is_folded = are_blocks or len(group) >= _LEAST_ALIKE
+            groups += [group] if is_folded else [[index] for index in group]
+    return sorted(groups)
+
+
+def _repeats(calls: list[Call]) -> list[list[int]]:
+    """Group the calls of one module that follow each other, as long as no size shrinks."""
+    groups: list[list[int]] = []
+    for index, call in enumerate(calls):
+        before = calls[index - 1]
+        if (
+            index
+            and call[0].path == before[0].path
+            and _structure(call) == _structure(before)
+            and all(now >= then for now, then in zip(_sizes(call), _sizes(before), strict=True))
+        ):
+            groups[-1].append(index)
+        else:
+            groups.append([index])
+    return groups
+
+
+def _structure(call: Call) -> Hashable:
+    """All that the table shows of a call, but for its own path and the sizes."""
+    top = call[0].path
+    return tuple(
+        (
+            row.path[len(top) :] if row is call[0] or _is_under(row.path, top) else (row.path,),
+            (row.depth, row.function or type(row.module).__name__, row.parameters),
+            tuple(map(len, (*row.inputs, *row.outputs))),
+            *map(tuple, (row.input_keys, row.output_keys, row.registered)),
+            *map(tuple, (row.input_dtypes, row.output_dtypes)),
+        )
+        for row in call
+    )
+
+
+def _sizes(call: Call) -> tuple[int, ...]:
+    sizes = (size for row in call for shape in (*row.inputs, *row.outputs) for size in shape)
+    return tuple(size if isinstance(size, int) else -1 for size in sizes)  # Nested ones are ragged.
+
+
+def _template(path: str) -> Hashable:
+    found = _LAST_NUMBER.fullmatch(path)
+    return (found[1], found[3]) if found else path
+
+
+def _number(path: str) -> int | None:
+    found = _LAST_NUMBER.fullmatch(path)
+    return int(found[2]) if found else None
+
+
+def _runs(paths: list[str]) -> Iterator[range]:
+    """Split paths of one template into runs whose numbers rise in equal steps."""
+    numbers = [_number(path) or 0 for path in paths]
+    start = 0
+    while start < len(numbers):
+        end = start + 1
+        step = numbers[end] - numbers[start] if end < len(numbers) else 0
+        while step > 0 and end < len(numbers) and numbers[end] - numbers[end - 1] == step:
+            end += 1
+        if step > 1 and end - start == 2:  # Any two numbers would pass for such a run.
+            end = start + 1
+        yield range(start, end)
+        start = end
+
+
+def _selector(paths: list[str]) -> str:
+    """The selector of one run."""
+    if paths[0] == paths[-1]:
+        return paths[0]
+    first, second, last = (_LAST_NUMBER.fullmatch(paths[index]) for index in (0, 1, -1))
+    assert first and second and last  # noqa: PT018 - this only narrows the types.
+    step = int(second[2]) - int(first[2])
+    return f"{first[1]}{{{first[2]}..{last[2]}{f'..{step}' if step > 1 else ''}}}{first[3]}"
+
+
+def fold_paths(paths: Iterable[str]) -> list[str]:
+    """Few selectors for the same paths."""
+    alike: dict[Hashable, list[str]] = {}
+    for path in paths:
+        alike.setdefault(_template(path), []).append(path)
+    return [
+        _selector([group[position] for position in run])
+        for group in alike.values()
+        for run in _runs(group)
+    ]
+
 
 Classes = type[nn.Module] | Sequence[type[nn.Module]]
 
@@ -97,7 +288,7 @@ class Trace(Sequence[Row]):
 
     def _cells(self, depth: int | None = None, fold: bool = True) -> Iterator[tuple[str, ...]]:
         rows = [row for row in self._rows if depth is None or row.depth <= depth]
-        lines = folding.fold(rows) if fold else [Line(row.path, row, row) for row in rows]
+        lines = folded(rows) if fold else [Line(row.path, row, row) for row in rows]
         seen = set()
         for (site, row, last, times), branch in zip(lines, _branches(lines), strict=True):
             name = f"{row.function}()" if row.function else printable(type(row.module).__name__)
@@ -113,7 +304,7 @@ class Trace(Sequence[Row]):
             seen.add(row.path)
 
     def _footer(self, fold: bool = True) -> str:
-        paths = folding.fold_paths(self.not_called) if fold else self.not_called
+        paths = fold_paths(self.not_called) if fold else self.not_called
         return "Not called: " + ", ".join(map(printable, paths)) if paths else ""
 
     def __rich__(self) -> Group:

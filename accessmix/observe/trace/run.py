@@ -1,4 +1,7 @@
-"""`trace` and `tracer`: each call in one pass through a model, with its shapes."""
+"""`trace` and `tracer`: each call in one pass through a model, with its shapes.
+
+The taps write no records, because a trace is never compiled or recomputed.
+"""
 
 from __future__ import annotations
 
@@ -7,20 +10,98 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from accessmix import torch_private
 from accessmix.core.matching import Match
+from accessmix.core.module_call import ModuleCall
 from accessmix.core.route_set import RouteSet
 from accessmix.core.scope import Scope, paused
-from accessmix.core.sites.function_keys import ARGUMENTS, RESULT
+from accessmix.core.sites import functions
+from accessmix.core.sites.functions import ARGUMENTS, ATTENTION, RESULT, SCORES, WEIGHTS
 from accessmix.core.sites.kinds import FUNCTION, OUTPUT
 from accessmix.core.sites.selectors import Selector, Sites, parse_all
 from accessmix.core.sites.tree import Tree, can_register
+from accessmix.core.taps import CallTap, Observer, Route, SiteRecord
+from accessmix.engines.tensors import shape_of
 from accessmix.errors import AccessError, nearest, reworded
-from accessmix.model.untouched import device_of, untouched
-from accessmix.observe.trace.rows import Trace, describe_all
-from accessmix.observe.trace.taps import FollowCalls, FollowFunctions, FollowNames
+from accessmix.model.probing import device_of, restoring_state
+from accessmix.observe.trace.rows import Row, Trace, columns, describe_all
+
+
+class FollowCalls(CallTap[SiteRecord]):
+    pausable = False
+
+    def __init__(self) -> None:
+        self.rows: list[Row] = []
+        self.stack: list[Row] = []
+        self.failed: tuple[BaseException, Row] | None = None
+
+    def enter(self, route: Route, call: ModuleCall) -> None:
+        self.rows.append(Row(route.path, route.module, len(self.stack), 0, *columns(call.inputs())))
+        self.stack.append(self.rows[-1])
+
+    def leave(self, route: Route, output: object) -> None:
+        row = self.stack.pop()
+        row.outputs, row.output_dtypes, row.output_keys = columns(output)
+
+    def fail(self, route: Route, error: BaseException) -> None:
+        if self.stack and self.stack[-1].module is route.module:
+            row = self.stack.pop()
+            if (
+                self.failed is None or self.failed[0] is not error
+            ):  # The innermost call comes first.
+                self.failed = (error, row)
+
+
+class FollowNames(Observer[SiteRecord]):
+    pausable = False
+
+    def __init__(self, calls: FollowCalls) -> None:
+        self.calls = calls
+
+    def observe(self, route: Route, key: str, tensor: Tensor) -> None:
+        if not self.calls.stack:  # The traced method itself has registered it.
+            return
+        own = [row for row in self.calls.stack if row.module is route.module]
+        # Outside its own call, as from a method that its parent called, the name needs its path.
+        row, name = (own[-1], key) if own else (self.calls.stack[-1], route.site(key))
+        if name not in row.registered:
+            row.registered.append(name)
+
+
+class FollowFunctions(Observer[SiteRecord]):
+    """Gets the tensors of each function call one by one, and gathers them into the call's row."""
+
+    pausable = False
+
+    def __init__(self, calls: FollowCalls) -> None:
+        self.calls = calls
+        self._latest: dict[str, Row] = {}
+
+    def observe(self, route: Route, key: str, tensor: Tensor) -> None:
+        site = functions.parsed(key)
+        path, key, is_input = route.site(site.calls), ".".join(site.keys), site.part == ARGUMENTS
+        row = self._latest.get(path)
+        # The same number comes again in the module's next call.
+        if row is None or (
+            (row.outputs or key in row.input_keys) if is_input else key in row.output_keys
+        ):
+            row = Row(path, route.module, len(self.calls.stack), 0, [], [], [])
+            row.function = site.function
+            row.registered = [SCORES[1:], WEIGHTS[1:]] if site.function == ATTENTION else []
+            self._latest[path] = row
+            self.calls.rows.append(row)
+        (row.inputs if is_input else row.outputs).append(shape_of(tensor))
+        (row.input_dtypes if is_input else row.output_dtypes).append(tensor.dtype)
+        (row.input_keys if is_input else row.output_keys).append(key)
+
+    def drop_needless_numbers(self) -> None:
+        """`@softmax` says as much as `@softmax.0`, if the module never makes a second such call."""
+        repeated = {path.rpartition(".")[0] for path in self._latest if not path.endswith(".0")}
+        for row in self.calls.rows:
+            if row.function is not None and row.path.rpartition(".")[0] not in repeated:
+                row.path = row.path.rpartition(".")[0]
 
 
 class Shape:
@@ -149,7 +230,7 @@ def _trace(
     model: nn.Module, method: str | None, functions: list[Selector], args: Any, kwargs: Any
 ) -> Trace:
     calls = FollowCalls()
-    with untouched(model), torch.no_grad(), paused():
+    with restoring_state(model), torch.no_grad(), paused():
         args, kwargs = _make((args, kwargs), model)
         with _Tracing(model, calls, functions) as tracing:
             is_call = method in (None, "forward")  # A direct `forward` would miss the model's row.

@@ -12,7 +12,7 @@ from accessmix import torch_private
 from accessmix.core.sites.tree import ATTACHED_CHILD, Tree, only_holds_modules
 from accessmix.errors import AccessError
 from accessmix.pickling import Pickled, upgrades
-from accessmix.training import conversion
+from accessmix.training import devices
 from accessmix.training.step import state
 from accessmix.training.step.step import Step
 from accessmix.training.terms.bound_term import BoundTerms
@@ -98,12 +98,12 @@ class AttachedTerms(
         finally:
             self.is_hidden = was_hidden
 
-    def conversion_of_own(self, function: conversion.Conversion) -> conversion.Conversion:
+    def conversion_of_own(self, function: devices.Conversion) -> devices.Conversion:
         # Accelerate moves a model to the meta device, and then loads the plain model's weights.
-        return conversion.keeping_values(function)
+        return devices.keeping_values(function)
 
     @contextlib.contextmanager
-    def converting(self, function: conversion.Conversion, recurse: bool) -> Iterator[None]:
+    def converting(self, function: devices.Conversion, recurse: bool) -> Iterator[None]:
         if recurse and self.owning_step is not None:
             self.owning_step.evaluator.follow(function)
         yield

@@ -19,15 +19,14 @@ from accessmix.engines.module_classes import inside_engine
 from accessmix.errors import AccessError, listed
 from accessmix.model import adapters
 from accessmix.training.attached.child import AttachedTerms, PlainSave, way_to_host
-from accessmix.training.attached.collection import Collection, Context, Setting
-from accessmix.training.attached.passes import CallRules
+from accessmix.training.attached.passes import BlockContext, CallRules, Collection, Context
 from accessmix.training.parallel import wrappers
 from accessmix.training.step.state import SavedState
 from accessmix.training.step.step import Step
-from accessmix.training.terms import sizing
+from accessmix.training.terms import evaluator
 from accessmix.training.terms.config import read_terms
 from accessmix.training.terms.evaluator import Evaluator, bind
-from accessmix.training.terms.term import Given
+from accessmix.training.terms.term import Batch
 
 
 class Connection:
@@ -60,7 +59,7 @@ class Connection:
         for module in [each for each in self._way if hasattr(type(each), "save_pretrained")]:
             vars(module)["save_pretrained"] = PlainSave(module)
 
-    def collect(self, given: Given, names: list[str] | None = None) -> Collection:
+    def collect(self, given: Batch, names: list[str] | None = None) -> Collection:
         """A trainer knows which terms it wants, and logs them. Otherwise the model's mode says."""
         if not self.is_attached:
             raise AccessError("These terms have been removed from the model. Attach them again.")
@@ -70,7 +69,7 @@ class Connection:
         if trains and names is None and not (self.model.training or self.terms.mode_was_chosen):
             self.step.refuse_eval_mode()
         self.step.before_pass(trains)
-        setting = Setting(self.step, self._way, self.rules, self.precision, names is not None)
+        setting = BlockContext(self.step, self._way, self.rules, self.precision, names is not None)
         return Collection(
             setting, self.step.names(self.model.training) if names is None else names, given
         )
@@ -88,17 +87,17 @@ class Connection:
             )
         self._trained = []
 
-    def names_for_evaluation(self, batch: Given) -> list[str]:
+    def names_for_evaluation(self, batch: Batch) -> list[str]:
         """Data for prediction has no labels, so the terms that need them are left out."""
         needs = {
             n: self.evaluator.selection.given_keys(n, required=True) for n in self.step.names(False)
         }
         return [name for name, keys in needs.items() if all(batch.get(k) is not None for k in keys)]
 
-    def materialize(self, args: tuple[Any, ...], kwargs: dict[str, Any], given: Given) -> None:
+    def materialize(self, args: tuple[Any, ...], kwargs: dict[str, Any], given: Batch) -> None:
         # The model is put back as it was afterwards, and the new heads must not be.
         with self.without_heads(), sharding.runnable(self.model):
-            sizing.materialize(self.evaluator, args, kwargs, given)
+            evaluator.materialize(self.evaluator, args, kwargs, given)
 
     @contextlib.contextmanager
     def without_heads(self) -> Iterator[None]:

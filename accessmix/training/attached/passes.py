@@ -1,15 +1,19 @@
-"""`PassScope`: sorts the sites that fire inside `aux.collect()` into the passes that count."""
+"""One `aux.collect()` block: `PassScope` finds its passes, and `Collection` evaluates them."""
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import TracebackType
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from typing_extensions import Self
 
 from accessmix.core.keep import KeepOptions, KeepValue, keep
+from accessmix.core.log import KeptTensor
 from accessmix.core.matching import Match
 from accessmix.core.module_call import ModuleCall
 from accessmix.core.open_calls import NoteCalls, OpenCalls
@@ -17,11 +21,19 @@ from accessmix.core.route_set import MODEL, RouteSet
 from accessmix.core.scope import Scope
 from accessmix.core.state import here
 from accessmix.core.taps import CallTap, Route, SiteRecord, TensorRecord
-from accessmix.engines import no_grad_depth, patches
-from accessmix.engines.data_parallel import RefusedAtOnce
-from accessmix.training.step.gradient_meter import CallIds
+from accessmix.engines import data_parallel, no_grad_depth, patches, sharding
+from accessmix.engines.data_parallel import AttachedRecord
+from accessmix.errors import AccessError
+from accessmix.torch_private import eager_only
+from accessmix.training.parallel import wrappers
+from accessmix.training.step import losses
+from accessmix.training.step.gradients import CallIds
+from accessmix.training.step.losses import AuxLosses, PassLosses, Row
 from accessmix.training.step.step import Step
-from accessmix.training.teachers.arguments import Arguments, copy_arguments
+from accessmix.training.teachers.teachers import Arguments, copy_arguments
+from accessmix.training.terms.criteria import Number
+from accessmix.training.terms.selection import PassTensors, by_site
+from accessmix.training.terms.term import Batch
 
 
 class CallRules(NamedTuple):
@@ -37,19 +49,19 @@ def _has_gradients() -> bool:
     return torch.is_grad_enabled() or here.state.in_reentrant_checkpoint
 
 
-class _Kept(TensorRecord, RefusedAtOnce):
+class _PassRecord(TensorRecord, AttachedRecord):
     had_gradients = False
 
 
-class _Keep(KeepValue):
+class _KeepForPass(KeepValue):
     def observe(self, route: Route, key: str, tensor: Tensor) -> None:
-        record = _Kept(route, key)
+        record = _PassRecord(route, key)
         keep(record, tensor, self.options)
         record.had_gradients = _has_gradients()
         here.state.log.write(record)
 
 
-class CallBegan(SiteRecord):
+class CallStart(SiteRecord):
     """A call of the model has begun."""
 
     may_count = False
@@ -65,7 +77,7 @@ class CallBegan(SiteRecord):
     autocast: torch.dtype | None = None
 
 
-class _CallEnded(SiteRecord):
+class _CallEnd(SiteRecord):
     has_failed = False
 
 
@@ -77,7 +89,7 @@ class _ModelCalls(CallTap[SiteRecord]):
         self.device_type, self.rules = device_type, rules
 
     def enter(self, route: Route, call: ModuleCall) -> None:
-        record = CallBegan(route, "")
+        record = CallStart(route, "")
         record.may_count = _has_gradients() or not self.trains
         record.depth = 0 if self.trains else no_grad_depth.depth.blocks
         inputs = call.inputs()
@@ -94,17 +106,17 @@ class _ModelCalls(CallTap[SiteRecord]):
         here.state.log.write(record)
 
     def leave(self, route: Route, output: object) -> None:
-        here.state.log.write(_CallEnded(route, ""))
+        here.state.log.write(_CallEnd(route, ""))
 
     def fail(self, route: Route, error: BaseException) -> None:
-        record = _CallEnded(route, "")
+        record = _CallEnd(route, "")
         record.has_failed = True
         here.state.log.write(record)
 
 
 class Pass(NamedTuple):
     records: list[TensorRecord]
-    call: CallBegan | None
+    call: CallStart | None
     """None if only parts of the model were called."""
     call_ids: CallIds
 
@@ -126,7 +138,7 @@ class PassScope(Scope):
         self._passes: list[Pass] = []
         self._least_depth = math.inf
         """That of the passes that have counted so far."""
-        self._calls: list[CallBegan] = []
+        self._calls: list[CallStart] = []
         self._in_call: list[TensorRecord] = []
         self._outside_calls: list[TensorRecord] = []
 
@@ -134,7 +146,9 @@ class PassScope(Scope):
         evaluator, names = self._step.evaluator, self._names
         selection = evaluator.selection
         selectors = selection.collector.selectors_at(selection.student_positions(names))
-        self.matches = routes.add(_Keep(KeepOptions()).deliver_to(self._on_tensor), selectors)
+        self.matches = routes.add(
+            _KeepForPass(KeepOptions()).deliver_to(self._on_tensor), selectors
+        )
         if (watched := self._step.watched_gradients(names)) is not None:
             routes.add(watched.tap, selection.collector.selectors_at(watched.positions))
         copies = evaluator.teachers.needs_arguments(selection.teacher_positions(names))
@@ -153,7 +167,7 @@ class PassScope(Scope):
         self._on_pass = None  # That would be a cycle, which would keep the graph alive.
 
     def _on_tensor(self, record: TensorRecord) -> None:
-        assert isinstance(record, _Kept)
+        assert isinstance(record, _PassRecord)
         if self.is_evaluating:
             return
         record.calls = self._open_calls.calls
@@ -163,16 +177,16 @@ class PassScope(Scope):
         elif record.had_gradients or not self.trains:
             self._outside_calls.append(record)
 
-    def _counts(self, call: CallBegan) -> bool:
+    def _counts(self, call: CallStart) -> bool:
         return call.may_count and call.depth <= self._least_depth
 
     def _on_call(self, record: SiteRecord) -> None:
         if self.is_evaluating:
             return
-        if isinstance(record, CallBegan):
+        if isinstance(record, CallStart):
             self._calls.append(record)
             return
-        assert isinstance(record, _CallEnded)
+        assert isinstance(record, _CallEnd)
         call = self._calls.pop() if self._calls else None
         if call is None or self._calls:  # The model has called itself.
             return
@@ -185,7 +199,7 @@ class PassScope(Scope):
             if self._on_pass is not None and self.trains:
                 self._on_pass()
 
-    def _add_pass(self, records: list[TensorRecord], call: CallBegan | None) -> None:
+    def _add_pass(self, records: list[TensorRecord], call: CallStart | None) -> None:
         gradients = self._step.gradients
         call_ids = dict(gradients.meter.call_ids_by_site) if gradients else {}
         self._passes.append(Pass(records, call, call_ids))
@@ -199,3 +213,169 @@ class PassScope(Scope):
                 self._add_pass(self._outside_calls, None)
         passes, self._passes = self._passes, []
         return passes
+
+
+Context = Callable[[], contextlib.AbstractContextManager[object]]
+
+
+class BlockContext(NamedTuple):
+    """What a block needs to know of the model and the trainer."""
+
+    step: Step
+    way_to_heads: list[nn.Module]
+    rules: CallRules
+    precision: Context
+    """The trainer's autocast, which Accelerate applies only inside the model's `forward`."""
+    logs: bool
+
+
+class _Total(KeptTensor):
+    """A pass's total, as a record, so that a data-parallel wrapper takes it for an output."""
+
+    keeps_graph = True
+    site = "the auxiliary losses"
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def deliver(self, log: object, is_repeat: bool) -> None:
+        pass
+
+
+class Collection:
+    """The auxiliary losses of the model's passes in a `with` block, averaged over the passes."""
+
+    def __init__(self, setting: BlockContext, names: list[str], given: Batch) -> None:
+        self._setting, self._names, self._given = setting, names, given
+        self._scope: PassScope | None = None
+        self._results: list[tuple[_Total, PassLosses]] = []
+
+    @eager_only
+    def __enter__(self) -> Self:
+        if self._scope is not None:
+            raise AccessError("This block has been used. Call aux.collect() again for each batch.")
+        self._scope = PassScope(self._setting.step, self._names, self._setting.rules, self._on_pass)
+        self._scope.open()
+        return self
+
+    @eager_only
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        assert self._scope is not None
+        if kind is not None:
+            self._scope.__exit__(kind, error, traceback)
+            self._scope.take_passes(whole=True)  # A pass that has failed gives no losses.
+            return
+        with contextlib.ExitStack() as stack:
+            stack.push(self._scope)  # It closes the scope, whether or not a term raises.
+            self._evaluate(whole=True)
+
+    def _on_pass(self) -> None:
+        # A data-parallel wrapper decides at the end of its call which parameters backward will
+        # reach. With none, the terms wait, as the pass may lie inside a checkpoint.
+        if data_parallel.inside_wrapper_call():
+            self._evaluate(whole=False)
+
+    def _evaluate(self, whole: bool) -> None:
+        scope = self._scope
+        if scope is None:
+            raise AccessError("Use it as a block: with aux.collect(...) as losses: model(x)")
+        for each in scope.take_passes(whole):
+            try:
+                scope.is_evaluating = True
+                with torch.set_grad_enabled(scope.trains), self._precision_of(each):
+                    self._evaluate_pass(scope, each)
+            finally:
+                here.state.log.drain()
+                scope.is_evaluating = False
+
+    @contextlib.contextmanager
+    def _precision_of(self, each: Pass) -> Iterator[None]:
+        dtype = None if each.call is None else each.call.autocast
+        device = self._setting.step.evaluator.device().type
+        with self._setting.precision() if dtype is None else torch.autocast(device, dtype):
+            yield
+
+    def _evaluate_pass(self, scope: PassScope, each: Pass) -> None:
+        step, names, given = self._setting.step, self._names, self._given
+        evaluator, selection = step.evaluator, step.evaluator.selection
+        wrappers.check_running_wrappers(evaluator.net, evaluator.terms)
+        if each.call is not None:
+            inputs = each.call.inputs
+            first = each.call.labels if self._setting.rules.call_comes_first else []
+            given = {**inputs, **given, **{key: inputs[key] for key in first if key in inputs}}
+        chosen = selection.student_positions(names)
+        sites = selection.collector.group(each.records, scope.matches, chosen)
+        selection.refuse_wrong_keys(names, scope.matches)
+        teacher_sites = evaluator.teachers.run(
+            selection.teacher_positions(names),
+            None if each.call is None else each.call.arguments,
+            given,
+            selection.teachers_may_stop(names, sites),
+        )
+        tensors = PassTensors(
+            names, each.records, sites, teacher_sites, by_site(each.records), each.call_ids
+        )
+        call = None if each.call is None else each.call.call
+
+        def evaluate() -> None:
+            number = len(self._results)
+            evaluated = losses.evaluate(
+                step, tensors, given, call, evaluator.device(), number, self._setting.logs
+            )
+            self._results.append((_Total(evaluated.losses.total), evaluated))
+            here.state.log.write(self._results[-1][0])
+
+        sharding.with_parameters_of(self._setting.way_to_heads, evaluate)
+
+    @eager_only
+    def has_passes(self) -> bool:
+        """Whether any pass has counted."""
+        self._evaluate(whole=True)
+        return bool(self._results)
+
+    def _read(self) -> list[tuple[_Total, PassLosses]]:
+        if not self.has_passes():
+            raise AccessError(
+                "There are no auxiliary losses, as no pass of the model ran inside the block. "
+                "Call it there as model(x), on this thread. A pass without gradients counts only "
+                "if the block itself is under no_grad. Attach after PEFT has wrapped the model."
+            )
+        return self._results
+
+    @property
+    def total(self) -> Tensor:
+        """The weighted sum of the terms, with its graph."""
+        return _mean([total.tensor for total, _ in self._read()])
+
+    @property
+    def parts(self) -> dict[str, Tensor]:
+        """Each term's value, unweighted and detached."""
+        results = self._read()
+        return {n: _mean([each.losses.parts[n] for _, each in results]) for n in self._names}
+
+    @property
+    def main_weight(self) -> float | Tensor:
+        """The weight that the main loss is meant to have."""
+        return _mean([each.losses.main_weight for _, each in self._read()])
+
+    def combine(self, main_loss: Tensor) -> Tensor:
+        """The loss to train on: `main_weight * main_loss + total`."""
+        return AuxLosses(self.total, {}, self.main_weight).combine(main_loss)
+
+    def rows(self) -> list[Row]:
+        """What a trainer logs. Each of several passes counts for its part."""
+        results = self._read()
+        return [
+            (key, value, size / len(results))
+            for _, each in results
+            for key, value, size in each.rows
+        ]
+
+
+def _mean(values: list[Number]) -> Tensor:
+    return values[0] if len(values) == 1 else sum(values) / len(values)  # type: ignore[return-value]

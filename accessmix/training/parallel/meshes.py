@@ -10,16 +10,15 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from accessmix import torch_private
-from accessmix.core.sites import function_names, nested
+from accessmix.core.sites import functions, nested
 from accessmix.engines import tensor_parallel
 from accessmix.engines.function_mode import changing_state
+from accessmix.engines.graphs import unless_traced
 from accessmix.engines.tensors import is_on_mesh, replicated, whole
 from accessmix.losses import TokenLoss
-from accessmix.torch_private import parallel_styles
 from accessmix.training import devices
 
 OnReplica = Callable[[Tensor], None]
@@ -63,7 +62,7 @@ def needs_plain_tensors(function: object) -> bool:
         is_torchs = str(getattr(function, "__module__", "")).split(".")[0] == "torch"
         return is_torchs or is_ours(function)
     for module in function.modules():
-        if parallel_styles.call_hooks(module) and not _is_lazy(module):
+        if torch_private.call_hooks(module) and not _is_lazy(module):
             return False
         if not type(module).__module__.startswith("torch.nn."):
             return False
@@ -107,7 +106,7 @@ class _PlainIsReplicated(TorchFunctionMode):
         kwargs = kwargs or {}
         tensors = nested.tensors((args, kwargs))
         sharded = [tensor for tensor in tensors if is_on_mesh(tensor)]
-        name, is_in_place = function_names.describe(getattr(func, "__name__", ""))
+        name, is_in_place = functions.describe(getattr(func, "__name__", ""))
         if not (sharded and name):
             return func(*args, **kwargs)
         if _is_wrong_on_shards(name, sharded, kwargs):
@@ -151,7 +150,7 @@ def _shards(tensor: Any) -> list[tuple[int, int]]:
 
 def with_plain_gradient(number: Tensor) -> Tensor:
     """If the user adds the total to a main loss that is a DTensor, its gradient is one too."""
-    if not is_dynamo_compiling() and number.requires_grad and tensor_parallel.may_be_in_use():
+    if number.requires_grad and unless_traced(tensor_parallel.may_be_in_use):
         number.register_hook(whole)
     return number
 

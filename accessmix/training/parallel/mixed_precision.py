@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from accessmix import torch_private
 from accessmix.core.sites import nested
-from accessmix.training.terms.term import Given
+from accessmix.training.terms.term import Batch
 
 T = TypeVar("T")
 
@@ -15,7 +15,7 @@ UNCAST = "_accessmix_uncast"
 """The key in `aux_inputs` under which they pass FSDP a second time, unseen."""
 
 
-class Unseen(Generic[T]):
+class Envelope(Generic[T]):
     """FSDP looks into containers and dataclasses for tensors, but not into other objects."""
 
     def __init__(self, value: T) -> None:
@@ -36,10 +36,10 @@ def with_uncast_inputs(kwargs: dict[str, Any]) -> dict[str, Any]:
     given = kwargs.get("aux_inputs")
     if not isinstance(given, dict) or UNCAST in given:
         return kwargs
-    return {**kwargs, "aux_inputs": {**given, UNCAST: Unseen(given)}}
+    return {**kwargs, "aux_inputs": {**given, UNCAST: Envelope(given)}}
 
 
-def restored(given: Given) -> Given:
+def restored(given: Batch) -> Batch:
     """The inputs in the dtypes that they were given in, on the device to which FSDP moved them."""
     if UNCAST not in given:
         return given

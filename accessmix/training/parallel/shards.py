@@ -17,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from accessmix import torch_private
 from accessmix.core.sites import nested
 from accessmix.core.sites.kinds import INPUT, KINDS, OUTPUT
-from accessmix.engines import by_number, tensor_parallel
+from accessmix.engines import graphs, tensor_parallel
 from accessmix.engines.local_shards import Layout, layout_of
 from accessmix.engines.tensors import is_on_mesh
 from accessmix.errors import AccessError
@@ -143,7 +143,7 @@ def _has_graph(value: object) -> bool:
 @torch_private.run_while_tracing
 def _gathers(term: str, part: str, is_shown: bool) -> bool:
     """A pass with no graph, or a compiled one, relies on an earlier pass."""
-    seen = _seen_to_gather.setdefault(by_number.find(nn.Module, term), set())
+    seen = _seen_to_gather.setdefault(graphs.find(nn.Module, term), set())
     seen.update([part] if is_shown else [])
     return part in seen
 
@@ -229,7 +229,7 @@ def _plan(
     return own_batches, any(holds_shard(*each) for each in sites), (), last
 
 
-class SameHeads:
+class HeadBroadcast:
     """Gives the ranks of a tensor-parallel group the first rank's new heads, as DDP would."""
 
     def __init__(self) -> None:

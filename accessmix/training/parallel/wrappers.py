@@ -13,7 +13,8 @@ from torch.compiler import is_dynamo_compiling
 
 from accessmix import torch_private
 from accessmix.core.sites.tree import Tree
-from accessmix.engines import data_parallel, deepspeed, sharding
+from accessmix.engines import data_parallel, deepspeed, graphs, sharding
+from accessmix.engines.graphs import raise_when_run
 from accessmix.engines.module_classes import (
     DDP,
     ENGINE,
@@ -24,7 +25,7 @@ from accessmix.engines.tensors import is_on_mesh
 from accessmix.errors import AccessError
 from accessmix.training import devices
 from accessmix.training.parallel import ranks
-from accessmix.training.terms.pairing import Paired
+from accessmix.training.terms.pairing import Pairing
 
 T = TypeVar("T")
 _WRAPPERS = {
@@ -124,8 +125,11 @@ def _with_optional_heads(terms: nn.Module, names: Iterable[str]) -> list[str]:
     return [n for n, each in optional.items() if each.term.head is not None or [*each.parameters()]]
 
 
-def why_not_compiled(net: nn.Module, terms: nn.Module, names: Iterable[str]) -> str:
-    """A graph can't make the comparison of `check_optional_heads`."""
+@torch_private.run_while_tracing
+def _why_not_compiled(step: str, names: tuple[str, ...]) -> str:
+    """Why a graph can't run these terms of the step with this number, if it can't."""
+    evaluator = graphs.find(object, step).evaluator  # type: ignore[attr-defined]
+    net, terms = evaluator.net, evaluator.terms
     is_spread = data_parallel.is_distributed() and torch.distributed.get_world_size() > 1
     for name in _with_optional_heads(terms, names) if is_spread and _is_under_zero(net) else []:
         return (
@@ -135,11 +139,17 @@ def why_not_compiled(net: nn.Module, terms: nn.Module, names: Iterable[str]) -> 
     return ""
 
 
-def check_optional_heads(net: nn.Module, terms: nn.Module, paired: Mapping[str, Paired]) -> None:
+def check_optional_heads(
+    net: nn.Module, terms: nn.Module, paired: Mapping[str, Pairing], step: str
+) -> None:
     """ZeRO reduces gradients, and gathers parameters, in the order in which it meets them.
 
     So all ranks have to run the same heads. They compare their sites before any head runs.
     """
+    if is_dynamo_compiling():
+        if refusal := _why_not_compiled(step, tuple(paired)):
+            raise_when_run(refusal)
+        return
     if not (deepspeed.is_in_use() and data_parallel.is_distributed()):
         return
     own = {

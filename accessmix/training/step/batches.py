@@ -15,7 +15,7 @@ from accessmix.losses.maths import is_not_whole
 from accessmix.model import positions
 from accessmix.model.towers import PACKED_MASK
 from accessmix.training.terms.criteria import Number
-from accessmix.training.terms.term import Count, Given
+from accessmix.training.terms.term import Batch, Count
 
 EXAMPLES = "examples"
 MAIN = "."
@@ -30,7 +30,7 @@ def describe(name: str) -> str:
     return "main_count" if name == MAIN else f"In the term {name!r}"
 
 
-def examples(batch: Given) -> int:
+def examples(batch: Batch) -> int:
     """The length of the batch's first tensor. `input_ids` goes first, as TRL doubles only that."""
     values = [batch.get("input_ids"), *batch.values()]
     outermost = [each for each in values if isinstance(each, Tensor) and each.dim() > 0]
@@ -41,7 +41,7 @@ def examples(batch: Given) -> int:
     return lengths[0] if lengths else 1
 
 
-def _packed_examples(batch: Given) -> Number:
+def _packed_examples(batch: Batch) -> Number:
     """Each example's positions start at 0. So does a row's padding, which has no label."""
     ids, labels = batch["position_ids"], batch.get("labels")
     if ids.dim() != 2 or len(ids) != examples(batch):
@@ -54,7 +54,7 @@ def _packed_examples(batch: Given) -> Number:
     return (labelled.index_add(0, starts.flatten().cumsum(0), has_label) > 0).sum()
 
 
-def written_count(name: str, count: Count, batch: Given) -> Number:
+def written_count(name: str, count: Count, batch: Batch) -> Number:
     """It is NaN if the count names a tensor that is no mask."""
     if count == EXAMPLES:
         is_unmasked = batch.get(positions.MASK) is None or "cu_seq_lens_q" in batch
@@ -81,17 +81,17 @@ def written_count(name: str, count: Count, batch: Given) -> Number:
     return whole(number.detach()).reshape(()) if isinstance(number, Tensor) else number
 
 
-def tensors_of(batch: Given) -> dict[str, Tensor]:
+def tensors_of(batch: Batch) -> dict[str, Tensor]:
     return {leaf.key: leaf.tensor for leaf in nested.leaves(dict(batch)) if leaf.tensor.dim() > 0}
 
 
-def shapes_of_examples(batch: Given) -> dict[str, tuple[int, ...]]:
+def shapes_of_examples(batch: Batch) -> dict[str, tuple[int, ...]]:
     size = examples(batch)
     tensors = {key: t for key, t in batch.items() if isinstance(t, Tensor) and t.dim() > 0}
     return {key: tuple(t.shape[1:]) for key, t in tensors.items() if len(t) == size}
 
 
-def padding(batch: Given, targets: Collection[str]) -> list[Tensor]:
+def padding(batch: Batch, targets: Collection[str]) -> list[Tensor]:
     """For each of its masks, and each of the `targets`, whether that leaves a position out."""
     found = []
     for key, tensor in tensors_of(batch).items():
@@ -130,7 +130,7 @@ class NotInBatch(Exception):
     """Its argument names what a call was given from elsewhere."""
 
 
-def template(value: Any, batch: Given, name: str = "") -> Callable[[Given], Any]:
+def template(value: Any, batch: Batch, name: str = "") -> Callable[[Batch], Any]:
     """A function that makes from another batch what `value` is for this one."""
     if isinstance(value, Tensor) and value.dim() > 0:
         keys = keys_of(value, tensors_of(batch), compare=True)

@@ -1,4 +1,4 @@
-"""`Forecast`: how the count of one site's loss follows from a batch, without a pass.
+"""The counts of a step's later micro-batches: read from their batches, or found by a short pass.
 
 A count either depends on masks and labels, which are then looked up in the batch, or on the site's
 shape alone, which is then related to the shapes of the batch's tensors.
@@ -9,16 +9,65 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from accessmix.model.positions import MASK
-from accessmix.model.untouched import untouched
+from accessmix.model.probing import leaving_no_trace, restoring_state
 from accessmix.training.step import batches
+from accessmix.training.teachers.teachers import Arguments
 from accessmix.training.terms import pairing
 from accessmix.training.terms.criteria import Number
+from accessmix.training.terms.evaluator import Evaluator
 from accessmix.training.terms.masking import Basis
+from accessmix.training.terms.pairing import Evaluation
+from accessmix.training.terms.term import Batch
+
+Key = tuple[str, str, str]
+"""A term, one of its sites, and the number of that site's call."""
+
+
+class Tally(NamedTuple):
+    """What one evaluation of a term has counted."""
+
+    key: Key
+    count: Number  # type: ignore[assignment]
+    shape: Sequence[int] = ()
+    """The site's, if the loss doesn't count."""
+    basis: Callable[[], Basis] | None = None
+
+
+def key_of(name: str, evaluation: Evaluation) -> Key:
+    return name, f"{evaluation.position} {evaluation.calls.site}", f"{evaluation.call}"
+
+
+def count_by_passes(
+    evaluator: Evaluator,
+    names: list[str],
+    calls: Sequence[tuple[Arguments, Batch]],
+    like: Sequence[Tally],
+) -> list[list[Tally]]:
+    """`like` is from a whole pass, and shows whether one may stop at the last site."""
+    is_optional = any(evaluator.term(name).term.optional for name in names)
+    stop = not is_optional and all(part.key[2] == "0" for part in like if part.key[0] in names)
+    found: list[list[Tally]] = []
+    with restoring_state(evaluator.terms), leaving_no_trace(evaluator.net):
+        for call, given in calls:
+            _, tensors = evaluator.run_pass(names, *call, given, only_counts=True, stop=stop)
+            found.append([])
+            for name, (evaluations, _) in evaluator.selection.pair(tensors, given).items():
+                values = evaluator.values(name, evaluations, tensors, given, only_counts=True)
+                for evaluation, value in zip(evaluations, values, strict=True):
+                    # The basis is made now, as its function holds the site's tensor.
+                    basis = None if value.basis is None else _returning(value.basis())
+                    found[-1].append(Tally(key_of(name, evaluation), value.count, (), basis))
+    return found
+
+
+def _returning(basis: Basis) -> Callable[[], Basis]:
+    return lambda: basis
+
 
 Tensors = dict[str, Tensor]
 Measure = tuple[str, int, int]
@@ -92,7 +141,7 @@ class Forecast:
             return None
         if not self.may_be_random:
             return [self._count([b[str(key)] for key, _ in self._sources]) for b in all_batches]
-        with untouched(nn.Identity()):
+        with restoring_state(nn.Identity()):
             inputs = [[pairing.apply(f, b[str(k)]) for k, f in self._sources] for b in all_batches]
         return [self._count(each) for each in inputs]
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from accessmix import torch_private
-from accessmix.engines import by_number, operators
+from accessmix.engines import graphs
 from accessmix.engines.tensors import is_on_mesh
 from accessmix.training import devices
 
@@ -24,9 +24,7 @@ def call(
     """The method returns `size` numbers. It gets tuples and dicts for all containers."""
     tensors: list[Tensor] = []
     layout = _as_text(_encoded(arguments, tensors))
-    result = torch.ops.accessmix.step(
-        operators.effect, number, method, layout, tensors, size, device
-    )
+    result = torch.ops.accessmix.step(graphs.effect, number, method, layout, tensors, size, device)
     return [result[index] for index in range(size)]
 
 
@@ -75,13 +73,11 @@ def _run(
 ) -> Tensor:
     # The graph reuses the memory of its own small tensors, and the step may keep them.
     tensors = [each.clone() if each.dim() == 0 else each for each in tensors]
-    numbers = getattr(by_number.find(object, number), method)(
-        *_decoded(json.loads(layout), tensors)
-    )
+    numbers = getattr(graphs.find(object, number), method)(*_decoded(json.loads(layout), tensors))
     return devices.vector(numbers or [], device)
 
 
-operators.define(
+graphs.define(
     "step(Tensor(a!) effect, str number, str method, str layout, Tensor[] tensors, int size, "
     "Device device) -> Tensor",
     _run,

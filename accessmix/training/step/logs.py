@@ -8,10 +8,10 @@ from collections.abc import Iterable, Mapping
 
 from accessmix.training import devices
 from accessmix.training.parallel import ranks
-from accessmix.training.step.counting_pass import Key
+from accessmix.training.step import weighing
+from accessmix.training.step.forecast import Key
 from accessmix.training.step.losses import Row
 from accessmix.training.step.step import Step
-from accessmix.training.terms import weighing
 from accessmix.training.terms.criteria import Number
 
 Sums = dict[Key, tuple[float, float]]

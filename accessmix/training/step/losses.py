@@ -8,29 +8,28 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from accessmix import torch_private
-from accessmix.engines import by_number
-from accessmix.engines.operators import lasting_copy, raise_when_run
+from accessmix.engines.graphs import lasting, unless_traced
 from accessmix.engines.tensors import is_on_mesh, replicated
 from accessmix.errors import AccessError, warn
-from accessmix.losses.check_operator import checked
+from accessmix.losses.maths import checked
 from accessmix.training import devices
 from accessmix.training.parallel import meshes, wrappers
-from accessmix.training.step.counting_pass import Key, Part, key_of
+from accessmix.training.step import weighing
+from accessmix.training.step.forecast import Key, Tally, key_of
 from accessmix.training.step.step import Step
-from accessmix.training.step.totals import ROWS, Pass
-from accessmix.training.teachers.arguments import Arguments
-from accessmix.training.terms import criteria, weighing
+from accessmix.training.step.totals import ROWS, PassTallies
+from accessmix.training.step.weighing import Weights
+from accessmix.training.teachers.teachers import Arguments
+from accessmix.training.terms import criteria
 from accessmix.training.terms.criteria import Number
 from accessmix.training.terms.gates import Gates, gate_of
 from accessmix.training.terms.masking import WRONG_MASK
-from accessmix.training.terms.pairing import Paired
+from accessmix.training.terms.pairing import Pairing
 from accessmix.training.terms.selection import PassTensors
-from accessmix.training.terms.term import Given
+from accessmix.training.terms.term import Batch
 from accessmix.training.terms.value import Value
-from accessmix.training.terms.weighing import Weights
 
 Row = tuple[Key, Number, Number]
 """For the logs: a value, and how much it counts in a mean over batches."""
@@ -59,7 +58,7 @@ class AuxLosses(NamedTuple):
 AuxLosses.__module__ = "accessmix"  # A pickle then names it by a path that stays.
 
 
-class Evaluated(NamedTuple):
+class PassLosses(NamedTuple):
     losses: AuxLosses
     rows: list[Row]
     by_mesh: dict[str, Tensor]
@@ -82,7 +81,7 @@ class Evaluated(NamedTuple):
 class _Term(NamedTuple):
     """One term in one pass."""
 
-    paired: Paired
+    paired: Pairing
     as_written: Weights
     weights: Weights
     gates: list[Gates]
@@ -92,19 +91,16 @@ class _Term(NamedTuple):
 def evaluate(
     step: Step,
     tensors: PassTensors,
-    given: Given,
+    given: Batch,
     call: Arguments | None,
     device: torch.device,
     number: int = 0,
     logs: bool = False,
-) -> Evaluated:
+) -> PassLosses:
     """`number` is that of the pass within its micro-batch. `device` serves if no site fired."""
     evaluator, trains = step.evaluator, torch.is_grad_enabled()
     paired = evaluator.selection.pair(tensors, given)
-    if not is_dynamo_compiling():
-        wrappers.check_optional_heads(evaluator.net, evaluator.terms, paired)
-    elif refusal := _why_not_compiled(step.number, tuple(paired)):
-        raise_when_run(refusal)
+    wrappers.check_optional_heads(evaluator.net, evaluator.terms, paired, step.number)
     device = tensors.records[0].tensor.device if tensors.records else device
     is_announced, sizes = trains and step.totals is not None, {}
     if is_announced or (logs and not trains):
@@ -118,7 +114,7 @@ def evaluate(
     total: Number = 0.0
     factors, main_factor = None, None
     if is_announced:
-        factors = step.factors(Pass(number, given, call, parts, wrong), device)
+        factors = step.factors(PassTallies(number, given, call, parts, wrong), device)
         main_factor = None if step.main_count is None else factors[-1]
     elif wrong is not None:
         total = checked(torch.zeros((), device=device), wrong, WRONG_MASK)
@@ -135,15 +131,16 @@ def evaluate(
         reduced = functools.partial(
             weighing.reduced, evaluator.term(name).term.reduction, term.paired.evaluations
         )
-        counted = [weighing.counted(numbers[i], term.gates[i], of_site[i]) for i in range(len(own))]
+        gated_values = [
+            weighing.gated_value(numbers[i], term.gates[i], of_site[i]) for i in range(len(own))
+        ]
         weighted = term.weights.common * reduced(
-            [_times(scales[i], counted[i]) for i in range(len(own))]
+            [_times(scales[i], gated_values[i]) for i in range(len(own))]
         )
         total = total + weighted if isinstance(total, Tensor) else weighted
         detached = [each.detach() for each in numbers]
-        values[name] = _as_tensor(reduced(detached), device)
-        if is_dynamo_compiling():  # It may equal the total, and inductor 2.14 would detach both.
-            values[name] = lasting_copy(values[name])
+        # It may equal the total, and inductor 2.14 would then detach both.
+        values[name] = lasting(_as_tensor(reduced(detached), device))
         if logs and trains:
             shares = [weighing.unless_zero(scales[i], detached[i]) for i in range(len(own))]
             rows.append(((name, "", ""), reduced(shares), 1.0))
@@ -164,10 +161,10 @@ def evaluate(
     main_weight = step.main_weight if from_main is None else step.main_weight - from_main
     main_weight = main_weight if main_factor is None else main_weight * main_factor
     total = _as_tensor(total, device)
-    if trains and not is_dynamo_compiling():
-        step.watch_backward(total)
+    if trains:
+        unless_traced(step.watch_backward, total)
     losses = AuxLosses(total, values, main_weight)
-    return Evaluated(losses, rows, by_mesh, from_main, main_factor)  # type: ignore[arg-type]
+    return PassLosses(losses, rows, by_mesh, from_main, main_factor)  # type: ignore[arg-type]
 
 
 def _averaging(step: Step, name: str) -> str:
@@ -177,9 +174,9 @@ def _averaging(step: Step, name: str) -> str:
 def _values(
     step: Step,
     name: str,
-    paired: Paired,
+    paired: Pairing,
     tensors: PassTensors,
-    given: Given,
+    given: Batch,
     written_count: Number | None,
     device: torch.device,
 ) -> _Term:
@@ -210,10 +207,10 @@ def _values(
     return _Term(paired, as_written, weights, gates, values)
 
 
-def _part(step: Step, name: str, term: _Term, index: int) -> Part:
+def _part(step: Step, name: str, term: _Term, index: int) -> Tally:
     evaluation, value = term.paired.evaluations[index], term.values[index]
     shape = tuple(evaluation.tensor.shape) if _averaging(step, name) == criteria.EXAMPLES else ()
-    return Part(key_of(name, evaluation), value.count, shape, value.basis)
+    return Tally(key_of(name, evaluation), value.count, shape, value.basis)
 
 
 def _factor(factors: list[Number] | None, index: int, count: Number, like: Tensor) -> Number:
@@ -230,7 +227,7 @@ def _times(factor: Number, value: Tensor) -> Tensor:
     return value if not isinstance(factor, Tensor) and factor == 1 else factor * value
 
 
-def _size(step: Step, part: Part, sizes: dict[str, Number]) -> Number:
+def _size(step: Step, part: Tally, sizes: dict[str, Number]) -> Number:
     name, averaging = part.key[0], _averaging(step, part.key[0])
     if averaging in (criteria.COUNTED, criteria.SUM):
         return part.count if averaging == criteria.COUNTED else 1.0
@@ -242,7 +239,7 @@ def _as_tensor(number: Number, device: torch.device) -> Tensor:
 
 
 def _measured(
-    step: Step, name: str, paired: Paired, weights: Weights, tensors: PassTensors
+    step: Step, name: str, paired: Pairing, weights: Weights, tensors: PassTensors
 ) -> int | None:
     """The index of the evaluation whose gradient is measured: the last one to have fired."""
     if not (step.gradients and name in step.gradients.measured and torch.is_grad_enabled()):
@@ -264,12 +261,6 @@ def _measured(
         raise AccessError(message)
     _warn(message)
     return None
-
-
-@torch_private.run_while_tracing
-def _why_not_compiled(step: str, names: tuple[str, ...]) -> str:
-    evaluator = by_number.find(Step, step).evaluator
-    return wrappers.why_not_compiled(evaluator.net, evaluator.terms, names)
 
 
 @torch_private.run_while_tracing

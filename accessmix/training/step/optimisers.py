@@ -29,7 +29,7 @@ def _in_no_optimiser(names: list[str]) -> AccessError:
     )
 
 
-class HeadsLeftOut:
+class HeadCheck:
     """Refuses a head that has a gradient at two steps of one optimiser, and has been in none.
 
     At the first of them, an optimiser of the head's own may be yet to come.
@@ -50,7 +50,7 @@ class HeadsLeftOut:
             raise _in_no_optimiser(left_out)
 
 
-class UnseenSteps:
+class UpdateCheck:
     """Refuses a run whose weights change while no optimiser is seen to step.
 
     One change is allowed, and so is one that is taken back, as sharpness-aware training makes both.

@@ -1,16 +1,22 @@
-"""Counts, shares, weights and moving averages, as entries of a `state_dict()`.
+"""The terms' state: as entries of a `state_dict()`, and as one safetensors file.
 
-They can't be buffers, which `.half()` would round and DDP would broadcast in every pass.
+Counts, shares, weights and moving averages can't be buffers, which `.half()` would round and DDP
+would broadcast in every pass.
 """
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Protocol
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from accessmix import torch_private
+from accessmix.engines.tensors import elements
+from accessmix.errors import AccessError
 from accessmix.training.step.step import Step
 
 WEIGHT = "weight:"
@@ -58,3 +64,45 @@ class SavedState(torch_private.KeepsOwnEntries):
     def load_entries(self, entries: dict[str, Tensor]) -> None:
         load_entries(self._step.parts_with_state(), entries)
         self._step.after_load()
+
+
+FORMAT = "2"
+"""Format 1 lacks the weights that were set."""
+FILE_NAME = "aux_losses.safetensors"
+_FORMAT_KEY = "accessmix_aux_losses"
+
+
+def save_file(state: Mapping[str, Tensor], path: str | os.PathLike[str], write: bool) -> None:
+    import safetensors.torch
+
+    whole = {}
+    for key, tensor in state.items():
+        if nn.parameter.is_lazy(tensor):
+            raise AccessError(f"{key!r} has no size yet. Call materialize before you save.")
+        tensor = elements(tensor)
+        if write:  # safetensors refuses tensors that share memory, so each is copied.
+            whole[key] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    if write:
+        path = Path(path, FILE_NAME) if Path(path).is_dir() else Path(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        unfinished = path.with_name(f"{path.name}.{os.getpid()}.unfinished")
+        safetensors.torch.save_file(
+            whole, unfinished, metadata={"format": "pt", _FORMAT_KEY: FORMAT}
+        )
+        unfinished.replace(path)
+
+
+def load_file(path: str | os.PathLike[str]) -> dict[str, Tensor]:
+    from safetensors import SafetensorError, safe_open
+
+    path = Path(path, FILE_NAME) if Path(path).is_dir() else path
+    try:
+        with safe_open(path, "pt") as file:
+            version = (file.metadata() or {}).get(_FORMAT_KEY)
+            state = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    except (OSError, SafetensorError) as error:
+        raise AccessError(f"Can't read the terms' state in {os.fspath(path)!r}: {error}") from None
+    if version not in ("1", FORMAT):
+        cause = "wasn't written by aux.save" if version is None else "needs a newer accessmix"
+        raise AccessError(f"{os.fspath(path)!r} {cause}.")
+    return state

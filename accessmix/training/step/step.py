@@ -13,20 +13,19 @@ from torch.optim import Optimizer
 
 from accessmix import torch_private
 from accessmix.capture.collector import WatchedGradients
-from accessmix.engines import by_number, optimizer_steps, sharding
-from accessmix.engines.operators import lasting_copy
+from accessmix.engines import graphs, optimizer_steps, sharding
+from accessmix.engines.graphs import lasting_copy
 from accessmix.errors import AccessError, check_count, check_flag, check_number, listed
 from accessmix.training.parallel import ranks
-from accessmix.training.step import batches, from_graphs, optimisers, state
+from accessmix.training.step import batches, from_graphs, optimisers, state, weighing
 from accessmix.training.step.batches import MAIN
-from accessmix.training.step.counting_pass import Part
-from accessmix.training.step.shares import Gradients
-from accessmix.training.step.totals import ROWS, Forecasts, Pass, Totals
-from accessmix.training.teachers.arguments import Arguments
-from accessmix.training.terms import weighing
+from accessmix.training.step.forecast import Tally
+from accessmix.training.step.gradients import Gradients
+from accessmix.training.step.totals import ROWS, Forecasts, PassTallies, Totals
+from accessmix.training.teachers.teachers import Arguments
 from accessmix.training.terms.criteria import Number
 from accessmix.training.terms.evaluator import Evaluator
-from accessmix.training.terms.term import Count, Given, read_count
+from accessmix.training.terms.term import Batch, Count, read_count
 
 _CPU = torch.device("cpu")
 
@@ -40,7 +39,7 @@ class Step:
         measure_gradients: bool = False,
     ) -> None:
         self.evaluator = evaluator
-        self.number = by_number.number_of(self)
+        self.number = graphs.number_of(self)
         self.set_main_weight(main_weight)
         self.main_count = read_count(main_count, "main_count")
         self.measures_all = check_flag(measure_gradients, "measure_gradients")
@@ -72,9 +71,9 @@ class Step:
         self._is_manual = self._was_ended_by_optimizer = self._was_skipped = False
         self._has_backward = False
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._heads_left_out = optimisers.HeadsLeftOut(evaluator.terms)
+        self._heads_left_out = optimisers.HeadCheck(evaluator.terms)
         self._taken_back: set[int] = set()
-        self._unseen_steps: optimisers.UnseenSteps | None = optimisers.UnseenSteps()
+        self._unseen_steps: optimisers.UpdateCheck | None = optimisers.UpdateCheck()
         self.stop_following = optimizer_steps.follow(self)
 
     # Settings
@@ -132,13 +131,13 @@ class Step:
 
     # One pass
 
-    def begin(self, announced: Sequence[Given], group: ranks.Group) -> None:
+    def begin(self, micro_batches: Sequence[Batch], group: ranks.Group) -> None:
         """Announce the micro-batches of the coming step."""
         self.drop()
         self.group = group
         self._refresh()
         self.totals = Totals(
-            self.evaluator, announced, self.written_counts(), self._forecasts, group
+            self.evaluator, micro_batches, self.written_counts(), self._forecasts, group
         )
         if self._unseen_steps is not None and self.depends_on_steps():
             self._unseen_steps.check([self.evaluator.net, self.evaluator.terms])
@@ -186,7 +185,7 @@ class Step:
     def sizes(
         self,
         names: list[str],
-        given: Given,
+        given: Batch,
         call: Arguments | None,
         is_new: bool,
         device: torch.device,
@@ -200,7 +199,7 @@ class Step:
         return dict(zip(keys, self._sizes(*arguments), strict=True))
 
     def _sizes(
-        self, keys: Sequence[str], given: Given, call: Any, is_new: bool, trains: bool
+        self, keys: Sequence[str], given: Batch, call: Any, is_new: bool, trains: bool
     ) -> list[Number]:
         call = None if call is None else Arguments(*call)
         if trains and self.totals is not None:
@@ -217,7 +216,7 @@ class Step:
             *[batches.written_count(k, counts[k], batch) for k in keys[1:]],
         ]
 
-    def factors(self, this: Pass, device: torch.device) -> list[Any]:
+    def factors(self, this: PassTallies, device: torch.device) -> list[Any]:
         """See `Totals.factors`."""
         if is_dynamo_compiling():
             parts = [(part.key, part.count, part.shape) for part in this.parts]
@@ -226,8 +225,8 @@ class Step:
         assert self.totals is not None
         return self.totals.factors(this)
 
-    def _factors(self, given: Given, call: Any, parts: Any, wrong: Tensor | None) -> list[Number]:
-        this = Pass(0, given, Arguments(*call), [Part(*each) for each in parts], wrong)
+    def _factors(self, given: Batch, call: Any, parts: Any, wrong: Tensor | None) -> list[Number]:
+        this = PassTallies(0, given, Arguments(*call), [Tally(*each) for each in parts], wrong)
         assert self.totals is not None
         return self.totals.factors(this)
 
@@ -412,6 +411,6 @@ class Step:
 
 @torch_private.run_while_tracing
 def _prepare_trace(number: str, training: bool) -> None:
-    step = by_number.find(Step, number)
+    step = graphs.find(Step, number)
     step.is_traced |= training
     step.prepare(training)

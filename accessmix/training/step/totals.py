@@ -18,16 +18,15 @@ from accessmix.engines import sharding
 from accessmix.errors import AccessError
 from accessmix.training import devices
 from accessmix.training.parallel import ranks
-from accessmix.training.step import batches, counting_pass
+from accessmix.training.step import batches
 from accessmix.training.step.batches import MAIN, CountFailed, describe
-from accessmix.training.step.counting_pass import Key, Part
-from accessmix.training.step.forecast import Forecast
-from accessmix.training.teachers.arguments import Arguments
+from accessmix.training.step.forecast import Forecast, Key, Tally, count_by_passes
+from accessmix.training.teachers.teachers import Arguments
 from accessmix.training.terms import criteria
 from accessmix.training.terms.criteria import Number
 from accessmix.training.terms.evaluator import Evaluator
 from accessmix.training.terms.masking import WRONG_MASK
-from accessmix.training.terms.term import Count, Given
+from accessmix.training.terms.term import Batch, Count
 
 ROWS = ".rows"
 """Among the names of the written counts, that of a batch's number of examples."""
@@ -40,18 +39,18 @@ _WRITE_A_COUNT = (
 )
 
 
-class Pass(NamedTuple):
+class PassTallies(NamedTuple):
     """What the step is told of one training pass."""
 
     number: int
     """Within its micro-batch."""
-    given: Given
+    given: Batch
     call: Arguments | None
-    parts: Sequence[Part]
+    parts: Sequence[Tally]
     wrong_mask: Tensor | None
 
 
-class _OfRank(NamedTuple):
+class _RankTotals(NamedTuple):
     totals: dict[Key, float]
     written: dict[str, float]
     untold: list[str]
@@ -70,22 +69,22 @@ class Totals:
     def __init__(
         self,
         evaluator: Evaluator,
-        announced: Sequence[Given],
+        micro_batches: Sequence[Batch],
         written: Mapping[str, Count],
         forecasts: Forecasts,
         group: ranks.Group,
     ) -> None:
         self._evaluator, self._forecasts, self._group = evaluator, forecasts, group
-        self.batches, self._counts = announced, written
-        tensors = [batches.tensors_of(batch) for batch in announced]
+        self.batches, self._counts = micro_batches, written
+        tensors = [batches.tensors_of(batch) for batch in micro_batches]
         common = set(tensors[0]).intersection(*tensors)
         self._tensors = [{key: each[key] for key in each if key in common} for each in tensors]
-        counts = [batches.written_count(n, c, b) for n, c in written.items() for b in announced]
+        counts = [batches.written_count(n, c, b) for n, c in written.items() for b in micro_batches]
         numbers = iter(devices.read(counts))
         self._written = {
-            n: [_valid(n, written[n], next(numbers)) for _ in announced] for n in written
+            n: [_valid(n, written[n], next(numbers)) for _ in micro_batches] for n in written
         }
-        self._written[ROWS] = [batches.examples(batch) for batch in announced]
+        self._written[ROWS] = [batches.examples(batch) for batch in micro_batches]
         self._current = self._seen = 0
         self._unseen: list[int] = []
         self._sizes: dict[str, Number] = {}
@@ -100,7 +99,7 @@ class Totals:
         self._compared: list[tuple[Any, Number, Number]] = []
         self._wrong_masks: list[Tensor] = []
 
-    def sizes(self, given: Given, call: Arguments | None, is_new: bool) -> dict[str, Number]:
+    def sizes(self, given: Batch, call: Arguments | None, is_new: bool) -> dict[str, Number]:
         """The written counts of the micro-batch that is running."""
         if is_new:
             self._unseen = self._unseen or list(range(len(self.batches)))
@@ -120,7 +119,7 @@ class Totals:
         self._counted += [(name, self._sizes[name]) for name in self._counts if is_new]
         return self._sizes
 
-    def _find(self, given: Given, call: Arguments | None) -> int:
+    def _find(self, given: Batch, call: Arguments | None) -> int:
         """The announced batch that is running. Unless it is recognised, it is the next in turn."""
         named = batches.tensors_of({**(call.kwargs if call else {}), **given})
         tensors = [*named.values(), *nested.tensors(call.args if call else ())]
@@ -132,7 +131,7 @@ class Totals:
 
         return max(self._unseen, key=likeness) if len(self._unseen) > 1 else self._unseen[0]
 
-    def factors(self, this: Pass) -> list[Number]:
+    def factors(self, this: PassTallies) -> list[Number]:
         """For each part, a number and one to multiply its count by; then the main loss's factor."""
         self._wrong_masks += [] if this.wrong_mask is None else [this.wrong_mask]
         if this.number not in self._totals and self._seen == 1:
@@ -172,7 +171,7 @@ class Totals:
     def _written_factor(self, name: str) -> Number:
         return self._sizes[name] * (self._parts / (self._written_totals[name] or 1.0))
 
-    def _add_up(self, this: Pass) -> None:
+    def _add_up(self, this: PassTallies) -> None:
         """All ranks decide alike whether to make passes, as those of a sharded model are joint."""
         found = ranks.gather_objects(self._own(this, ()), self._group)
         _refuse_unlike_examples(found)
@@ -192,7 +191,7 @@ class Totals:
         for key, total in [item for each in found for item in each.totals.items()]:
             totals[key] = totals.get(key, 0.0) + total
 
-    def _own(self, this: Pass, untold: Sequence[str], lacks: str = "") -> _OfRank:
+    def _own(self, this: PassTallies, untold: Sequence[str], lacks: str = "") -> _RankTotals:
         """This rank's totals. The `untold` terms are counted by passes, unless it `lacks` those."""
         terms = {part.key[0]: self._evaluator.term(part.key[0]) for part in this.parts}
         averaging = {n: t.criterion.averaging for n, t in terms.items() if n not in self._counts}
@@ -236,7 +235,7 @@ class Totals:
         for key in [key for key in counts if key[0] in by_pass]:
             self._expected.pop((this.number, key), None)
         needs = sorted({key[0] for key in missing})
-        return _OfRank(
+        return _RankTotals(
             totals,
             {name: sum(each) for name, each in self._written.items()},
             needs,
@@ -248,19 +247,19 @@ class Totals:
             by_pass,
         )
 
-    def _observe(self, number: int, part: Part, index: int) -> None:
+    def _observe(self, number: int, part: Tally, index: int) -> None:
         if part.basis is not None:
             forecast = self._forecasts.setdefault((number, part.key), Forecast())
             forecast.observe(part.basis(), part.count, self._tensors[index])
 
-    def _told(self, this: Pass, parts: list[Part], insist: bool) -> dict[Key, list[Number]]:
+    def _told(self, this: PassTallies, parts: list[Tally], insist: bool) -> dict[Key, list[Number]]:
         """The counts of all of the rank's batches, where those tell."""
         if len(self.batches) == 1:
             return {}
         unread = [p for p in parts if not p.basis and (this.number, p.key) not in self._forecasts]
         if unread and this.call is not None:  # Compiled code doesn't say what it counted from.
             names = sorted({part.key[0] for part in unread})
-            (again,) = counting_pass.run(
+            (again,) = count_by_passes(
                 self._evaluator, names, [(this.call, this.given)], this.parts
             )
             parts = [*again, *parts]
@@ -282,7 +281,7 @@ class Totals:
                     told[part.key] = counts
         return {p.key: told[p.key] for p in this.parts if p.key in told}
 
-    def _template(self, this: Pass, names: Sequence[str]) -> Callable[[Given], Any]:
+    def _template(self, this: PassTallies, names: Sequence[str]) -> Callable[[Batch], Any]:
         assert this.call is not None
         keys = {key for name in names for key in self._evaluator.selection.given_keys(name)}
         given = {key: value for key, value in this.given.items() if key in keys}
@@ -290,7 +289,7 @@ class Totals:
         parts = [batches.template(each, batch) for each in (*this.call, given)]
         return lambda other: [each(other) for each in parts]
 
-    def _why_no_pass(self, this: Pass, names: Sequence[str]) -> str:
+    def _why_no_pass(self, this: PassTallies, names: Sequence[str]) -> str:
         if this.call is None:
             return "only parts of the model were called"
         if sharding.has_empty_parameters(self._evaluator.net):
@@ -305,13 +304,13 @@ class Totals:
             return f"the argument {error.args[0]!r} is not in each of them"
         return ""
 
-    def _passes(self, this: Pass, names: list[str]) -> list[tuple[int, Part]]:
+    def _passes(self, this: PassTallies, names: list[str]) -> list[tuple[int, Tally]]:
         others = [index for index in range(len(self.batches)) if names and index != self._current]
         if not others:
             return []
         fill = self._template(this, names)
         calls = [(fill(self.batches[index]), self.batches[index]) for index in others]
-        found = counting_pass.run(
+        found = count_by_passes(
             self._evaluator,
             names,
             [
@@ -351,7 +350,7 @@ class Totals:
                 )
 
 
-def _is_pooled(part: Part, rows: float, batch: Given) -> bool:
+def _is_pooled(part: Tally, rows: float, batch: Batch) -> bool:
     """Whether the site has one row for each example, which padding then doesn't change."""
     tokens = [t for t in batches.tensors_of(batch).values() if not t.is_floating_point()]
     shape = tuple(part.shape)
@@ -374,7 +373,7 @@ def _valid(name: str, count: Count, number: float) -> float:
     return number
 
 
-def _refuse_unlike_examples(found: list[_OfRank]) -> None:
+def _refuse_unlike_examples(found: list[_RankTotals]) -> None:
     names = [name for each in found for name in each.by_examples]
     shapes = [shape for each in found for shape in each.shapes]
     differ = any(each.get(key, own) != own for each in shapes for key, own in shapes[0].items())

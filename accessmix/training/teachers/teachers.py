@@ -4,38 +4,109 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from accessmix import torch_private
 from accessmix.capture.collector import Args, Collector, Kwargs, SiteTensors
 from accessmix.core.module_call import signature_of
+from accessmix.core.sites import nested
 from accessmix.core.sites.kinds import OUTPUT
 from accessmix.core.sites.selectors import Selector, parse_required
 from accessmix.core.sites.tree import Tree, bare_model
 from accessmix.core.state import here
-from accessmix.engines import by_number, sharding
-from accessmix.errors import AccessError, add_note, errors_start_with, nearest
+from accessmix.engines import graphs, sharding
+from accessmix.engines.tensors import is_on_mesh
+from accessmix.errors import AccessError, add_note, errors_start_with, nearest, reworded
 from accessmix.model import adapters
+from accessmix.model.probing import keeping_modes
 from accessmix.model.survey import Survey
-from accessmix.model.untouched import keeping_modes
 from accessmix.training import devices
 from accessmix.training.parallel import meshes
-from accessmix.training.teachers.arguments import (
-    Arguments,
-    copy_arguments,
-    fitted,
-    follow_to_accelerator,
-)
+from accessmix.training.parallel.teachers import follow_to_accelerator
 from accessmix.training.teachers.moving_average import MovingAverage, copy_of
 from accessmix.training.teachers.teacher import UNNAMED, Teacher
 from accessmix.training.terms import heads
-from accessmix.training.terms.term import Given
+from accessmix.training.terms.term import Batch
+
+
+class Arguments(NamedTuple):
+    args: Args
+    kwargs: Kwargs
+
+
+@torch_private.no_graph_from_here
+def copy_arguments(args: Args, kwargs: Kwargs) -> Arguments:
+    """The student may change what it is given, such as an image in place, or a cache."""
+    both = (args, kwargs)
+    if not is_dynamo_compiling() or any([_is_opaque(node) for node in nested.nodes(both)]):
+        return _deep_copy(Arguments(args, kwargs))
+    for leaf in nested.leaves(both):
+        both = nested.replace(both, leaf.address, leaf.tensor.detach().clone())
+    return Arguments(*both)
+
+
+def _is_opaque(node: object) -> bool:
+    plain = (Tensor, nn.Module, tuple, list, dict, str, int, float, torch.dtype, torch.device)
+    return not (
+        node is None or isinstance(node, plain) or hasattr(type(node), "__dataclass_fields__")
+    )
+
+
+@torch_private.eager_only
+def _deep_copy(arguments: Arguments) -> Arguments:
+    nodes = nested.nodes(arguments)
+    ready: dict[int, object] = {id(node): node for node in nodes if isinstance(node, nn.Module)}
+    ready.update({id(node): node.detach().clone() for node in nodes if isinstance(node, Tensor)})
+    try:
+        return copy.deepcopy(arguments, ready)
+    except (RuntimeError, TypeError) as error:
+        raise reworded(
+            error,
+            f"The teacher needs its own copy of the model's arguments, and one can't be copied: "
+            f"{error}. Pass tensors and plain values.",
+        ) from None
+
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def fitted(arguments: Arguments, teacher: nn.Module, student: nn.Module, casts: bool) -> Arguments:
+    """Half precision is widened for a teacher that is wider. With `casts`, floats are narrowed too.
+
+    Only what is on the student's device moves, as a model may want some inputs on the CPU.
+    """
+    source = devices.device_of(devices.first_parameter(student))
+    device = devices.input_device(teacher, source)
+    both: Any = (arguments.args, arguments.kwargs)
+    for leaf in nested.leaves(both):
+        tensor = leaf.tensor
+        if device is not None and tensor.device == source and not is_on_mesh(tensor):
+            tensor = tensor.to(device)
+        if tensor.dtype in _HALVES or (casts and tensor.is_floating_point()):
+            tensor = _in_dtype_of(teacher, tensor, casts)
+        if tensor is not leaf.tensor:
+            both = nested.replace(both, leaf.address, tensor)
+    return Arguments(*both)
+
+
+def _in_dtype_of(teacher: nn.Module, tensor: Tensor, casts: bool) -> Tensor:
+    """A teacher with several dtypes, or one that is sharded, casts its inputs by itself."""
+    first = devices.first_parameter(teacher)
+    if first is None or first.dtype == tensor.dtype or sharding.is_sharded(teacher):
+        return tensor
+    widens = tensor.dtype in _HALVES and first.dtype in (torch.float32, torch.float64)
+    if not (widens or (casts and first.dtype in _HALVES)):
+        return tensor
+    has_one_dtype = all([each.dtype == first.dtype for each in devices.parameters_of(teacher)])
+    return tensor.to(first.dtype) if has_one_dtype else tensor
+
 
 T = TypeVar("T")
-Positions = tuple[int, ...]
+Indices = tuple[int, ...]
 """Positions among the selectors of a collector, or of all teachers."""
 
 
@@ -83,7 +154,7 @@ class _BoundTeacher:
         return self.collector.model
 
     @torch_private.no_graph_from_here
-    def arguments(self, students: Arguments | None, given: Given, copies: bool) -> Arguments:
+    def arguments(self, students: Arguments | None, given: Batch, copies: bool) -> Arguments:
         inputs = self.options.inputs
         if inputs is None:
             if students is None:
@@ -103,7 +174,7 @@ class _BoundTeacher:
         return copy_arguments(tuple([given[key] for key in inputs]), {})
 
     @torch_private.no_graph_of_its_own
-    def run(self, arguments: Arguments, chosen: Positions, stop: bool) -> dict[int, SiteTensors]:
+    def run(self, arguments: Arguments, chosen: Indices, stop: bool) -> dict[int, SiteTensors]:
         args, kwargs = arguments
         if self._has_cache and "position_ids" in kwargs and kwargs.get("past_key_values") is None:
             # With a cache, transformers lets the documents of a packed row see each other.
@@ -120,9 +191,7 @@ class _BoundTeacher:
             state.paused = was_paused
 
     @torch_private.no_graph_of_its_own
-    def _collect(
-        self, arguments: Arguments, chosen: Positions, stop: bool
-    ) -> dict[int, SiteTensors]:
+    def _collect(self, arguments: Arguments, chosen: Indices, stop: bool) -> dict[int, SiteTensors]:
         with torch.no_grad(), sharding.runnable(self.model):
             found = self.collector(arguments.args, arguments.kwargs, chosen, stop).by_selector
             layers = self.survey.output_layers
@@ -158,7 +227,7 @@ class Teachers:
         self._places: list[_Place] = []
         self._heads: dict[str, list[tuple[str, tuple[str, ...]]]] = {}
         self._student = {"model": bare_model(student)}
-        self.number = by_number.number_of(self)
+        self.number = graphs.number_of(self)
 
     def declared(self) -> Teacher | dict[str, Teacher] | None:
         """As they would be written to make these again."""
@@ -189,7 +258,7 @@ class Teachers:
     def averages(self) -> dict[str, MovingAverage]:
         return {n: t.average for n, t in self._by_name.items() if t.average is not None}
 
-    def given_keys(self, positions: Positions) -> list[str]:
+    def given_keys(self, positions: Indices) -> list[str]:
         return [key for name in self._chosen(positions) for key in self._options(name).given_keys()]
 
     def _options(self, name: str) -> Teacher:
@@ -209,9 +278,7 @@ class Teachers:
             )
         return name, selector._replace(path=selector.path[1:])
 
-    def add_selectors(
-        self, selectors: list[Selector], with_gaps: bool, optional: bool
-    ) -> Positions:
+    def add_selectors(self, selectors: list[Selector], with_gaps: bool, optional: bool) -> Indices:
         start = len(self._places)
         for name, selector in map(self._owner, selectors):
             teacher = self._by_name[name]
@@ -262,7 +329,7 @@ class Teachers:
             if teacher.unread and not (may_wait and not teacher.survey.can_probe()):
                 teacher.read_model()
 
-    def _chosen(self, positions: Positions) -> dict[str, list[int]]:
+    def _chosen(self, positions: Indices) -> dict[str, list[int]]:
         chosen: dict[str, list[int]] = {}
         for position in positions:
             chosen.setdefault(self._places[position].teacher, []).append(position)
@@ -279,7 +346,7 @@ class Teachers:
     def _is_sharded(self) -> bool:
         return self.in_sharded_wrapper or sharding.is_sharded(self._student["model"])
 
-    def needs_arguments(self, positions: Positions) -> bool:
+    def needs_arguments(self, positions: Indices) -> bool:
         return any([self._options(name).inputs is None for name in self._chosen(positions)])
 
     def any_takes_arguments(self) -> bool:
@@ -287,13 +354,13 @@ class Teachers:
         return any(teacher.options.inputs is None for teacher in self._by_name.values())
 
     @torch_private.no_graph_from_here
-    def keep_arguments(self, positions: Positions, args: Args, kwargs: Kwargs) -> Arguments | None:
+    def keep_arguments(self, positions: Indices, args: Args, kwargs: Kwargs) -> Arguments | None:
         """Call it before the student's pass, which may change them."""
         return copy_arguments(args, kwargs) if self.needs_arguments(positions) else None
 
     @torch_private.no_graph_of_its_own
     def run(
-        self, positions: Positions, students: Arguments | None, given: Given, stop: bool
+        self, positions: Indices, students: Arguments | None, given: Batch, stop: bool
     ) -> dict[int, SiteTensors]:
         """With `stop`, only each site's first call is wanted."""
         chosen, sites = self._chosen(positions), {}

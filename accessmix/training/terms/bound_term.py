@@ -14,7 +14,7 @@ from typing_extensions import Self
 from accessmix import torch_private
 from accessmix.core.sites.selectors import parse_required, split_path
 from accessmix.core.sites.tree import Tree
-from accessmix.engines import by_number
+from accessmix.engines import graphs
 from accessmix.errors import AccessError, check_flag, errors_start_with
 from accessmix.heads import ModelHead
 from accessmix.model import adapters
@@ -65,7 +65,7 @@ class BoundTerm(nn.Module):
         self.is_portion = False
         """Whether it is one stage's part of a term, with a weight and a reduction to suit that."""
         self.name, self.base_path = name, base_path
-        self.number = by_number.number_of(self)
+        self.number = graphs.number_of(self)
         self.training = tree.root.training
         self.term = copy.copy(term)
         self.written_weight = term.weight

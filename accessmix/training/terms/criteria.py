@@ -17,7 +17,7 @@ from accessmix.engines.tensors import whole
 from accessmix.errors import AccessError
 from accessmix.losses.maths import features_last, tokens
 from accessmix.losses.routing import Routing
-from accessmix.losses.token_loss import Aligned, both
+from accessmix.losses.token_loss import AlignedArguments, both
 from accessmix.model import routers
 
 COUNTED, SUM, EXAMPLES, MICRO_BATCH = "counted", "sum", "examples", "micro-batch"
@@ -29,7 +29,7 @@ Call = Callable[..., Any]
 """It calls the loss, with the gradients of its parameters behind the term's gate."""
 
 
-class Counted(NamedTuple):
+class CountedPositions(NamedTuple):
     """The positions that one call of a loss averages over."""
 
     dim: int = -1
@@ -39,7 +39,7 @@ class Counted(NamedTuple):
     shifts: tuple[int, ...] = ()
     """For each input, how far along `axis` it is moved."""
     axis: int = -1
-    routed: routers.Routed | None = None
+    routed: routers.RouterCall | None = None
     in_step: Callable[[Tensor], Tensor] | None = None
     """It adds an expert's assignments up over the ranks and the step so far."""
 
@@ -70,12 +70,14 @@ class Criterion:
             index for index in range(len(shape)) if index != (dim if dim >= 0 else dim + len(shape))
         ]
 
-    def count(self, loss: Any, shape: Sequence[int], inputs: Sequence[Any], at: Counted) -> Number:
+    def count(
+        self, loss: Any, shape: Sequence[int], inputs: Sequence[Any], at: CountedPositions
+    ) -> Number:
         if at.real is not None:
             return at.real.sum()
         return math.prod([shape[index] for index in self.positions(shape, at.dim)])
 
-    def value(self, loss: Any, call: Call, tensors: Sequence[Any], at: Counted) -> Any:
+    def value(self, loss: Any, call: Call, tensors: Sequence[Any], at: CountedPositions) -> Any:
         return call(*tensors)
 
 
@@ -86,7 +88,7 @@ class _Function(Criterion):
         self.averaging = SUM if summed else EXAMPLES
 
 
-class _PerToken(Criterion):
+class _TokenLoss(Criterion):
     averaging, follows_masks = COUNTED, True
 
     def __init__(self, loss: losses.TokenLoss) -> None:
@@ -94,12 +96,12 @@ class _PerToken(Criterion):
         self.keeps_arguments = type(loss).per_token.__module__.startswith("accessmix.")
         self.reads_router = isinstance(loss, losses.RouterZ)
 
-    def value(self, loss: Any, call: Call, tensors: Sequence[Any], at: Counted) -> Any:
+    def value(self, loss: Any, call: Call, tensors: Sequence[Any], at: CountedPositions) -> Any:
         first, *inputs = _with_features_last(tensors[: len(loss.argument_names)], at.dim)
         loss.check_shapes([first, *inputs])
         axis = at.axis % max(first.dim() - 1, 1)
         inputs = [t.roll(-at.shifts[i], axis) if at.shifts[i] else t for i, t in enumerate(inputs)]
-        return call(Aligned([first, *inputs], at.real))
+        return call(AlignedArguments([first, *inputs], at.real))
 
 
 def _with_features_last(tensors: Sequence[Any], dim: int) -> list[Any]:
@@ -109,13 +111,13 @@ def _with_features_last(tensors: Sequence[Any], dim: int) -> list[Any]:
     return [t[..., None] if isinstance(t, Tensor) and t.shape == shape else t for t in tensors]
 
 
-class _AmongExamples(Criterion):
+class _BatchLoss(Criterion):
     averaging, follows_masks, mask_index = MICRO_BATCH, True, 1
 
     def __init__(self, needs_dim: bool) -> None:
         self.needs_dim = needs_dim
 
-    def value(self, loss: Any, call: Call, tensors: Sequence[Any], at: Counted) -> Any:
+    def value(self, loss: Any, call: Call, tensors: Sequence[Any], at: CountedPositions) -> Any:
         if self.needs_dim:
             return loss.along_last(*_with_features_last(tensors[:2], at.dim), at.real)
         return call(
@@ -132,7 +134,7 @@ class _Balance(Criterion):
     def written_dim(self, loss: Any) -> int:
         return -1
 
-    def value(self, loss: Any, call: Call, tensors: Sequence[Any], at: Counted) -> Any:
+    def value(self, loss: Any, call: Call, tensors: Sequence[Any], at: CountedPositions) -> Any:
         logits, routed = tokens(tensors[0], at.real), at.routed
         if routed is not None and routed.top_k and loss.top_k not in (None, routed.top_k):
             raise AccessError(
@@ -160,7 +162,7 @@ class _PairsOfTokens(Criterion):
     def positions(self, shape: Sequence[int], dim: int) -> list[int]:
         return [0, len(shape) - 2] if len(shape) > 2 else []
 
-    def value(self, loss: Any, call: Call, tensors: Sequence[Any], at: Counted) -> Any:
+    def value(self, loss: Any, call: Call, tensors: Sequence[Any], at: CountedPositions) -> Any:
         method = loss.mean_and_count if self.counts_scores else loss.in_documents
         return method(*tensors[:2], at.real, at.documents)
 
@@ -177,7 +179,7 @@ class _Rows(Criterion):
         return self.dims(len(shape))
 
 
-class _Torchs(Criterion):
+class _TorchLoss(Criterion):
     """One of torch's losses that gives a value for each element, or for each row."""
 
     follows_masks = True
@@ -190,13 +192,15 @@ class _Torchs(Criterion):
         self.averaging = SUM if self.reduction == "sum" else COUNTED
         self.is_by_row = function in _BY_ROW.values()
 
-    def count(self, loss: Any, shape: Sequence[int], inputs: Sequence[Any], at: Counted) -> Number:
+    def count(
+        self, loss: Any, shape: Sequence[int], inputs: Sequence[Any], at: CountedPositions
+    ) -> Number:
         rows = super().count(loss, shape, inputs, at)
         if self.reduction == "batchmean":
             return rows if len(shape) <= 2 and at.dim != len(shape) else shape[0]
         return rows if self.is_by_row or not shape or at.dim == len(shape) else rows * shape[at.dim]
 
-    def value(self, loss: Any, call: Call, tensors: Sequence[Any], at: Counted) -> Any:
+    def value(self, loss: Any, call: Call, tensors: Sequence[Any], at: CountedPositions) -> Any:
         shape, real = tensors[0].shape, at.real
         if real is None:
             return call(*tensors)
@@ -216,7 +220,7 @@ class _Torchs(Criterion):
         return total if self.averaging == SUM else total / (count + (count == 0))
 
 
-class _OverClasses(_Torchs):
+class _TorchClassLoss(_TorchLoss):
     target_decides = True
 
     def __init__(self, function: Callable[..., Tensor], loss: object) -> None:
@@ -229,7 +233,9 @@ class _OverClasses(_Torchs):
     def positions(self, shape: Sequence[int], dim: int) -> list[int]:
         return super().positions(shape, min(1, len(shape) - 1))
 
-    def count(self, loss: Any, shape: Sequence[int], inputs: Sequence[Any], at: Counted) -> Number:
+    def count(
+        self, loss: Any, shape: Sequence[int], inputs: Sequence[Any], at: CountedPositions
+    ) -> Number:
         if not inputs or not isinstance(inputs[0], Tensor) or inputs[0].is_floating_point():
             return super().count(loss, shape, inputs, at)
         options, target = _options(loss, self.names), whole(inputs[0]).long()
@@ -241,7 +247,7 @@ class _OverClasses(_Torchs):
         of_targets: Tensor = weight[target.clamp(0, len(weight) - 1).to(weight.device)]
         return of_targets.where(counts.to(weight.device), 0.0).sum()
 
-    def value(self, loss: Any, call: Call, tensors: Sequence[Any], at: Counted) -> Any:
+    def value(self, loss: Any, call: Call, tensors: Sequence[Any], at: CountedPositions) -> Any:
         if at.real is None or tensors[1].is_floating_point():
             return super().value(loss, call, tensors, at)
         ignored = _options(loss, self.names).get("ignore_index", -100)
@@ -302,7 +308,7 @@ def _of_torchs(loss: Any) -> Criterion | None:
         return None
     if function is F.ctc_loss:
         return _Rows(lambda rank: [1] * (rank == 3), reduction)
-    return (_OverClasses if function in _OVER_CLASSES.values() else _Torchs)(function, loss)
+    return (_TorchClassLoss if function in _OVER_CLASSES.values() else _TorchLoss)(function, loss)
 
 
 def _of_ours(loss: Any) -> Criterion | None:
@@ -312,13 +318,13 @@ def _of_ours(loss: Any) -> Criterion | None:
     if not str(getattr(call, "__module__", "")).startswith("accessmix.losses."):
         return None  # A subclass with a call of its own may average over anything.
     if isinstance(loss, losses.TokenLoss):
-        return _PerToken(loss)
+        return _TokenLoss(loss)
     if isinstance(loss, losses.LoadBalance):
         return _Balance(loss.sync)
     if isinstance(loss, (losses.AttentionScores, losses.AttentionRelations)):
         return _PairsOfTokens(isinstance(loss, losses.AttentionScores))
     if isinstance(loss, (losses.LinearCKA, losses.SimilarityPreserving)):
-        return _AmongExamples(isinstance(loss, losses.LinearCKA))
+        return _BatchLoss(isinstance(loss, losses.LinearCKA))
     if isinstance(loss, losses.AttentionTransfer):
         return _Rows(lambda rank: [0, *range(2, rank)])
     return _Rows(lambda rank: [0]) if isinstance(loss, losses.InterCTC) else None

@@ -1,35 +1,38 @@
-"""`Evaluator`: the terms of one model. It runs a pass, and gives their unweighted values."""
+"""`Evaluator` runs a pass for the terms of one model, and gives their unweighted values."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 
 from accessmix import torch_private
 from accessmix.capture.collector import Args, Kwargs, WatchedGradients
+from accessmix.core.scope import paused
 from accessmix.core.sites.tree import Tree
-from accessmix.engines import by_number
-from accessmix.errors import AccessError, errors_start_with
+from accessmix.engines import graphs
+from accessmix.engines.graphs import unless_traced
+from accessmix.errors import AccessError, errors_start_with, listed, warn
 from accessmix.mixin import registry
 from accessmix.model import adapters
 from accessmix.model.positions import Tokens
-from accessmix.training import conversion
+from accessmix.model.probing import keeping_modes, restoring_state
+from accessmix.training import devices
 from accessmix.training.parallel import shards
 from accessmix.training.teachers.teacher import read_teachers
 from accessmix.training.teachers.teachers import Teachers
-from accessmix.training.terms import masking
+from accessmix.training.terms import heads, masking
 from accessmix.training.terms.bound_term import BoundTerm, BoundTerms
 from accessmix.training.terms.gates import Gates
 from accessmix.training.terms.masking import Place
 from accessmix.training.terms.pairing import Evaluation
 from accessmix.training.terms.selection import PassTensors, Selection, by_site
-from accessmix.training.terms.term import Given, Term
-from accessmix.training.terms.value import Surroundings, Value, value_of
+from accessmix.training.terms.term import Batch, Term
+from accessmix.training.terms.value import EvaluationContext, Value, value_of
 
 
 def bind(terms: Mapping[str, Term], net: nn.Module, into: BoundTerms, base_path: str = "") -> None:
@@ -52,7 +55,7 @@ class Evaluator:
         """The model is `place[name]`, where the user may replace it."""
         self._place, self._name = place, name
         self.terms = terms
-        self._same_heads = shards.SameHeads()
+        self._same_heads = shards.HeadBroadcast()
         self.set_teacher(teacher)
 
     @property
@@ -92,11 +95,11 @@ class Evaluator:
     def device(self) -> torch.device:
         return next((parameter.device for parameter in self.net.parameters()), torch.device("cpu"))
 
-    def follow(self, convert: conversion.Conversion) -> None:
+    def follow(self, convert: devices.Conversion) -> None:
         """Convert what is in no `parameters()`: teachers, and the heads that are only copied."""
         templates = [head for name in self.all_names() for head in self.term(name).templates]
         for module in [*self.teachers.separate_models(), *templates]:
-            conversion.follow(module, convert)
+            devices.follow(module, convert)
 
     def before_pass(self, training: bool) -> None:
         """All that traced code can't do."""
@@ -113,20 +116,19 @@ class Evaluator:
         names: list[str],
         args: Args,
         kwargs: Kwargs,
-        given: Given,
+        given: Batch,
         watched: WatchedGradients | None = None,
         only_counts: bool = False,
         stop: bool = False,
     ) -> tuple[object, PassTensors]:
         """Call the model, and then the teachers. Returns the model's output too."""
         selection = self.selection
-        taught = [n for n in names if not only_counts or self.term(n).count_needs_teachers()]
-        positions = selection.teacher_positions(taught)
+        with_teachers = [n for n in names if not only_counts or self.term(n).count_needs_teachers()]
+        positions = selection.teacher_positions(with_teachers)
         arguments = self.teachers.keep_arguments(positions, args, kwargs)
         chosen, calls = selection.student_positions(names), selection.watched_calls(names)
         found = selection.collector(args, kwargs, chosen, stop, watched, calls)
-        if not is_dynamo_compiling():
-            selection.refuse_wrong_keys(names, found.matches)
+        unless_traced(selection.refuse_wrong_keys, names, found.matches)
         may_stop = selection.teachers_may_stop(names, found.by_selector)
         teacher_sites = self.teachers.run(positions, arguments, given, may_stop)
         sites, records = found.by_selector, found.records
@@ -137,7 +139,7 @@ class Evaluator:
         name: str,
         evaluations: Sequence[Evaluation],
         tensors: PassTensors,
-        given: Given,
+        given: Batch,
         gates: Sequence[Gates] = (),
         measures: Mapping[int, Callable[[Tensor], Tensor]] | None = None,
         in_step: Callable[[str, Tensor], Tensor] | None = None,
@@ -163,7 +165,7 @@ class Evaluator:
             )
             target = evaluation.inputs[0].value if evaluation.inputs else None
             labels_at = masking.labels_at(bound.term, bound.loss_function(), target, tokens)
-            around = Surroundings(
+            around = EvaluationContext(
                 self.net,
                 survey,
                 teachers,
@@ -183,4 +185,50 @@ class Evaluator:
 
 @torch_private.run_while_tracing
 def _layers_at(number: str, name: str, site: str, path: str, kind: str, key: str) -> Any:
-    return by_number.find(Selection, number).layers_at(name, site, path, kind, key)
+    return graphs.find(Selection, number).layers_at(name, site, path, kind, key)
+
+
+def materialize(evaluator: Evaluator, args: Args, kwargs: Kwargs, given: Batch) -> None:
+    """Make and size every head from one batch, and leave the model as it was."""
+    given = evaluator.selection.with_arguments(evaluator.all_names(), given, kwargs)
+    evaluator.before_pass(training=False)
+    _size_heads(evaluator, evaluator.all_names(), args, kwargs, given, in_eval_mode=False)
+    if _unsized(evaluator) and evaluator.net.training:
+        # LayerDrop skips no layer in eval mode. A site that needs training mode is missed.
+        with contextlib.suppress(AccessError):
+            _size_heads(evaluator, _unsized(evaluator), args, kwargs, given, in_eval_mode=True)
+    if _unsized(evaluator):
+        warn(
+            f"Some heads of the terms {listed(_unsized(evaluator))} have no size yet, as their "
+            "sites didn't fire. Call materialize with another batch, or give them sizes."
+        )
+
+
+def _unsized(evaluator: Evaluator) -> list[str]:
+    names = evaluator.all_names()
+    return [n for n in names if any(map(nn.parameter.is_lazy, evaluator.term(n).parameters()))]
+
+
+def _size_heads(
+    evaluator: Evaluator,
+    names: list[str],
+    args: Args,
+    kwargs: Kwargs,
+    given: Batch,
+    in_eval_mode: bool,
+) -> None:
+    net = evaluator.net
+    with torch.no_grad(), paused(), restoring_state(net, keep_new_layers=True), keeping_modes(net):
+        if in_eval_mode:
+            net.eval()
+        _, tensors = evaluator.run_pass(names, args, kwargs, given)
+    # The heads are made outside that block, whose random numbers would be drawn again later.
+    # In eval mode, no head learns statistics from the batch. One may be the model's.
+    with torch.no_grad(), paused(), keeping_modes(evaluator.terms):
+        with restoring_state(net, random_state=False):
+            for name, (evaluations, _) in evaluator.selection.pair(tensors, given).items():
+                bound = evaluator.term(name)
+                for evaluation in evaluations if bound.term.per_site else []:
+                    bound.add_head(evaluation.calls.site).to(evaluation.tensor.device)
+                with heads.following_their_inputs(bound.eval().own_heads()):
+                    evaluator.values(name, evaluations, tensors, given)

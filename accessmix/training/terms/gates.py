@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 
 from accessmix.core.sites import nested
 from accessmix.engines import sharding
+from accessmix.engines.graphs import unless_traced
 from accessmix.engines.module_classes import inside_replicas
 
 Gate = Tensor | None
@@ -32,7 +32,7 @@ def gate_of(weight: float | Tensor) -> Gate:
     """A gate that is shut if `weight` is 0. Making it must not make a GPU wait."""
     if not isinstance(weight, Tensor):
         return None if weight else torch.tensor(False, device="cpu")
-    if not is_dynamo_compiling() and weight.is_cpu and bool(weight):
+    if weight.is_cpu and unless_traced(bool, weight):
         return None
     return weight != 0
 
@@ -60,7 +60,7 @@ def call(
     if gate is not None and isinstance(function, nn.Module):
         trained = {name: p for name, p in function.named_parameters() if p.requires_grad}
         is_sharded = sharding.gathers_parameters(function)
-        if is_sharded and not is_dynamo_compiling():
+        if unless_traced(bool, is_sharded):
             with sharding.replacing_parameters(function, lambda each: _gated(each, gate)):
                 return function(*args, **kwargs)
         # A lazy or sharded parameter, or one under DDP, is not what the call will use.

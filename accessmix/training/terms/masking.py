@@ -11,9 +11,9 @@ from accessmix.core.sites.kinds import INPUT
 from accessmix.engines.tensors import whole
 from accessmix.errors import AccessError
 from accessmix.losses.token_loss import TokenLoss, both, with_partners
-from accessmix.model import axes, positions
+from accessmix.model import positions
 from accessmix.model.positions import BATCH_FIRST, IGNORED, MASK, TIME_FIRST, Tokens
-from accessmix.training.terms.criteria import Counted, Criterion, Number
+from accessmix.training.terms.criteria import CountedPositions, Criterion, Number
 from accessmix.training.terms.term import AUTO, LABELS, GivenInput, Input, Term
 
 WRONG_MASK = (
@@ -27,7 +27,7 @@ class Place(NamedTuple):
 
     tokens: Tokens
     axes: str
-    widths: axes.Widths
+    widths: positions.Widths
     may_be_scalars: bool
     """Whether the last layer has one output, so that a last dimension may have been squeezed."""
     label_shift: int | None
@@ -35,8 +35,8 @@ class Place(NamedTuple):
     """Which input is the very tensor that the model was given as its labels, under another key."""
 
 
-class Masked(NamedTuple):
-    at: Counted
+class MaskReading(NamedTuple):
+    at: CountedPositions
     wrong: list[Tensor]
     """For each mask that was read, whether it holds values that no mask may."""
     deciding: list[int]
@@ -73,7 +73,7 @@ def name_of(entry: Input) -> str:
     return key if key is not None and entry.fn is None else f"input {key or ''}".strip()
 
 
-def masked(
+def read_masks(
     term: Term,
     criterion: Criterion,
     loss: Any,
@@ -81,12 +81,12 @@ def masked(
     values: Sequence[Any],
     place: Place,
     like: Tensor,
-) -> Masked:
+) -> MaskReading:
     """`values` are those of the term's sources. `like` is on the device of the loss."""
     sources, tokens = term.sources(), place.tokens
     deciding = [i for i in range(len(term.inputs)) if criterion.target_decides]
     if not criterion.follows_masks:
-        return Masked(Counted(), [], deciding, False)
+        return MaskReading(CountedPositions(), [], deciding, False)
     dim = _features(criterion, loss, shape, place)
     sizes = [shape[index] for index in criterion.positions(shape, dim)]
     axes_ = BATCH_FIRST if criterion.pairs_tokens else place.axes
@@ -151,8 +151,8 @@ def masked(
             counts = both(
                 counts, has_label.roll(-shifts[index], axis) if shifts[index] else has_label
             )
-    at = Counted(dim, both(counts, labelled), documents, tuple(shifts), axis)
-    return Masked(
+    at = CountedPositions(dim, both(counts, labelled), documents, tuple(shifts), axis)
+    return MaskReading(
         at, wrong, deciding, reads_mask or (documents is not None and tokens.mask is not None)
     )
 
@@ -164,7 +164,7 @@ def basis_of(
     shape: Sequence[int],
     values: Sequence[Any],
     place: Place,
-    found: Masked,
+    found: MaskReading,
 ) -> Basis:
     sources, tokens, deciding = term.sources(), place.tokens, found.deciding
     deciding = [
@@ -193,7 +193,7 @@ def basis_of(
         own = bare._replace(tokens=bare.tokens._replace(**dict(zip(fields, tensors, strict=False))))
         by_index = dict(zip(deciding, tensors[len(fields) :], strict=True))
         values = [by_index.get(each) for each in range(len(sources))]
-        at = masked(term, criterion, loss, other, values, own, tensors[0]).at
+        at = read_masks(term, criterion, loss, other, values, own, tensors[0]).at
         return criterion.count(loss, other, values[: len(term.inputs)], at)
 
     needs_pass = place.axes == positions.ROWS or tokens.length is not None
@@ -240,7 +240,7 @@ def _features(criterion: Criterion, loss: Any, shape: Sequence[int], place: Plac
     is_squeezed = place.may_be_scalars and len(shape) == 2 and shape[1] != 1
     if is_squeezed and not criterion.needs_dim and _fits(place.tokens, shape, place.axes):
         return len(shape)
-    dim = axes.features_dim(shape, place.widths)
+    dim = positions.features_dim(shape, place.widths)
     if dim is None and criterion.needs_dim and not _fits(place.tokens, shape[:-1], place.axes):
         raise AccessError(
             f"a tensor of shape {list(shape)} may be a convolution's maps, so its features may not "

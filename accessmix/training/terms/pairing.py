@@ -15,7 +15,7 @@ from accessmix.training import devices
 from accessmix.training.parallel import meshes
 from accessmix.training.parallel.meshes import OnReplica
 from accessmix.training.parallel.shards import Shards
-from accessmix.training.terms.term import Given, GivenInput, SiteInput
+from accessmix.training.terms.term import Batch, GivenInput, SiteInput
 
 
 class SiteCalls(NamedTuple):
@@ -49,7 +49,7 @@ class Evaluation(NamedTuple):
     """One for each of the term's sources."""
 
 
-class Paired(NamedTuple):
+class Pairing(NamedTuple):
     evaluations: list[Evaluation]
     sites: list[SiteCalls]
 
@@ -75,9 +75,9 @@ def pair(
     name: str,
     sites: list[SiteCalls],
     inputs: list[tuple[GivenInput | SiteInput, list[SiteCalls]]],
-    given: Given,
+    given: Batch,
     optional: bool,
-) -> Paired:
+) -> Pairing:
     """The evaluations of the term `name`. Its `inputs` are `transformed` already."""
     # A site that is selected twice counts once, unless its repeats have partners of their own.
     lists = [partners for _, partners in inputs if len(_once_each(partners)) > 1]
@@ -100,7 +100,7 @@ def pair(
                 for index, (entry, partners) in enumerate(inputs)
             ]
             evaluations.append(Evaluation(calls, position, call, tensor, arguments))
-    return Paired(evaluations, sites)
+    return Pairing(evaluations, sites)
 
 
 def _partners_of(sites: list[SiteCalls], partners: list[SiteCalls]) -> list[SiteCalls]:
@@ -131,7 +131,7 @@ def apply(
     return meshes.call(fn, (value.clone() if isinstance(value, Tensor) else value,), fn, on_replica)
 
 
-def _given(name: str, site: str, entry: GivenInput, given: Given) -> Argument:
+def _given(name: str, site: str, entry: GivenInput, given: Batch) -> Argument:
     key = entry.key
     if key not in given and not entry.optional:
         hint = nearest(key, [str(each) for each in given])

@@ -14,34 +14,34 @@ from accessmix import torch_private
 from accessmix.capture.collector import Collector, SiteTensors, WatchedCalls
 from accessmix.core.matching import Match, yielded_nothing
 from accessmix.core.module_call import signature_of
-from accessmix.core.sites import function_keys
-from accessmix.core.sites.function_names import is_torch_function
+from accessmix.core.sites import functions
+from accessmix.core.sites.functions import is_torch_function
 from accessmix.core.sites.kinds import FUNCTION, INPUT, KINDS, OUTPUT, SiteKind
 from accessmix.core.sites.selectors import Selector, is_class_segment
 from accessmix.core.sites.tree import Tree
 from accessmix.core.taps import TensorRecord
-from accessmix.engines import by_number
+from accessmix.engines import graphs
 from accessmix.errors import AccessError, add_note, errors_start_with, misspelt, nearest
 from accessmix.heads import ModelHead
-from accessmix.model import adapters, axes, logits, routers, towers
+from accessmix.model import adapters, logits, positions, routers, towers
 from accessmix.model.positions import BATCH_FIRST
 from accessmix.model.survey import Survey
 from accessmix.training.parallel.shards import Plan, Plans, Shards
-from accessmix.training.teachers.teachers import Positions, Teachers
-from accessmix.training.terms import attending_heads, heads, masking, pairing
+from accessmix.training.teachers.teachers import Indices, Teachers
+from accessmix.training.terms import heads, masking, pairing
 from accessmix.training.terms.bound_term import BoundTerm
-from accessmix.training.terms.term import Given, GivenInput, SiteInput
+from accessmix.training.terms.term import Batch, GivenInput, SiteInput
 
 
 class TermSelectors(NamedTuple):
     """Where one term's selectors stand among the student's and the teachers'."""
 
-    sites: Positions
-    inputs: list[Positions]
+    sites: Indices
+    inputs: list[Indices]
     """For each of the term's inputs; empty for one that is given."""
-    student: Positions
-    teacher: Positions
-    calls: Positions
+    student: Indices
+    teacher: Indices
+    calls: Indices
     """Those of the modules whose calls say which tokens the sites hold."""
 
 
@@ -81,9 +81,7 @@ def _refuse_unknown_argument(selector: Selector, modules: list[nn.Module]) -> No
 
 
 def _refuse_unknown_function(selector: Selector) -> None:
-    function = (
-        function_keys.parsed(selector.pattern[0]).function if selector.kind is FUNCTION else "*"
-    )
+    function = functions.parsed(selector.pattern[0]).function if selector.kind is FUNCTION else "*"
     if "*" not in function and not is_torch_function(function):
         raise AccessError(f"{selector.text!r} can never fire: torch has no function {function!r}.")
 
@@ -139,7 +137,7 @@ class Selection:
     ) -> None:
         self.collector = Collector(place, name, [])
         self.teachers = teachers
-        self.number = by_number.number_of(self)
+        self.number = graphs.number_of(self)
         self.survey = Survey(self.collector.model)
         self._bound = terms
         self.plans = Plans()
@@ -177,7 +175,7 @@ class Selection:
                         survey.read_model_head(path)
             bound.has_changed = False
 
-    def _modules_at(self, positions: Positions) -> list[tuple[str, nn.Module]]:
+    def _modules_at(self, positions: Indices) -> list[tuple[str, nn.Module]]:
         selectors = self.collector.selectors_at(positions)
         return [entry for each in selectors for entry in self.survey.tree.select(each).values()]
 
@@ -193,7 +191,7 @@ class Selection:
                 m for part in head or way[-1:] for m in part.modules() if isinstance(m, nn.Linear)
             ]
             ways_to_mask = [
-                tuple(map(attending_heads.way_to_mask, attending_heads.layers_of(link)))
+                tuple(map(heads.way_to_mask, heads.layers_of(link)))
                 if isinstance(link, nn.Module) and bound.term.mask is not None
                 else ()
                 for link in links
@@ -206,10 +204,12 @@ class Selection:
             layers = (
                 BATCH_FIRST  # As a language model's logits are, whatever its blocks do.
                 if has_model_head
-                else axes.token_axes(way, path, KINDS[kind], key, survey.has_time_first_layers),
-                axes.NO_MAPS
+                else positions.token_axes(
+                    way, path, KINDS[kind], key, survey.has_time_first_layers
+                ),
+                positions.NO_MAPS
                 if is_by_position
-                else axes.widths_near(way, head, survey.ranks_of_maps),
+                else positions.widths_near(way, head, survey.ranks_of_maps),
                 bool(linear) and linear[-1].out_features == 1,
                 survey.label_shifts.get(path, 0),
                 tuple(ways_to_mask),
@@ -228,7 +228,7 @@ class Selection:
             _may_match_many(each) for listed in maybe for each in listed
         )
 
-        def add_students(selectors: list[Selector], optional: bool) -> Positions:
+        def add_students(selectors: list[Selector], optional: bool) -> Indices:
             selectors = adapters.in_base_model(tree, selectors)
             for selector in selectors:
                 found = tree.select(selector).values()
@@ -242,8 +242,8 @@ class Selection:
 
         with errors_start_with("sites"):
             sites = student = add_students(term.selectors, term.optional)
-        teacher: Positions = ()
-        inputs: list[Positions] = []
+        teacher: Indices = ()
+        inputs: list[Indices] = []
         with errors_start_with("inputs"):
             for entry in term.sources():
                 if isinstance(entry, GivenInput):
@@ -272,17 +272,17 @@ class Selection:
         positions = tuple({p: None for name in names for p in self._selectors[name].calls})
         return WatchedCalls(towers.describe, positions) if positions else None
 
-    def own_positions(self, names: list[str]) -> Positions:
+    def own_positions(self, names: list[str]) -> Indices:
         """Those of the terms' sites, without their inputs."""
         return tuple([position for name in names for position in self._selectors[name].sites])
 
-    def student_positions(self, names: list[str]) -> Positions:
+    def student_positions(self, names: list[str]) -> Indices:
         return tuple([position for name in names for position in self._selectors[name].student])
 
-    def teacher_positions(self, names: list[str]) -> Positions:
+    def teacher_positions(self, names: list[str]) -> Indices:
         return tuple([position for name in names for position in self._selectors[name].teacher])
 
-    def with_arguments(self, names: list[str], given: Given, arguments: Given) -> Given:
+    def with_arguments(self, names: list[str], given: Batch, arguments: Batch) -> Batch:
         """A key that isn't given may be an argument of the model's call, as a mask often is."""
         keys = [
             k for name in names for k in self.given_keys(name) if k in arguments and k not in given
@@ -298,8 +298,8 @@ class Selection:
     @torch_private.no_graph_from_here
     def teachers_may_stop(self, names: list[str], student_sites: dict[int, SiteTensors]) -> bool:
         """They may after their first calls, if none of the paired sites has fired twice."""
-        taught = [name for name in names if self._selectors[name].teacher]
-        groups = [student_sites[position] for position in self.own_positions(taught)]
+        with_teachers = [name for name in names if self._selectors[name].teacher]
+        groups = [student_sites[position] for position in self.own_positions(with_teachers)]
         return all([len(calls) <= 1 for group in groups for calls in group.values()])
 
     @torch_private.no_graph_from_here
@@ -311,7 +311,7 @@ class Selection:
             if position in own and not match.has_fired() and _is_misspelt(match):
                 raise yielded_nothing(Tree(self.collector.model), match, "")
 
-    def pair(self, tensors: PassTensors, given: Given) -> dict[str, pairing.Paired]:
+    def pair(self, tensors: PassTensors, given: Batch) -> dict[str, pairing.Pairing]:
         """An input is None if the pass has left its teacher out."""
         student, teacher = tensors.student_sites, tensors.teacher_sites
         student_uses, teacher_uses = pairing.count_uses(student), pairing.count_uses(teacher)
@@ -383,5 +383,5 @@ class Selection:
 def _plan_of_shards(
     number: str, name: str, source: int | None, site: str, path: str, kind: str
 ) -> Plan | None:
-    selection = by_number.find(Selection, number)
+    selection = graphs.find(Selection, number)
     return selection.plans.get(selection, name, source, site, path, kind)

@@ -25,15 +25,15 @@ from accessmix.training import devices
 from accessmix.training.parallel import meshes
 from accessmix.training.parallel.shards import MAY_BE_A_SHARD, Shards
 from accessmix.training.teachers.teachers import Teachers
-from accessmix.training.terms import attending_heads, gates, heads, masking
+from accessmix.training.terms import gates, heads, masking
 from accessmix.training.terms.bound_term import BoundTerm
-from accessmix.training.terms.criteria import COUNTED, Counted, Number
+from accessmix.training.terms.criteria import COUNTED, CountedPositions, Number
 from accessmix.training.terms.gates import Gate, Gates
 from accessmix.training.terms.masking import Basis, Place
 from accessmix.training.terms.pairing import Argument, Evaluation
 
 
-class Surroundings(NamedTuple):
+class EvaluationContext(NamedTuple):
     """What one evaluation needs to know of the pass and the step."""
 
     net: nn.Module
@@ -48,7 +48,7 @@ class Surroundings(NamedTuple):
     measure: Callable[[Tensor], Tensor] | None = None
     """Returns a copy of the site whose gradient is measured."""
     in_step: Callable[[Tensor], Tensor] | None = None
-    """See `Counted`. A loss that has it must not be run twice."""
+    """See `CountedPositions`. A loss that has it must not be run twice."""
     follow_shards: Callable[[], Shards | None] | None = None
     """It is set under tensor parallelism."""
     only_counts: bool = False
@@ -65,7 +65,7 @@ class Value(NamedTuple):
     """If the loss returned a tensor on a mesh, a zero on that mesh."""
 
 
-def value_of(bound: BoundTerm, evaluation: Evaluation, around: Surroundings) -> Value:
+def value_of(bound: BoundTerm, evaluation: Evaluation, around: EvaluationContext) -> Value:
     """The unweighted loss of one call of one site."""
     term, tensor, site = bound.term, evaluation.tensor, evaluation.calls.site
     where, links = f"The term {bound.name!r} at {site!r}", bound.links(site, around.net)
@@ -117,7 +117,7 @@ def value_of(bound: BoundTerm, evaluation: Evaluation, around: Surroundings) -> 
 def _computed(
     bound: BoundTerm,
     evaluation: Evaluation,
-    around: Surroundings,
+    around: EvaluationContext,
     links: list[Any],
     value: Any,
     recomputes: bool,
@@ -151,14 +151,14 @@ def _computed(
     if shards is not None and (loss is None or criterion.follows_masks):
         shards.refuse_any(further)
 
-    at, wrong, basis = Counted(), [], None
+    at, wrong, basis = CountedPositions(), [], None
     count: Number = 0
     if criterion.follows_masks or criterion.averaging == COUNTED:
         if not isinstance(value, Tensor):
             raise AccessError(f"its head must return a tensor, not a {type(value).__name__}.")
         shape, place, inputs = value.shape, around.place, arguments[1 : len(term.inputs) + 1]
-        found = masking.masked(term, criterion, loss, shape, arguments[1:], place, value)
-        at, wrong = Counted(*found.at[:-2], routed, around.in_step), found.wrong
+        found = masking.read_masks(term, criterion, loss, shape, arguments[1:], place, value)
+        at, wrong = CountedPositions(*found.at[:-2], routed, around.in_step), found.wrong
         count = criterion.count(loss, shape, inputs, at)
         if not is_dynamo_compiling():
             given = [each.value for each in evaluation.inputs]
@@ -183,7 +183,7 @@ def _through_link(
     index: int,
     link: Any,
     value: Any,
-    around: Surroundings,
+    around: EvaluationContext,
     on_replica: meshes.OnReplica | None,
 ) -> Any:
     """Run one part of the head."""
@@ -207,9 +207,9 @@ def _through_link(
         return way.through_output_layer(heads.module_at(around.net, path), value, call)
     if not any(around.ways_to_mask[index]):
         return call(link, value)
-    for position, stage in enumerate(attending_heads.layers_of(link)):
+    for position, stage in enumerate(heads.layers_of(link)):
         way_to_mask = around.ways_to_mask[index][position]
-        masks = attending_heads.masks_for(stage, way_to_mask, value, place.tokens, place.axes)
+        masks = heads.masks_for(stage, way_to_mask, value, place.tokens, place.axes)
         value = call(stage, value, **masks)
     return value
 

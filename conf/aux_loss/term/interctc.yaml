@@ -1,4 +1,4 @@
-# CTC through the model's own decoder. Train on aux.combine(main_loss).
+# CTC through the model's own decoder. Train on losses.combine(main_loss).
 sites: ???  # Blocks of the encoder.
 loss:
   _target_: accessmix.losses.InterCTC

@@ -1,8 +1,17 @@
-"""Operators that a compiled graph can't see into: to call Python when it runs, and to copy."""
+"""What traced code uses to reach eager Python: operators, and objects that are found by number.
+
+A compiled graph can't see into an operator, which can therefore call Python when the graph runs.
+
+Traced code can pass only constants to a function that runs while it is traced, or to an operator.
+So it passes an object's number, by which that function finds the object here. The number is text,
+because Dynamo may turn an integer into a symbol once it has seen two values of it.
+"""
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -71,6 +80,18 @@ def lasting_copy(tensor: Tensor) -> Tensor:
     return copy
 
 
+def lasting(value: T) -> T:
+    """`value` in a form that may leave a graph. Eager code needs no copy for that."""
+    needs_copy = torch.compiler.is_dynamo_compiling() and isinstance(value, Tensor)
+    return lasting_copy(value) if needs_copy else value  # type: ignore[arg-type,return-value]
+
+
+@torch_private.no_graph_of_its_own
+def unless_traced(function: Callable[..., T], *args: object) -> T | None:
+    """Call `function` in eager code. Traced code leaves it out, and gets None."""
+    return None if torch.compiler.is_dynamo_compiling() else function(*args)
+
+
 @torch_private.no_graph_from_here
 def raise_when_run(message: str, only_in_backward: bool = False) -> None:
     """Raise. Traced code raises when its graph runs, as Dynamo would wrap our error in its own."""
@@ -80,4 +101,23 @@ def raise_when_run(message: str, only_in_backward: bool = False) -> None:
 
 def drain_when_run() -> None:
     """Deliver the records of earlier passes, in a loop that may never leave compiled code."""
-    torch.ops.accessmix.drain(effect)
+    if torch.compiler.is_dynamo_compiling():
+        torch.ops.accessmix.drain(effect)
+
+
+T = TypeVar("T")
+
+_objects: weakref.WeakValueDictionary[str, object] = weakref.WeakValueDictionary()
+
+
+def number_of(value: object) -> str:
+    """Call it in eager code. A copy of the object, or an unpickled one, needs its own number."""
+    number = str(id(value))
+    _objects[number] = value
+    return number
+
+
+def find(kind: type[T], number: str) -> T:
+    value = _objects[number]
+    assert isinstance(value, kind)
+    return value

@@ -13,7 +13,7 @@ from accessmix.training import devices
 from accessmix.training.terms.bound_term import BoundTerm
 from accessmix.training.terms.criteria import Number
 from accessmix.training.terms.gates import Gate, Gates, gate_of
-from accessmix.training.terms.pairing import Evaluation, Paired
+from accessmix.training.terms.pairing import Evaluation, Pairing
 from accessmix.training.terms.term import Term
 
 
@@ -38,7 +38,7 @@ class Weights(NamedTuple):
         return [common if self.of_site(e.position) else Gates(shut, shut) for e in evaluations]
 
 
-def weights_of(bound: BoundTerm, paired: Paired, step: Tensor, device: torch.device) -> Weights:
+def weights_of(bound: BoundTerm, paired: Pairing, step: Tensor, device: torch.device) -> Weights:
     """The weights as the user has set them, at this step of the schedule."""
     term = bound.term
     weight = term.weight if bound.weight_as_tensor is None else bound.weight_as_tensor
@@ -66,7 +66,7 @@ def reduced(reduction: str, evaluations: list[Evaluation], values: Sequence[Numb
 
 
 def check_main_weight(
-    terms: Mapping[str, Term], paired: Mapping[str, Paired], main: Number
+    terms: Mapping[str, Term], paired: Mapping[str, Pairing], main: Number
 ) -> None:
     """The weights as they are written, at the height of their schedules, must leave some."""
     taken = {n: _most_taken(t, paired.get(n)) for n, t in terms.items() if t.takes_from_main}
@@ -77,7 +77,7 @@ def check_main_weight(
         )
 
 
-def _most_taken(term: Term, paired: Paired | None) -> float:
+def _most_taken(term: Term, paired: Pairing | None) -> float:
     """What a term takes from the main loss's weight. Before a pass, its sites aren't known."""
     written = term.weight if isinstance(term.weight, tuple) else (term.weight,)
     height = max(1.0, term.schedule.final) if term.schedule and term.schedule.decay else 1.0
@@ -98,7 +98,7 @@ def unless_zero(factor: Number, value: Number) -> Number:
     return factor * (value if factor else value.nan_to_num(0.0, 0.0, 0.0))
 
 
-def counted(value: Tensor, gates: Gates, weight: float) -> Tensor:
+def gated_value(value: Tensor, gates: Gates, weight: float) -> Tensor:
     """`weight * value`, or 0 if a gate is shut. If only the outer one is, it has its gradient."""
     if gates.inside is not None:
         value = torch.where(gates.inside, value, 0.0)
