@@ -53,10 +53,10 @@ class _Change(CountsCalls):
         if isinstance(self.change, Tensor):
             result: object = self.change
         else:
-            given = tensor.clone()
-            result = self.change(given)
+            copy = tensor.clone()
+            result = self.change(copy)
             if result is None:
-                result = given
+                result = copy
         if not isinstance(result, Tensor):
             raise AccessError(
                 f"The edit at {route.site(key)!r} returned a {type(result).__name__}. "
@@ -93,7 +93,7 @@ class _EditGradient(_Change, GradientTap):
 
 
 class _FollowModel(CallTap[SiteRecord]):
-    """Finds the modules that were replaced without an assignment, as `prepare_qat` does it."""
+    """A tap that finds modules that were replaced without an assignment, as by `prepare_qat`."""
 
     pausable = False
 

@@ -16,18 +16,18 @@ _PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 class AccessError(RuntimeError):
-    """Something can't be done rightly. The message names the site, the cause and the fix."""
+    """The error for what can't be done rightly. It names the site, the cause and the fix."""
 
 
 class MissingSiteError(AccessError, KeyError):
-    """A site that was not recorded. A `KeyError` too, as `Mapping` requires."""
+    """The error for a site that was not recorded. A `KeyError` too, as `Mapping` requires."""
 
     def __str__(self) -> str:
         return str(self.args[0])  # KeyError would put the whole message in quotes.
 
 
 class NonFiniteError(AccessError):
-    """A monitor with `raise_on_nonfinite=True` met a NaN or an infinity."""
+    """The error of a monitor with `raise_on_nonfinite=True` that met a NaN or an infinity."""
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from accessmix.torch_private import eager_only
 
 
 class _Gather(torch.autograd.Function):
-    """torch's differentiable all_gather needs equal sizes, which a last batch rarely has."""
+    """A differentiable all_gather of unequal sizes, as in a last batch. torch's refuses those."""
 
     @staticmethod
     def forward(

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, SupportsIndex
 
 _classes: dict[str, type[Pickled]] = {}
 upgrades: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {}
-"""By a class's name, what turns its state in any format into today's. `stored` fills it."""
+"""What turns a class's state in any format into today's, by the class's name. `stored` fills it."""
 
 
 class Pickled:

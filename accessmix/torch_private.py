@@ -32,12 +32,12 @@ from accessmix.errors import AccessError
 def lookup(module: str, *attributes: str) -> Any:
     """An attribute of a torch module, or None if it isn't there."""
     try:
-        found: Any = importlib.import_module(module)
+        value: Any = importlib.import_module(module)
     except ImportError:
         return None
     for attribute in attributes:
-        found = getattr(found, attribute, None)
-    return found
+        value = getattr(value, attribute, None)
+    return value
 
 
 def missing(name: str, feature: str) -> AccessError:
@@ -83,12 +83,12 @@ def _skip_frame(function: F, callees_too: bool) -> F:
 
 
 def no_graph_of_its_own(function: F) -> F:
-    """Dynamo may inline `function` and compile what it calls, but starts no graph in it."""
+    """Mark `function`: Dynamo may inline it and compile its callees, but starts no graph in it."""
     return _skip_frame(function, callees_too=False)
 
 
 def no_graph_from_here(function: F) -> F:
-    """Dynamo may inline `function`, but starts no graph in it or in what it calls."""
+    """Mark `function`: Dynamo may inline it, but starts no graph in it or in what it calls."""
     return _skip_frame(function, callees_too=True)
 
 
@@ -112,9 +112,9 @@ def with_side_effects(function: Callable[..., T], *args: object) -> T:
     """In traced code, call `function` and let it record, even inside a checkpoint."""
     utils = torch._dynamo.utils
     if not OLD_DYNAMO and hasattr(utils, ALLOW_SIDE_EFFECTS):
-        known = _count_traced_tensors()
+        count_before = _count_traced_tensors()
         result: T = utils._disable_side_effect_safety_checks_for_current_subtracer(function, *args)
-        _return_from_outer_checkpoints(known)
+        _return_from_outer_checkpoints(count_before)
         return result
     return function(*args)  # Dynamo refuses this inside a checkpoint, and only there.
 
@@ -130,13 +130,13 @@ def _count_traced_tensors() -> int:
 
 
 @run_while_tracing
-def _return_from_outer_checkpoints(known: int) -> None:
-    """Dynamo returns what a side effect made from the innermost checkpoint, but from no other."""
+def _return_from_outer_checkpoints(count_before: int) -> None:
+    """Have outer checkpoints return what a side effect made, as Dynamo has the innermost do."""
     inner = traced_frame().output.current_tracer
     outer = inner.parent
     while outer is not None and outer.parent is not None:
         outer.traced_with_externally_visible_side_effects = True
-        for variable in list(getattr(inner, "tracked_proxyable_vt", ()))[known:]:
+        for variable in list(getattr(inner, "tracked_proxyable_vt", ()))[count_before:]:
             outer.record_proxyable_vt(variable)
         outer = outer.parent
 
@@ -189,7 +189,7 @@ def traced_item_assignment() -> tuple[type, str] | None:
 def assign_item_through_modes(
     original: Callable[..., object], tensor: Any, frame: Any, key: object, value: object
 ) -> object:
-    """In the place of that method: earlier releases trace the assignment as this call."""
+    """Trace `x[i] = y` as a call of `__setitem__`, which modes see, as before Dynamo 2.14."""
     if value is None or not frame.symbolic_torch_function_state.in_torch_function_mode():
         return original(tensor, frame, key, value)
     return tensor.call_method(frame, "__setitem__", [key, value], {})
@@ -257,7 +257,7 @@ is_jit_tracing = _probe("_is_tracing", "torch.jit.trace")
 
 
 class BeforeWrites(TorchDispatchMode):
-    """While it is entered, `callback` gets each tensor that this thread is about to change."""
+    """A mode that hands `callback` each tensor that this thread is about to change."""
 
     supports_higher_order_operators = True
 
@@ -345,7 +345,7 @@ RUN_BACKWARD = "_engine_run_backward"
 
 
 def next_node_number() -> int:
-    """Each thread numbers the nodes of autograd's graph in the order in which it makes them."""
+    """The number of the next autograd node. Each thread numbers its nodes as it makes them."""
     return torch._C._autograd._get_sequence_nr()
 
 
@@ -379,7 +379,7 @@ def call_after_backward(function: Callable[[], None]) -> bool:
 
 
 def ends_recomputation_early(error: BaseException) -> bool:
-    """A checkpoint raises this, and catches it, once it has all the tensors that it needs."""
+    """Whether `error` is what a checkpoint raises, and catches, once it has all that it needs."""
     return type(error).__name__ == "_StopRecomputationError"
 
 
@@ -389,12 +389,12 @@ def checkpoint_frame_class() -> type | None:
 
 
 def is_traced_input(tensor: Tensor) -> bool:
-    """Tracing gives a graph's inputs a node that raises, in the place of their history."""
+    """Whether `tensor` is a traced graph's input, which has a node that raises as its history."""
     return tensor.grad_fn is not None and tensor.grad_fn.name() == "torch::autograd::Error"
 
 
 def outputs_computed_from(tensor: Tensor) -> list[int]:
-    """If `tensor` is an output of a compiled graph: the other outputs that the graph makes from it.
+    """The other outputs that a compiled graph makes from `tensor`, if that is one of its outputs.
 
     They are read off the backward graph, which adds their part to the tensor's gradient before it
     does anything else with that. Where that graph can't be read, any other output may be one.
@@ -403,14 +403,14 @@ def outputs_computed_from(tensor: Tensor) -> list[int]:
     if node is None or node.name() != "CompiledFunctionBackward":
         return []
     function = node._forward_cls  # type: ignore[attr-defined]
-    known = _output_uses.get(function)
-    if known is None:
+    uses = _output_uses.get(function)
+    if uses is None:
         try:
-            known = _read_output_uses(function)
+            uses = _read_output_uses(function)
         except (AttributeError, LookupError, ValueError):
             return [index for index in range(len(node._input_metadata)) if index != own]
-        _output_uses[function] = known
-    return known.get(own, [])
+        _output_uses[function] = uses
+    return uses.get(own, [])
 
 
 _output_uses: weakref.WeakKeyDictionary[type, dict[int, list[int]]] = weakref.WeakKeyDictionary()
@@ -478,7 +478,7 @@ def _memory_id(tensor: Tensor) -> int:
 
 
 def is_batched(tensor: Tensor) -> bool:
-    """Whether it stands for many tensors, under `vmap` or in a vectorised backward pass."""
+    """Whether `tensor` stands for many, under `vmap` or in a vectorised backward pass."""
     functorch = torch._C._functorch
     return bool(functorch.is_batchedtensor(tensor) or functorch.is_legacy_batchedtensor(tensor))
 
@@ -495,7 +495,7 @@ def base_of(tensor: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def keeping_version(tensor: Tensor) -> Iterator[None]:
-    """For a change in place that leaves the values as they were, so that graphs stay valid."""
+    """Keep the version through a change in place that alters no value, so graphs stay valid."""
     with torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor):
         yield
 
@@ -531,7 +531,7 @@ def _traced_version() -> int | None:
 
 @run_while_tracing
 def _traced_memory_id() -> int | None:
-    """As `_traced_version`, which raises if Dynamo has changed."""
+    """`memory_id` in traced code; None if Dynamo has changed, where `_traced_version` raises."""
     try:
         return _memory_id(_callers_fake_tensor())
     except (KeyError, AttributeError):
@@ -561,7 +561,7 @@ CHECK_PADDING = "_check_key_padding_mask"
 
 
 def children(module: nn.Module) -> dict[str, nn.Module | None]:
-    """Unlike `named_children`, keeps every name of a child that has several."""
+    """The module's children by name. Unlike `named_children`, it has every name of each."""
     return module._modules
 
 
@@ -618,14 +618,14 @@ class KeepsOwnEntries(nn.Module):
     """The start of the keys that even a strict load may lack."""
 
     def state_entries(self) -> dict[str, Tensor]:
-        """They share their memory with the state, which a distributed checkpoint loads into."""
+        """The entries, sharing memory with the state, which a distributed checkpoint loads into."""
         raise NotImplementedError
 
     def saved_entries(self) -> dict[str, Tensor]:
         return self.state_entries()
 
     def load_entries(self, entries: dict[str, Tensor]) -> None:
-        """They have the right shapes. Some may be missing."""
+        """Take the loaded entries. They have the right shapes, but some may be missing."""
         raise NotImplementedError
 
     def before_load(self, keys: list[str], prefix: str) -> bool:
@@ -639,22 +639,22 @@ class KeepsOwnEntries(nn.Module):
         *_, missing_keys, unexpected_keys, errors = lists
         if not self.before_load([key for key in state_dict if key.startswith(prefix)], prefix):
             return
-        own, children = self.state_entries(), vars(self)["_modules"]
+        state, children = self.state_entries(), vars(self)["_modules"]
         given = {k.removeprefix(prefix): t for k, t in state_dict.items() if k.startswith(prefix)}
         given = {key: tensor for key, tensor in given.items() if key.split(".")[0] not in children}
         missing = [key for key in self.saved_entries() if key not in given]
         missing_keys += [
             prefix + key for key in missing if not key.startswith(self.optional_entries)
         ]
-        unexpected_keys += [prefix + key for key in given if key not in own]
-        wrong = [key for key in own if key in given and given[key].shape != own[key].shape]
+        unexpected_keys += [prefix + key for key in given if key not in state]
+        wrong = [key for key in state if key in given and given[key].shape != state[key].shape]
         wrong = [key for key in wrong if not key.startswith(self.optional_entries)]
         errors += [f"size mismatch for {prefix}{key}." for key in wrong]
         if not wrong:
             self.load_entries(given)
 
     def __getattr__(self, name: str) -> Any:
-        """Distributed checkpoints look each key up as an attribute."""
+        """Find entries as attributes too, which is how distributed checkpoints look each key up."""
         if "/" in name and name in (entries := self.state_entries()):
             return entries[name]
         return super().__getattr__(name)
@@ -662,7 +662,7 @@ class KeepsOwnEntries(nn.Module):
     def named_buffers(
         self, prefix: str = "", recurse: bool = True, *args: Any, **kwargs: Any
     ) -> Any:
-        """Distributed checkpoints ask each module so for the keys that need a wrapper's prefix."""
+        """List entries as own buffers, where distributed checkpoints look for keys to prefix."""
         if recurse:
             return super().named_buffers(prefix, recurse, *args, **kwargs)
         return iter(
@@ -674,7 +674,7 @@ class KeepsOwnEntries(nn.Module):
 
 
 def own_parameters(module: nn.Module) -> dict[str, Tensor | None]:
-    """Unlike an assignment to the module, this dict takes a tensor that is no `nn.Parameter`."""
+    """The module's own dict of parameters. Unlike an assignment, it takes any tensor."""
     parameters: dict[str, Tensor | None] = vars(module)["_parameters"]
     return parameters
 
@@ -748,7 +748,7 @@ def is_fsdp_root(module: nn.Module) -> bool:
 
 
 def parameters_of_ddp(ddp: nn.Module) -> list[nn.Parameter]:
-    """Those that the model had when it was wrapped."""
+    """The parameters that the model had when it was wrapped."""
     parameters: list[nn.Parameter] = vars(ddp)["_module_parameters"]
     return parameters
 
@@ -803,6 +803,6 @@ def function_of(node: Node) -> type | None:
 
 
 def placements_at_to_local(node: Any) -> list[tuple[Any, Any]]:
-    """For each dimension of the mesh: the DTensor's placement, and that of its gradient."""
+    """The DTensor's placement, and that of its gradient, for each dimension of the mesh."""
     placements = node.dtensor_spec.placements
     return list(zip(placements, node.grad_placements or placements, strict=True))

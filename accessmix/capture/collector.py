@@ -28,15 +28,15 @@ Args = tuple[object, ...]
 Kwargs = dict[str, object]
 
 SiteTensors = dict[str, list[Tensor]]
-"""For each site that one selector yielded, one tensor for each call. A gap has none."""
+"""One tensor for each call of each site that one selector yielded. A gap has none."""
 
 
 class CollectedSites(NamedTuple):
     output: object
     records: list[TensorRecord]
-    """In the order of firing."""
+    """The records, in the order of firing."""
     by_selector: dict[int, SiteTensors]
-    """By the selector's position among all of the collector's."""
+    """The tensors of each selector, by its position among all of the collector's."""
     matches: list[Match]
 
 
@@ -46,7 +46,7 @@ class WatchedGradients(NamedTuple):
     tap: GradientTap
     positions: tuple[int, ...]
     number: Tensor
-    """That of a route to the tap. The routes that traced code makes have none of their own."""
+    """The number of a route to the tap. Routes that traced code makes have none of their own."""
 
 
 class WatchedCalls(NamedTuple):
@@ -57,7 +57,7 @@ class WatchedCalls(NamedTuple):
 
 
 class _KeepInTrace(KeepValue):
-    """Hands tensors to the rest of the same graph, and not to the log."""
+    """A `KeepValue` that hands tensors to the rest of the same graph, and not to the log."""
 
     pausable = False
 
@@ -67,15 +67,15 @@ class _KeepInTrace(KeepValue):
         self.open_calls = OpenCalls()
 
     def observe(self, route: Route, key: str, tensor: Tensor) -> None:
-        kept = self.reduced(route, key, tensor)
+        value = self.reduced(route, key, tensor)
         record = TensorRecord(route, key)
-        record.tensor = (kept.detach() if self.options.detach else kept).clone()
+        record.tensor = (value.detach() if self.options.detach else value).clone()
         record.calls = self.open_calls.calls
         self.records.append(record)
 
 
 class CollectingScope(Scope):
-    """Keeps the tensors at some selectors' sites. `am.paused()` doesn't turn it off."""
+    """A scope that keeps the tensors at some selectors' sites, even under `am.paused()`."""
 
     def __init__(
         self, model: nn.Module, selectors: list[Selector], tap: KeepValue, stop: bool
@@ -112,7 +112,7 @@ class CollectingScope(Scope):
 
     @torch_private.eager_only
     def abandon(self) -> None:
-        """An interrupt may have struck as the scope was closing, and left its stop behind."""
+        """Close the scope, and drop the stop that an interrupt in its closing may have left."""
         self._close(strict=False)
         self._finish()
 
@@ -149,7 +149,7 @@ class Collector:
         self.with_gaps: tuple[int, ...] = ()
         """The selectors whose sites are listed in the model's order, those that didn't fire too."""
         self.optional: tuple[int, ...] = ()
-        """Those of them that may yield nothing."""
+        """The selectors that may yield nothing."""
         self.number = graphs.number_of(self)
 
     @property
@@ -161,7 +161,7 @@ class Collector:
     def add_selectors(
         self, selectors: list[Selector], with_gaps: bool = False, optional: bool = False
     ) -> tuple[int, ...]:
-        """Returns their positions, by which a call chooses them."""
+        """Add selectors, and return their positions, by which a call chooses them."""
         positions = tuple(range(len(self.selectors), len(self.selectors) + len(selectors)))
         self.selectors += selectors
         self.with_gaps += positions if with_gaps else ()
@@ -186,7 +186,7 @@ class Collector:
         watched: WatchedGradients | None = None,
         calls: WatchedCalls | None = None,
     ) -> CollectedSites:
-        """Use the selectors at the `chosen` positions, or else all.
+        """Call the model, and collect for the selectors at the `chosen` positions, or else all.
 
         With `stop`, only each site's first call is wanted, and there may be no output.
         """
@@ -304,14 +304,14 @@ def _with_gaps(group: SiteTensors, match: Match, records: list[TensorRecord]) ->
     for record in records:
         if record.site in group:
             by_path.setdefault(record.route.path, {})[record.site] = group[record.site]
-    listed: SiteTensors = {}
+    sites: SiteTensors = {}
     for route in match.routes:
-        listed.update(by_path.get(route.path) or {route.site(key): []})
-    return listed
+        sites.update(by_path.get(route.path) or {route.site(key): []})
+    return sites
 
 
 def _call(model: nn.Module, args: Args, kwargs: Kwargs) -> object:
-    """This is a frame at which Dynamo can start a graph, if the caller's own ran uncompiled."""
+    """Call `model` in a frame where Dynamo can start a graph, if the caller's ran uncompiled."""
     return model(*args, **kwargs)
 
 
@@ -331,7 +331,7 @@ def _nothing_in_trace(number: str, position: int) -> str:
 
 @torch_private.eager_only
 def _needs_newer_torch() -> None:
-    """Calling it ends the trace. Before torch 2.13, the scope has to open in eager code."""
+    """End the trace. Before torch 2.13, the scope has to open in eager code."""
 
 
 def opens_a_scope(forward: F) -> F:

@@ -35,7 +35,7 @@ from accessmix.engines.patch import AttributePatch, wrap
 from accessmix.errors import AccessError, check_count
 
 LOOKAHEAD = 4096
-"""Traced code can't add links, so this many are kept ready. It may use half in one graph."""
+"""The number of links kept ready, as traced code can't add any. One graph may use half."""
 
 
 class CallLink:
@@ -109,7 +109,7 @@ TOO_FEW_CALLS = " Or it was called too few times for calls=, which counts from 0
 class ChosenCalls(NamedTuple):
     numbers: Container[int]
     end: int
-    """From this call on, all are chosen or none is."""
+    """The call from which on all are chosen or none is."""
     goes_on: bool = False
 
     def schedule(self) -> CallSchedule:
@@ -148,7 +148,7 @@ class CountsCalls(Tap[Any]):
 
 
 class _ChosenCall(Record):
-    """Compiled code knows only that a call is chosen. Its number is found when this arrives."""
+    """The record of a chosen call. Compiled code doesn't know its number, so delivery finds it."""
 
     def __init__(self, schedule: CallSchedule, route: Route, name: str) -> None:
         self.schedule, self.route, self.name = schedule, route, name
@@ -161,7 +161,7 @@ class _ChosenCall(Record):
 
 
 def note_call_number(record: SiteRecord) -> None:
-    """Call it when `record` is delivered."""
+    """Give `record` the number of its call. That has to be done when it is delivered."""
     route = record.route
     if isinstance(route.tap, CountsCalls) and route.tap.schedule is not None:
         record.call_number = route.call_numbers[
@@ -219,7 +219,7 @@ def read_calls(calls: Calls) -> ChosenCalls:
 
 
 _patches: dict[type, AttributePatch] = {}
-"""One for each class, so that scopes which are open together share its wrapper."""
+"""The patch of each class's `generate`, which scopes that are open together share."""
 
 
 class _OpenCounts(threading.local):
@@ -234,7 +234,7 @@ class CountPerGenerate:
     """Restarts the counts of a scope's taps in each `generate`, from `open` until `close`."""
 
     def __init__(self, routes: RouteSet, generates: Iterator[int] | None = None) -> None:
-        """`generates` numbers the calls of `generate`."""
+        """Prepare to count for `routes`. `generates` numbers the calls of `generate`."""
         self._routes, self._generates = routes, generates or itertools.count(1)
         self._classes = _classes_that_generate(routes.model)
         self._open_counts = _here.counts  # Another thread may be the one to close the scope.
@@ -248,7 +248,7 @@ class CountPerGenerate:
                 _patches[cls].acquire(self)
 
     def close(self) -> None:
-        """After an interrupt, it can be called again."""
+        """Stop restarting the counts. After an interrupt, it can be called again."""
         with lock:
             if self in self._open_counts:
                 self._open_counts.remove(self)
@@ -257,7 +257,7 @@ class CountPerGenerate:
                     _patches[cls].release(self)
 
     def _routes_in(self, generator: object) -> list[Route]:
-        """Those that a `generate` of `generator` counts anew."""
+        """The routes that a `generate` of `generator` counts anew."""
         if not isinstance(generator, nn.Module):
             return []
         routes = self._routes.routes()
@@ -275,7 +275,7 @@ class CountPerGenerate:
         ]
 
     def first_numbers(self, generator: object) -> SavedCursors:
-        """The same for those that number the calls."""
+        """The cursors that number the calls, each with its start."""
         cursors = [each for r in self._routes_in(generator) for each in r.call_numbers.values()]
         if not cursors:
             return []
@@ -285,8 +285,8 @@ class CountPerGenerate:
 
 
 class _Numbering(Record):
-    """Calls are numbered when their records arrive, so each start and end of a `generate` is a
-    record too. It swaps the numbers inside for those outside.
+    """The record of a start or an end of `generate`, which swaps the numbers inside for those
+    outside. It is a record because calls are numbered when their records arrive.
     """
 
     def __init__(self, generator: object) -> None:
@@ -347,7 +347,7 @@ def _generate_counting_anew(
 
 
 class _CountedStream(Generator[object, object, object]):
-    """Its count holds only while it runs, since other calls may come between its steps."""
+    """A streaming `generate`. Its count holds only while it runs, as calls may come in between."""
 
     def __init__(self, stream: Generator[object, object, object], model: object) -> None:
         self._stream = stream

@@ -50,7 +50,7 @@ class Gradients(ModelRecording):
         self._field_by_name: dict[str, Field] = {}
 
     def _cut_back(self, lengths: Mapping[str, int]) -> None:
-        """The ids of the dropped calls will be given out again."""
+        """Drop the calls beyond these lengths, with their gradients. Their ids will be reused."""
         for record in cut_back(self._records, lengths):
             for table in (self._gradients, self._arrivals, self._refusals):
                 table.pop((record.route, record.key, record.call_id), None)
@@ -101,7 +101,7 @@ class Gradients(ModelRecording):
         )
 
     def _turn(self, name: str, call: int) -> tuple[int, ...]:
-        """The order is that of the backward pass. What has not arrived comes last."""
+        """A key that sorts in the order of the backward pass. What has not arrived comes last."""
         record = self._calls_of(name)[call]
         key = (record.route, record.key, record.call_id)
         return (self._arrivals.get(key, len(self._arrivals)),)

@@ -60,7 +60,7 @@ def cat_calls(site: str, calls: Sequence[Tensor], dim: int, pad: float | None, s
 
 
 def on_one_device(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """A model may lie on several devices. That of the first tensor is taken."""
+    """The tensors on the device of the first, as a model may lie on several."""
     return [tensor.to(tensors[0].device) for tensor in tensors]
 
 
@@ -72,7 +72,7 @@ def _differ(site: str, first: Tensor, number: int, call: Tensor, advice: str) ->
 
 
 def _check_pad(site: str, pad: float, dtype: torch.dtype) -> None:
-    """torch would round 0.5 for integers, and make 255 of -1 for bytes."""
+    """Refuse a pad that `dtype` can't hold. torch would round 0.5, or make the byte 255 of -1."""
     if not isinstance(pad, (int, float)):
         raise AccessError(f"pad must be a number, not {pad!r}.")
     if dtype.is_floating_point or dtype.is_complex:
@@ -115,7 +115,7 @@ def cut_back(calls_by_site: dict[str, list[T]], lengths: Mapping[str, int]) -> l
 
 
 class Recording(Mapping[str, Tensor]):
-    """Site -> tensor, in the order in which the sites first fired.
+    """A mapping from site to tensor, in the order in which the sites first fired.
 
     Where `reduce` returned several tensors, the mapping has an item for each, such as `head#0`.
     The site's own name then reads as the tuple or the dict of them.
@@ -124,7 +124,7 @@ class Recording(Mapping[str, Tensor]):
     _ROWS_IN_REPR = 30
 
     def _sites(self) -> Mapping[str, Sequence[object]]:
-        """Site -> one entry for each call."""
+        """A mapping from each site to one entry for each call."""
         raise NotImplementedError
 
     def _read(self, site: str, call: int) -> Tensor:
@@ -134,7 +134,7 @@ class Recording(Mapping[str, Tensor]):
         raise NotImplementedError
 
     def _fields(self) -> Mapping[str, Field]:
-        """Those names in `_sites` that stand for one of the several tensors of a site."""
+        """The field of each name in `_sites` that stands for one of a site's several tensors."""
         return {}
 
     def _names_by_site(self) -> dict[str, list[str]]:
@@ -300,7 +300,7 @@ class Recording(Mapping[str, Tensor]):
                     chosen = self._select(sites.removesuffix(MARK + key))
                     return [self._resolve(site + MARK + key) for site in chosen]
         recorded = {site: self._split(site) for site in self._selectable()}
-        found: dict[str, None] = {}
+        selection: dict[str, None] = {}
         for written in parse_all(sites):
             matched = [
                 site
@@ -308,8 +308,8 @@ class Recording(Mapping[str, Tensor]):
                 for site, (path, kind, key) in recorded.items()
                 if path in paths and kind is selector.kind and selector.covers(key or "")
             ]
-            found.update(dict.fromkeys(matched or [self._resolve(written.text)]))
-        return list(found)
+            selection.update(dict.fromkeys(matched or [self._resolve(written.text)]))
+        return list(selection)
 
     @eager_only
     def save(
@@ -335,7 +335,7 @@ class Recording(Mapping[str, Tensor]):
         save_records(folder, records, metadata, append)
 
     def _turn(self, name: str, call: int) -> tuple[int, ...]:
-        """Sorts firings into the order in which they happened, as far as that is known."""
+        """A key that sorts firings into the order in which they happened, as far as it is known."""
         return (call,)
 
     @eager_only
@@ -385,12 +385,12 @@ class ModelRecording(Recording):
         return {route.path for route in routes if id(route.module) in matched}
 
     def _split(self, site: str) -> SiteName:
-        """The text alone can't tell a module named `loss@mean` from a function of `loss`."""
+        """Take `site` apart by its record, as `loss@mean` may be a module or a function of one."""
         record = self._sites()[self._names_at(site)[0]][0]
         return SiteName(record.route.path, record.route.kind.selected_as, record.key)
 
     def _usual_path(self, path: str) -> str:
-        """A module that sits at two paths is recorded under one."""
+        """The path under which the module at `path` is recorded. It may sit at two."""
         selector = output_of(path)
         if "*" in path or "" in selector.path:
             return path

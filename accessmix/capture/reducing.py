@@ -34,7 +34,7 @@ class Rule(NamedTuple):
 
 
 class _RuledRoute(Route):
-    """`Reducer.prepare` gives a route this attribute, for the reason given at `Route`."""
+    """A route to which `Reducer.prepare` has added its rules, for the reason given at `Route`."""
 
     rules: tuple[tuple[Pattern, int], ...]
     """The keys that a rule covers at this route, and that rule's position. The first one counts."""
@@ -77,7 +77,7 @@ class Reducer:
                 )
 
     def selectors(self, sites: Sites) -> list[Selector]:
-        """Those of `sites`. If none is given, the rules say which sites are wanted."""
+        """The selectors of `sites`. If none is given, the rules say which sites are wanted."""
         if self.rules and sites == ():
             return [selector for rule in self.rules for selector in rule.selectors]
         return parse_required(sites)
@@ -86,13 +86,13 @@ class Reducer:
         if not self.rules:
             return
         tree = Tree(self._model)
-        found: dict[Hashable, dict[Pattern, int]] = {}
+        rules: dict[Hashable, dict[Pattern, int]] = {}
         for position, rule in enumerate(self.rules):
             for selector, reached in make_routes(tree, Tap(), rule.selectors, required=False)[1]:
                 for route in reached:
-                    found.setdefault(_place(route), {}).setdefault(selector.pattern, position)
+                    rules.setdefault(_place(route), {}).setdefault(selector.pattern, position)
         for route in routes:
-            cast(_RuledRoute, route).rules = tuple(found.get(_place(route), {}).items())
+            cast(_RuledRoute, route).rules = tuple(rules.get(_place(route), {}).items())
 
     def check_rules(self, matches: list[Match], have_run: bool) -> None:
         """Refuse a rule that applies to no site, which would be kept whole without a word."""
@@ -166,7 +166,7 @@ def _place(route: Route) -> Hashable:
 
 
 class Layouts:
-    """Makes sure that a site has the same fields in every call, so that they stay aligned."""
+    """The fields of each site, which must be the same in every call so that they stay aligned."""
 
     def __init__(self) -> None:
         self.by_site: dict[str, tuple[Field, ...]] = {}

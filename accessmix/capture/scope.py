@@ -201,7 +201,7 @@ class Capture(Scope, ModelRecording):
 
     @contextlib.contextmanager
     def _forgetting(self) -> Iterator[None]:
-        """A pipeline's loss function may read the capture while shapes are being inferred."""
+        """Drop the block's records at its end. A pipeline's loss function may read them before."""
         gradients = {} if self._gradients is None else self._gradients._records
         before = {site: len(calls) for site, calls in self._records.items()}
         gradients_before = {site: len(calls) for site, calls in gradients.items()}

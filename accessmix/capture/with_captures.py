@@ -206,15 +206,15 @@ def name_onnx_outputs(program: Any, model_names: list[str] | None) -> None:
         value.name = name
 
 
-def _model_output_names(count: int, given: list[str] | None) -> list[str]:
-    if given is None:
+def _model_output_names(count: int, names: list[str] | None) -> list[str]:
+    if names is None:
         return ["output"] if count == 1 else [f"output.{index}" for index in range(count)]
-    if isinstance(given, str) or len(given) != count or not all(given):
+    if isinstance(names, str) or len(names) != count or not all(names):
         raise AccessError(
             f"output_names must be a list with a name for each of the model's own outputs, of "
-            f"which there are {count}, but it is {given!r}. The sites are named for you."
+            f"which there are {count}, but it is {names!r}. The sites are named for you."
         )
-    return list(given)
+    return list(names)
 
 
 def _check_unique(names: list[str]) -> None:

@@ -44,7 +44,7 @@ HOOK_ATTRIBUTE = "_accessmix_hook"
 Forward = Callable[..., object]
 
 _forwards: dict[type, Forward] = {}
-"""Only for classes that a Python module holds anyway. One made for a layer may hold that layer."""
+"""Our `forward` for each class that a Python module holds. One made for a layer may hold that."""
 
 
 class ClassCache(dict[type[nn.Module], tuple[Forward, bool, bool]]):
@@ -56,11 +56,11 @@ class ClassCache(dict[type[nn.Module], tuple[Forward, bool, bool]]):
 
     def __missing__(self, cls: type[nn.Module]) -> tuple[Forward, bool, bool]:
         for base in cls.__mro__:
-            if (defined := vars(base).get("forward")) is not None:
+            if (method := vars(base).get("forward")) is not None:
                 break
-        is_method = not isinstance(defined, (staticmethod, classmethod))
+        is_method = not isinstance(method, (staticmethod, classmethod))
         forward = _forwards.get(cls)
-        if forward is None or forward.__wrapped__ is not defined:  # type: ignore[attr-defined]
+        if forward is None or forward.__wrapped__ is not method:  # type: ignore[attr-defined]
             forward = _forward_of_class(cls, is_method)
             if is_method and getattr(sys.modules.get(cls.__module__), cls.__name__, None) is cls:
                 _forwards[cls] = forward
@@ -91,7 +91,7 @@ def _forward_of_class(cls: type[nn.Module], is_method: bool) -> Forward:
 
 
 def _start_no_graph_inside(function: Forward) -> None:
-    """Traced code couldn't mark the functions that `function` defines, so their code is marked."""
+    """Have Dynamo start no graph in `function`'s inner functions. A trace can't mark them."""
     for code in function.__code__.co_consts:
         if isinstance(code, CodeType):
             torch_private.no_graph_of_its_own(SimpleNamespace(__code__=code))  # type: ignore[type-var]
@@ -99,7 +99,9 @@ def _start_no_graph_inside(function: Forward) -> None:
 
 @functools.cache
 def _in_torchs_folder(code: CodeType) -> CodeType:
-    """`torch.compile` starts no graph in one of torch's own layers, so it wraps such a layer in a
+    """A copy of `code` that claims to be from torch's folder.
+
+    `torch.compile` starts no graph in one of torch's own layers, so it wraps such a layer in a
     function. It knows them by the file of their `forward`, and would find nothing to compile.
     """
     return code.replace(co_filename=IN_TORCH)
@@ -145,7 +147,7 @@ _start_no_graph_inside(watching_forward)
 
 
 def is_watching(forward: object) -> bool:
-    """Whether it is a function that wraps another `forward`, which is its `__wrapped__`."""
+    """Whether `forward` is from `watching_forward`, so that its `__wrapped__` is another one."""
     return getattr(forward, "__code__", None) is _WATCHING_CODE
 
 
@@ -169,7 +171,7 @@ _hooks: dict[int, CallHook] = {}
 
 class CallHook:
     weak_module: nn.Module
-    """What `module` is between scopes. Another thread may still be on its way into `call`."""
+    """The proxy that `module` is between scopes, as another thread may still be entering `call`."""
     attributes: dict[str, object]
 
     def __init__(self, module: nn.Module, tables: RouteTables | TracedRouteTables) -> None:
@@ -200,7 +202,7 @@ class CallHook:
         return dispatch.call_module(table, run, args, kwargs, is_traced, edits)
 
     def attributes_in_trace(self) -> dict[str, object]:
-        """What traced code sets on a module. Nothing copies or compiles it there."""
+        """The attributes that traced code sets on a module. Nothing copies or compiles it there."""
         self.watching_forward = watching_forward(self.module, self.tables, self.module.forward)
         return {HOOK_ATTRIBUTE: self, CALL_OVERRIDE: self.call, "forward": self.watching_forward}
 
@@ -273,7 +275,7 @@ class CallHook:
         self.compiled_call = self.watching_forward = None
 
     def guard_deepcopy(self) -> None:
-        """A class with its own `__deepcopy__`, as a parametrized one is, bypasses pickling."""
+        """Keep the hook out of copies that bypass pickling, as a parametrized module's do."""
         if hasattr(type(self.module), "__deepcopy__"):
             self.set_extra("__deepcopy__", self._deepcopy_without_hook)
 
@@ -301,7 +303,7 @@ class CallHook:
 
 @torch_private.no_graph_from_here
 def _edits_before_hooks(module: nn.Module, table: RouteTable) -> Routes:
-    """All edits of the output, if a forward hook may read that. Otherwise they can wait."""
+    """The output's edits for `forward` to make: all if a forward hook may read it, else none."""
     has_readers = torch_private.count_forward_hooks(module) > table.engine_hooks
     if not table.is_parallel:
         return table.edits if has_readers or torch_private.has_global_forward_hooks() else ()

@@ -46,11 +46,11 @@ class RouteTable:
         """Whether any tap has to see the arguments of the module's calls."""
         self.signature = UNKNOWN_SIGNATURE
         self.edits: Routes = ()
-        """Those of `outputs` that replace the value."""
+        """The routes in `outputs` that replace the value."""
         self.engine_hooks = 0
         """How many of the module's forward hooks belong to an engine, and read nothing."""
         self.is_parallel = False
-        """Whether one of those completes the output, as under tensor parallelism."""
+        """Whether an engine's hook completes the output, as under tensor parallelism."""
         self.edits_of_call: Routes | None = None
         """The edits that the call under way leaves to `forward`, so that hooks see their result.
         It is None outside a call, where the model may still call `forward` directly."""
@@ -100,7 +100,7 @@ class RouteTable:
 
 
 class RouteTables(threading.local):
-    """`table` is that of the thread that reads it."""
+    """A module's `RouteTable` for each thread. `table` is that of the thread that reads it."""
 
     def __init__(self) -> None:
         self.table = RouteTable()
@@ -110,7 +110,7 @@ class RouteTables(threading.local):
 
 
 class TracedRouteTables:
-    """Dynamo can't make a `threading.local`, and what it traces happens on one thread anyway."""
+    """`RouteTables` for a trace, which runs on one thread and can't make a `threading.local`."""
 
     def __init__(self) -> None:
         self.table = RouteTable()
@@ -269,7 +269,7 @@ def _is_on(state: ThreadState, mode: ExecutionMode | None, route: Route, name: s
 
 
 class _Exported(RuntimeError):
-    """This error can't wait for the graph to run, because an export never runs it."""
+    """An error raised while tracing for an export, which never runs the graph that could raise."""
 
 
 @torch_private.no_graph_from_here

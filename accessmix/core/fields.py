@@ -30,7 +30,7 @@ class Field(NamedTuple):
 
 
 def take_apart(result: Any) -> list[tuple[Field, Tensor]] | None:
-    """None, unless `result` is a tuple or a list of tensors, or maps text to tensors."""
+    """The fields of a tuple or list of tensors, or of a map from text to them; otherwise None."""
     if isinstance(result, (tuple, list)):
         names = getattr(type(result), "__match_args__", ())
         if len(names) == len(result):

@@ -40,7 +40,7 @@ class Firing:
     def __init__(self, value: object) -> None:
         self.value = value
         self.aliases: list[Tensor] = []
-        """Those made at this firing. A second gradient tap hooks the same ones."""
+        """The aliases made at this firing. A second gradient tap hooks the same ones."""
         self.watched: list[Address] = []
         """Where gradient taps have found tensors, which may be inside plain objects."""
 
@@ -54,11 +54,11 @@ class Firing:
                 self.watch_gradient(route, tap, leaf)
 
     def edit_all(self, route: Route, tap: Editor, leaves: list[Leaf]) -> None:
-        done: list[Address] = []  # Two selectors may spell one tensor in two ways.
+        addresses: list[Address] = []  # Two selectors may spell one tensor in two ways.
         for leaf in leaves:
             here.state.log.write(SiteRecord(route, leaf.key))
-            if leaf.address not in done:
-                done.append(leaf.address)
+            if leaf.address not in addresses:
+                addresses.append(leaf.address)
                 self.check_edit(route, leaf.key, leaf.tensor)
                 edited = tap.edit(route, leaf.key, leaf.tensor)
                 unless_traced(views.with_attributes_of, leaf.tensor, edited)
@@ -96,7 +96,7 @@ class Firing:
         state.log.write(record)
 
     def _hook(self, route: Route, leaf: Leaf, tensor: Tensor, call_id: Tensor) -> Refusal | None:
-        """Returns why the gradient can't be seen, if it can't."""
+        """Hook the gradient of `tensor`, or return why it can't be seen."""
         is_alias = is_among(tensor, self.aliases)
         if not is_alias and (refusal := self.refusal_of_alias(leaf, tensor)):
             return refusal
@@ -122,7 +122,7 @@ class Firing:
         return None
 
     def neighbours(self) -> tuple[list[Tensor], list[Tensor]]:
-        """If this is a module's output: the tensors that it was given, and all that it returns."""
+        """All tensors that a module was given, and all that it returns, if this is its output."""
         return [], []
 
     def hook_target(self, leaf: Leaf, tensor: Tensor) -> hooking.Target:
@@ -149,7 +149,7 @@ class Firing:
 
 
 def _refuse(record: GradientRecord, refusal: Refusal | None) -> None:
-    """A tap that only watches lets the run go on, but an edit that can't be made is an error."""
+    """Note a refusal in `record`. A tap that only watches lets the run go on; an edit raises."""
     if refusal and record.route.tap.stage == EDIT_GRADIENT:
         raise AccessError(f"Can't edit the gradient at {record.site!r}: {refusal}.")
     record.refusal = refusal or ""
@@ -163,7 +163,7 @@ def _discarded(site: str, lost: str) -> str:
 
 
 def restore_later(route: Route, firing: Firing, replacement: Tensor, original: Tensor) -> None:
-    """A container that outlives the pass must not keep our alias of a tensor that does too."""
+    """Put `original` back later: if it and its container outlive the pass, our alias must not."""
     if is_dynamo_compiling() or here.state.log.is_recomputation:
         return
     if not (isinstance(route.tap, GradientTap) and route.tap.outlives_passes(original)):
@@ -190,7 +190,7 @@ class ReplacedInput:
         self.version = torch_private.version(replacement)
         self.original_version = torch_private.version(original)
         self.contents: list[object] = []
-        """After an edit: all that the module's copy of the argument holds when the call begins."""
+        """All that the module's copy of an edited argument holds when the call begins."""
 
     def was_changed(self) -> bool:
         return torch_private.version(self.replacement) != self.version
@@ -205,7 +205,7 @@ def counting_changes(tensor: Tensor) -> Tensor:
 
 
 class InputFiring(Firing):
-    """`value` is the arguments by name. After the module's call, `finish` has to be called."""
+    """A firing of a module's inputs, as a dict by name. Call `finish` after the module's call."""
 
     def __init__(self, call: ModuleCall) -> None:
         super().__init__(call.inputs())
@@ -261,7 +261,7 @@ class InputFiring(Firing):
         self.value = nested.replace(self.value, address, tensor, in_place=True)
 
     def pass_to_module(self) -> None:
-        """The taps have run. Make the call's arguments what they left."""
+        """Make the call's arguments what the taps have left."""
         if self._edited or self._unfrozen or self._aliased:
             assert isinstance(self.value, dict)
             self._call.set_inputs(self.value)
@@ -283,7 +283,7 @@ class InputFiring(Firing):
 
     @torch_private.no_graph_from_here
     def finish(self, output: object) -> None:
-        """The module has returned: pass on what it did to the tensors that it was given."""
+        """Pass on what the module, which has returned, did to the tensors that it was given."""
         for edit in self._edited:
             self._check_container(edit)
         if self._aliased:
@@ -314,7 +314,7 @@ class InputFiring(Firing):
             )
 
     def _hand_back(self, edit: ReplacedInput) -> None:
-        """A module that works in place is expected to change its caller's tensor."""
+        """Copy a change of the edited input to the caller's tensor, as work in place expects."""
         names = [r.original for r in (*self._edited, *self._aliased) if r is not edit]
         has_second_name = is_among(edit.original, names + nested.tensors(self.value))
         is_changed = edit.was_changed()
@@ -347,7 +347,7 @@ class InputFiring(Firing):
 
 
 class OutputFiring(Firing):
-    """Make it before the module's call, and set `value` after."""
+    """A firing of a module's output. Make it before the module's call, and set `value` after."""
 
     def __init__(self, call: ModuleCall) -> None:
         super().__init__(None)
@@ -361,8 +361,8 @@ class OutputFiring(Firing):
 
     def _is_result_of_work_in_place(self, tensor: Tensor) -> bool:
         """Whether the caller wrote `self.relu_(x)`, and goes on with its own `x`."""
-        for index, given in enumerate(self._inputs):
-            if given is tensor and torch_private.version(tensor) != self._versions[index]:
+        for index, argument in enumerate(self._inputs):
+            if argument is tensor and torch_private.version(tensor) != self._versions[index]:
                 return bytecode.result_is_discarded()
         return False
 
@@ -387,9 +387,10 @@ class OutputFiring(Firing):
         return "own" if is_own else "own unless passed on"
 
     def may_unfreeze_in_place(self, route: Route, tensor: Tensor) -> bool:
-        """A forward hook may have kept the tensor, as for `hidden_states`, and needs its graph too.
+        """Whether `tensor` itself may be made to need a gradient.
 
-        A tensor that outlives the pass must stay frozen, though.
+        A forward hook may have kept the tensor, as for `hidden_states`, and needs its graph too. A
+        tensor that outlives the pass must stay frozen, though.
         """
         if not torch_private.count_forward_hooks(route.module):
             return False
@@ -427,7 +428,7 @@ def _held_by(module: nn.Module) -> list[object]:
 
 
 class _SplitCheck:
-    """An edit has made two tensors of one that the caller has two names for.
+    """A later check on an edit that has split a tensor for which the caller has two names.
 
     That is as intended, unless the model changes one in place and expects the other to follow.
     """

@@ -31,16 +31,16 @@ class KeepOptions(NamedTuple):
 def keep(record: KeptTensor, tensor: Tensor, options: KeepOptions) -> None:
     """Put `tensor` into `record`."""
     detach, convert_to_cpu, copy = options
-    kept, record.keeps_graph = tensor.detach() if detach else tensor, not detach
-    if convert_to_cpu and not kept.is_cpu:
-        kept, record.arrival = copy_to_cpu(kept, keeps_graph=not detach)
+    value, record.keeps_graph = tensor.detach() if detach else tensor, not detach
+    if convert_to_cpu and not value.is_cpu:
+        value, record.arrival = copy_to_cpu(value, keeps_graph=not detach)
     elif is_dynamo_compiling():
-        kept = lasting_copy(kept)
+        value = lasting_copy(value)
     elif copy or (version := torch_private.version(tensor)) is None:
-        kept = kept.clone()  # Without a version, a later change could not be detected.
+        value = value.clone()  # Without a version, a later change could not be detected.
     else:
         record.version = version
-    record.tensor = kept
+    record.tensor = value
 
 
 def call_without_change(

@@ -39,9 +39,9 @@ class KeptTensor(Record):
     version: int | None = None
     """The tensor's version at the site, if it is the model's own tensor and not a copy."""
     arrival: Arrival | None = None
-    """Set for a copy to the CPU. `tensor` then has its shape and dtype, and `read` its values."""
+    """The handle of a copy to the CPU. `tensor` then has its shape and dtype, `read` its values."""
     position = 0
-    """Its log's position when it was delivered."""
+    """The log's position when the record was delivered."""
 
     @property
     def owner(self) -> Hashable:
@@ -70,7 +70,7 @@ K = TypeVar("K", bound=KeptTensor)
 
 
 class _Pending:
-    """Compiled code leaves its records in a chain of these, newest first.
+    """A link of the chain in which compiled code leaves its records, newest first.
 
     Dynamo guards on the type of what a new link points to. So all links have one class, whatever
     their records are, and the chain ends in a link and not in None.
@@ -80,14 +80,14 @@ class _Pending:
 
     def __init__(self, record: Record | None) -> None:
         self.record = record
-        """None once it has been delivered."""
+        """The link's record, or None once that has been delivered."""
 
 
 END_OF_CHAIN = _Pending(None)
 
 
 class Stop(BaseException):
-    """Ends a forward pass early. Not an `Exception`, so that a model's handlers let it through."""
+    """The signal to end a pass early. Not an `Exception`, so a model's handlers let it through."""
 
     def __init__(self, wrapper_depth: int) -> None:
         self.wrapper_depth = wrapper_depth
@@ -118,13 +118,13 @@ class Recomputation:
         return self.start <= position < (self.start // _POSITIONS_PER_LOG + 1) * _POSITIONS_PER_LOG
 
     def visible(self, records: Sequence[K]) -> list[K]:
-        """Those of `records` from before the checkpoint, and then the ones made again so far."""
+        """The `records` from before the checkpoint, and then the ones made again so far."""
         earlier = [record for record in records if not self.began_before(record.position)]
         again = self._records.get(records[0].owner, [])
         return [*earlier, *(record for record in again if isinstance(record, type(records[0])))]
 
     def check_reachable(self, record: KeptTensor) -> None:
-        """Backward from a tensor of an enclosing reentrant checkpoint would enter that again."""
+        """Refuse a tensor of an enclosing reentrant checkpoint, which backward would reenter."""
         if self.unreachable_from is None:
             return
         if record.keeps_graph and self.unreachable_from <= record.position < self.start:
@@ -138,12 +138,12 @@ class Log:
     """Delivers one thread's records in the order in which they were made."""
 
     def __init__(self, recomputation: Recomputation | None = None) -> None:
-        """A recomputation's log is no subclass, for which Dynamo would compile another graph."""
+        # A recomputation's log is no subclass, for which Dynamo would compile another graph.
         self.recomputation = recomputation
         self.is_recomputation = recomputation is not None
         self.pending = END_OF_CHAIN
         self.position = recomputation.start if recomputation else next(_logs) * _POSITIONS_PER_LOG
-        """It counts the tensors that were delivered. Each thread has a range of its own."""
+        """The count of delivered tensors. Each thread has a range of its own."""
         self.wrapper_calls: dict[Hashable, list[KeptTensor]] = {}
         """For each open call of a data-parallel wrapper or a reentrant checkpoint, the records made
         in it that keep a graph. Those wrappers have to treat them as outputs of their own."""
@@ -193,7 +193,7 @@ class Log:
                 records.append(record)
 
     def visible(self, records: Sequence[K]) -> Sequence[K]:
-        """Of one site's records, those that code which runs now should see."""
+        """The records of one site that code which runs now should see."""
         if self.recomputation is None or not records:
             return records
         self.drain()

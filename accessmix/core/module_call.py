@@ -19,7 +19,7 @@ class Signature(NamedTuple):
     named: tuple[str, ...] = ()
     """All parameters but `*args` and `**kwargs`, in order."""
     compares_identity: bool = False
-    """Whether it may ask if two of its arguments are the same object."""
+    """Whether `forward` may ask if two of its arguments are the same object."""
 
 
 UNKNOWN_SIGNATURE = Signature()
@@ -75,12 +75,12 @@ class ModuleCall:
         self.kwargs = kwargs
 
     def _positional_names(self) -> list[str]:
-        declared = self.signature.positional
+        parameters = self.signature.positional
         names = []
         for index in range(len(self.args)):
             # `forward(x, /, **more)` may get a keyword `x` as well, which then keeps that name.
-            has_name = index < len(declared) and declared[index] not in self.kwargs
-            name = declared[index] if has_name else str(index)
+            has_name = index < len(parameters) and parameters[index] not in self.kwargs
+            name = parameters[index] if has_name else str(index)
             names.append("_" + name if name in self.kwargs else name)
         return names
 

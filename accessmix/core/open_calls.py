@@ -12,21 +12,21 @@ from accessmix.core.state import here
 from accessmix.core.taps import CallTap, Route, SiteRecord
 
 Describe = Callable[[dict[str, object]], Any]
-"""It takes a call's arguments by name, and returns what is worth keeping of them."""
+"""A function from a call's arguments, by name, to what is worth keeping of them."""
 
 
 class Call(SiteRecord):
     """The start or the end of one call of a module."""
 
     arguments: Any = None
-    """What was kept of them. It is None for the end of a call."""
+    """What was kept of the call's arguments. It is None for the end of a call."""
     shapes: tuple[tuple[int, ...], ...] = ()
-    """Once the call has ended, those of the tensors in the tuple that it returned, if it did."""
+    """The shapes of the tensors that the call returned in a tuple, once it has ended."""
 
 
 class NoteCalls(CallTap[Call]):
     def __init__(self, describe: Describe, in_trace: OpenCalls | None = None) -> None:
-        """With `in_trace`, records go to the rest of the same graph, and not to the log."""
+        """Write records to the log, or with `in_trace` hand them to the rest of the same graph."""
         self.describe, self.in_trace = describe, in_trace
 
     def enter(self, route: Route, call: ModuleCall) -> None:
@@ -53,7 +53,7 @@ class NoteCalls(CallTap[Call]):
 class OpenCalls:
     def __init__(self) -> None:
         self.calls: tuple[Call, ...] = ()
-        """The outermost comes first."""
+        """The calls that are under way, outermost first."""
 
     def on_record(self, record: Call) -> None:
         if record.arguments is not None:

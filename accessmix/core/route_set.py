@@ -49,8 +49,8 @@ class RouteSet:
     """The routes of one scope. A checkpoint keeps them, to recompute after the scope has closed."""
 
     forgetting: weakref.WeakMethod[Callable[[], AbstractContextManager[None]]] | None = None
-    """Set by a scope that may be read during such a pass as `without_a_trace` is for, and that
-    drops the records itself afterwards."""
+    """A context in which a scope drops records itself, for `without_a_trace`. It is set by a scope
+    that may be read during such a pass, and drops them afterwards."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -129,7 +129,7 @@ class RouteSet:
 
     @contextlib.contextmanager
     def without_a_trace(self) -> Iterator[None]:
-        """The passes in this block are neither counted nor, in the end, recorded."""
+        """Leave the passes in this block uncounted and, in the end, unrecorded."""
         cursors = self.save_cursors()
         forgetting = None if self.forgetting is None else self.forgetting()
         try:
@@ -173,7 +173,7 @@ class RouteSet:
             patch.acquire(holder)
 
     def disconnect(self, state: ThreadState) -> None:
-        """It works on any thread, and after a `connect` or `disconnect` that was interrupted."""
+        """Stop seeing a thread's passes. It works from any thread, and after any interrupt."""
         with lock:
             disconnect_routes(self._tables.get(state, {}))
             self._tables.pop(state, None)
@@ -189,7 +189,7 @@ class RouteSet:
             state.asks_for_names, state.route_sets = asks_for_names, tuple(others)
 
     def end_passes(self) -> None:
-        """The scope is closing, so no more passes will come."""
+        """Finish what the last passes left open. The scope is closing, so no more will come."""
         if patches.BACKWARD_START in self._patches:
             views.settle_all(self._thread)
         for added in self._added:
@@ -198,7 +198,7 @@ class RouteSet:
                     route.clean_up()
 
     def match_again(self, state: ThreadState) -> None:
-        """The model has changed. A site keeps its route, and so its count of calls."""
+        """Match the selectors in the changed model. A site keeps its route and count of calls."""
         with lock:
             self.tree = Tree(self.model)
             tables = self._tables[state]
@@ -234,6 +234,6 @@ class RouteSet:
         for added in self._added:
             tapped = {id(route.module) for route in added.routes}
             for match in added.matches:
-                found = tree.select(match.selector, required=False)
-                missed += [path for key, (path, _) in found.items() if key not in tapped]
+                modules = tree.select(match.selector, required=False)
+                missed += [path for key, (path, _) in modules.items() if key not in tapped]
         return list(dict.fromkeys(missed))

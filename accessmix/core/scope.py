@@ -29,7 +29,7 @@ class _Opening(NamedTuple):
 
 
 class Scope:
-    """Use it in a `with` statement, or call `open()` and `close()`, in any order among scopes."""
+    """Taps on a model, held by `with` or from `open()` to `close()`, in any order among scopes."""
 
     _advice = " Pass strict=False if that is expected."
     _reuses_routes = False
@@ -48,7 +48,7 @@ class Scope:
         raise NotImplementedError
 
     def _finish(self) -> None:
-        """Runs once the taps are off, after an error too. An interrupt may make it run twice."""
+        """Clean up once the taps are off, after an error too. An interrupt may run it twice."""
 
     def _drain(self) -> None:
         if self._log is not None:
@@ -149,7 +149,7 @@ class Scope:
 
 
 def refuse_missed_changes(routes: RouteSet) -> None:
-    """A selector that yields something may still have missed some of what it names."""
+    """Raise if modules came to selected paths unseen, even where a selector yielded something."""
     if routes.tree.has_changed() and (missed := routes.missed_changes()):
         raise AccessError(
             f"The scope missed the modules that were put at {listed(missed)} while it was open, by "

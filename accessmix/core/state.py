@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 lock = threading.RLock()
-"""Held for changes to models and to torch. A forward pass never takes it."""
+"""The lock for changes to models and to torch. A forward pass never takes it."""
 
 
 class Flags:
@@ -91,13 +91,13 @@ class ThreadState:
     def __init__(self) -> None:
         self.log = Log()
         self.flags = global_flags
-        """In a recomputation, a copy of the flags as they were in its forward pass."""
+        """The mixin's flags. In a recomputation, a copy of them as its forward pass had them."""
         self.route_sets: tuple[RouteSetLike, ...] = ()
         self.route_sets_after_backward: tuple[RouteSetLike, ...] | None = None
-        """The thread's own, while those of a recomputation stay connected for the next one."""
+        """The thread's own route sets, while a recomputation's stay connected for the next one."""
         self.asks_for_names = False
         self.watch: WatchLike | None = None
-        """Set while a module that has function sites runs its own code."""
+        """The `Watch` of a module with function sites, while that module runs its own code."""
         self.paused = False
         self.in_reentrant_checkpoint = False
         self.infers_shapes = False
@@ -114,7 +114,7 @@ class _Here(threading.local):
 
 
 here = _Here()
-"""`here.state` is the state of the thread that reads it."""
+"""The holder of each thread's state: `here.state` is that of the thread that reads it."""
 
 
 def all_logs() -> list[Log]:

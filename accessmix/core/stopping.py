@@ -13,14 +13,14 @@ from accessmix.core.taps import CallTap, Route, SiteRecord
 
 
 class CallEnds(CallTap[SiteRecord]):
-    """Writes a record when a module's call has ended."""
+    """A tap that writes a record when a module's call has ended."""
 
     def leave(self, route: Route, output: object) -> None:
         here.state.log.write(SiteRecord(route, ""))
 
 
 class Stopper:
-    """Make it after adding the tap that it watches, and pass each of that tap's records to it."""
+    """What ends a pass early. Make it after adding a tap, and pass it that tap's records."""
 
     def __init__(self, routes: RouteSet, matches: list[Match], pausable: bool = True) -> None:
         self._log = here.state.log

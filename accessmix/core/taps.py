@@ -41,9 +41,9 @@ class Tap(Generic[R]):
     list_name: ClassVar[str | None] = None
     """The list of a `RouteTable` for its routes, if their kind doesn't decide that."""
     skips_calls = False
-    """If set, `is_due` is asked once for each call that reaches a route."""
+    """Whether `is_due` is asked, once for each call that reaches a route."""
     pausable = True
-    """Whether `am.paused()` turns it off."""
+    """Whether `am.paused()` turns the tap off."""
     keeps_graph = False
     """Whether a loss may be computed from its records."""
     must_recompute = False
@@ -72,10 +72,10 @@ class Tap(Generic[R]):
         return self
 
     def prepare(self, routes: list[Route]) -> None:
-        """Called with the tap's routes before their first pass."""
+        """Set the tap's routes up, before their first pass."""
 
     def new_cursor(self, start: T) -> Cursor[T]:
-        """State that changes from call to call. A checkpoint rewinds it to recompute."""
+        """Make a cursor: state that changes from call to call, and that a checkpoint rewinds."""
         if not self.cursors:
             self.cursors = []
         cursor = Cursor(start)
@@ -83,7 +83,7 @@ class Tap(Generic[R]):
         return cursor
 
     def is_due(self, route: Route, name: str) -> bool:
-        """`name` is as for `SiteKind.find`, and empty for a module's input or output."""
+        """Whether to act on this call. `name`, as in `SiteKind.find`, is "" at input or output."""
         raise NotImplementedError
 
 
@@ -91,7 +91,7 @@ AnyTap = Tap[Any]
 
 
 class Observer(Tap[R]):
-    """Looks at the value at a site."""
+    """A tap that looks at the value at a site."""
 
     needs_call = False
 
@@ -100,7 +100,7 @@ class Observer(Tap[R]):
 
 
 class Editor(Tap["SiteRecord"]):
-    """Replaces the value at a site. A plain `SiteRecord` is written for it at each edit."""
+    """A tap that replaces the value at a site. Each edit writes a plain `SiteRecord`."""
 
     stage = EDIT
 
@@ -110,7 +110,7 @@ class Editor(Tap["SiteRecord"]):
 
 
 class CallTap(Tap[R]):
-    """Is told of a module's calls: before the taps on its inputs, and after those on its output."""
+    """A tap on a module's calls, which runs before the taps on inputs and after those on output."""
 
     list_name = "calls"
 
@@ -121,11 +121,11 @@ class CallTap(Tap[R]):
         pass
 
     def fail(self, route: Route, error: BaseException) -> None:
-        """Takes the place of `leave` if the module, or a tap on it, raises."""
+        """Note that the module, or a tap on it, has raised. `leave` is then not called."""
 
 
 class Descendant(Tap["SiteRecord"]):
-    """Gives a hook to a module inside one with function sites, to keep their functions apart."""
+    """A tap that hooks a module inside one with function sites, to keep their functions apart."""
 
     list_name = "as_descendant"
     needs_call = False
@@ -144,7 +144,7 @@ class Route:
     offered: frozenset[str] = frozenset()
     """The keys that came by and weren't asked for, for the error message."""
     called: tuple[str, ...] | None = None
-    """For function sites: the functions that the module has called, also for that message."""
+    """The functions that a module with function sites has called, for the error message."""
     met_integers = False
     """Whether an edit of gradients met a tensor whose dtype can't have one."""
     cleanups: tuple[Callable[[], None], ...] = ()
@@ -181,7 +181,7 @@ class Route:
 
 
 def forget_passes(routes: list[Route]) -> None:
-    """For routes to an observer of inputs, outputs or names, whose scope opens again."""
+    """Reset the routes to an observer of inputs, outputs or names, whose scope opens again."""
     for route in routes:
         route.fired = {}
         if route.offered:
@@ -192,7 +192,7 @@ class SiteRecord(Record):
     """One firing of a site. Subclass it to add what a tap has found there."""
 
     call_number: tuple[int, int] | None = None
-    """If `calls=` has chosen this call: which `generate` it is in, from 1, and its number there."""
+    """The `generate`, from 1, and the number in it, of a call that `calls=` has chosen."""
 
     def __init__(self, route: Route, key: str) -> None:
         self.route = route
@@ -214,7 +214,7 @@ class TensorRecord(SiteRecord, KeptTensor):
     """The tensor at a site."""
 
     calls: tuple[Any, ...] = ()
-    """The watched calls that it fired in, if its scope watches any; see `open_calls`."""
+    """The watched calls that the site fired in, if its scope watches any; see `open_calls`."""
 
     @property
     def owner(self) -> Hashable:

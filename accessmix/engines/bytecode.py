@@ -27,7 +27,7 @@ _PACKAGE = Path(__file__).parents[1]
 _CORE = (f"{_PACKAGE / 'core'}{os.sep}", f"{_PACKAGE / 'engines'}{os.sep}", torch_private.__file__)
 _TORCH = str(Path(torch.__file__).parent) + os.sep
 IN_TORCH = os.path.join(os.path.dirname(nn.__file__), "<accessmix>")
-"""The file of those of our functions that Dynamo has to take for torch's own."""
+"""The file name for those of our functions that Dynamo has to take for torch's own."""
 _TORCH_MODULE = inspect.getfile(nn.Module)
 
 Position = tuple[CodeType, int]

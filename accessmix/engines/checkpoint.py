@@ -35,7 +35,7 @@ CAN_RECOMPUTE = _frame_class is not None
 
 
 class RecomputeContext:
-    """A thread's scopes and flags when a checkpoint began. With no thread: nothing listened."""
+    """A thread's scopes and flags when a checkpoint began. With no `state`, nothing listened."""
 
     def __init__(self, state: ThreadState | None) -> None:
         flags, log = (state or here.state).flags, (state or here.state).log
@@ -56,33 +56,33 @@ class RecomputeContext:
     def run(self, function: Callable[..., T], args: tuple[object, ...], is_reentrant: bool) -> T:
         """Call `function` in this context, and then give the thread its own back."""
         state = here.state
-        own = _OwnContext(state, self._cursors)
+        own_context = _OwnContext(state, self._cursors)
         try:
             try:
-                self._enter(state, own, is_reentrant)
+                self._enter(state, own_context, is_reentrant)
                 if self._watch is None and state.watch is None:
                     return function(*args)
                 return function_mode.run_with(
                     self._watch and self._watch.copy(), function, args, {}
                 )
             finally:
-                own.restore()
+                own_context.restore()
         except BaseException as error:
-            own.restore()  # An interrupt may have cut the first attempt short.
+            own_context.restore()  # An interrupt may have cut the first attempt short.
             if not torch_private.ends_recomputation_early(error):
                 switch_back_unless_recomputing(state)
             raise
 
     @torch_private.no_graph_from_here
-    def _enter(self, state: ThreadState, own: _OwnContext, is_reentrant: bool) -> None:
+    def _enter(self, state: ThreadState, own_context: _OwnContext, is_reentrant: bool) -> None:
         unreachable_from = self._unreachable_from
         if is_reentrant and unreachable_from is None:
             unreachable_from = self._start
         # Connecting a scope takes a step for each of its sites. So that 400 checkpoints don't take
         # 400 times that, the scopes stay connected until the backward pass ends.
         if not state.log.is_recomputation and _switch_back_after_backward(state):
-            own.route_sets = None
-        patch.acquire(own)  # This is for the checkpoints inside this one.
+            own_context.route_sets = None
+        patch.acquire(own_context)  # This is for the checkpoints inside this one.
         state.log = Log(Recomputation(self._start, unreachable_from))
         state.flags, state.paused = self._flags, self._paused
         _switch(state, self._route_sets)
@@ -122,7 +122,7 @@ def _switch(state: ThreadState, wanted: tuple[RouteSetLike, ...]) -> None:
 
 
 def _switch_back_after_backward(state: ThreadState) -> bool:
-    """Returns False if there is no backward pass whose end could be awaited."""
+    """Restore the thread's scopes when backward ends. Returns False if no such pass is running."""
     if state.route_sets_after_backward is not None:
         return True
 
@@ -161,7 +161,7 @@ class _Recompute:
 
 
 def _with_context(function: Function, is_reentrant: bool) -> _Recompute:
-    """A checkpoint from before anything listened must not meet the scopes that are open now."""
+    """`function` with a context: one with no scopes, if it is from before anything listened."""
     if isinstance(function, _Recompute):
         return function
     return _Recompute(function, RecomputeContext(None), is_reentrant)
@@ -176,7 +176,7 @@ def _set_frames_function(frame: object, function: Function) -> None:
 
 
 class _Reentrant(_Recompute):
-    """A reentrant checkpoint builds no graph inside, so what is kept there becomes an output."""
+    """A reentrant checkpoint's function. It builds no graph, so what is kept becomes an output."""
 
     def __init__(self, function: Function) -> None:
         super().__init__(function, RecomputeContext(here.state), is_reentrant=True)
@@ -204,8 +204,8 @@ class _Reentrant(_Recompute):
         if not records:
             return output
         self.returned_tuple = isinstance(output, tuple)
-        own = output if isinstance(output, tuple) else (output,)
-        outputs = (*own, *(record.tensor for record in records))
+        own_outputs = output if isinstance(output, tuple) else (output,)
+        outputs = (*own_outputs, *(record.tensor for record in records))
         for position, message in self.errors_if_no_graph.items():
             require_graph(outputs[position], message)
         return outputs
@@ -266,8 +266,8 @@ def _apply_reentrant(apply: Function, cls: type, function: Function, *args: obje
 def _apply_deepspeeds(
     apply: Function, cls: type, function: Function, all_outputs: list[object], *args: object
 ) -> object:
-    """It is torch's reentrant checkpoint, except that only tensors pass through autograd, and that
-    it hands all outputs over in a list. `function` may return a list too.
+    """Apply DeepSpeed's checkpoint as torch's reentrant one. Only tensors pass through autograd
+    there, and it hands all outputs over in a list. `function` may return a list too.
     """
     others: dict[int, object] = {}  # The outputs that aren't tensors, by their position.
 
@@ -294,9 +294,10 @@ def _backward_reentrant(backward: Function, context: object, *gradients: Tensor)
 
 @torch_private.no_graph_from_here
 def _enter_hooks(enter: Function, hooks: saved_tensors_hooks) -> object:
-    """Another library's non-reentrant checkpoint recomputes when a saved tensor is unpacked.
+    """Enter another library's hooks on saved tensors, and have them unpack in the present context.
 
-    It can't be told from hooks that only move tensors, so all unpack in their forward's context.
+    Its non-reentrant checkpoint recomputes when a saved tensor is unpacked. That can't be told from
+    hooks that only move tensors, so all unpack in their forward's context.
     """
     unpack = hooks.unpack_hook
     is_torchs = str(getattr(unpack, "__module__", "")).startswith("torch.")

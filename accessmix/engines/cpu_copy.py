@@ -18,13 +18,13 @@ from accessmix import torch_private
 from accessmix.engines.tensors import is_dense, is_differentiable
 
 _MOST_PINNED_BYTES = 2**28
-"""Copies under way may hold this much pinned memory. Beyond it, the host waits for the oldest."""
+"""The most pinned memory that copies under way hold. Beyond it, the host waits for the oldest."""
 
 _lock = threading.RLock()  # A gradient is copied on one of autograd's threads.
 
 
 def copy_to_cpu(tensor: Tensor, keeps_graph: bool) -> tuple[Tensor, Arrival | None]:
-    """What a record holds, and what its reader has to go through."""
+    """Start a copy to the CPU. Returns what a record holds, and what its reader goes through."""
     if type(tensor) is not Tensor or not is_dense(tensor) or tensor.is_quantized:
         return tensor.to("cpu"), None
     transfer = None if is_dynamo_compiling() else _start(tensor.detach())
@@ -35,7 +35,7 @@ def copy_to_cpu(tensor: Tensor, keeps_graph: bool) -> tuple[Tensor, Arrival | No
 
 
 class Arrival:
-    """`values` is None if the record holds them itself."""
+    """The way to a finished copy on the CPU. `values` is None if the record holds them itself."""
 
     def __init__(self, transfer: _Transfer | None, values: Tensor | None) -> None:
         self._transfer, self._values = transfer, values
@@ -56,7 +56,7 @@ class Arrival:
 
 
 class _Placeholder(torch.autograd.Function):
-    """It has the shape, the device and the gradient of a tensor, and one element of memory."""
+    """A stand-in with a tensor's shape, device and gradient, and one element of memory."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
@@ -81,10 +81,10 @@ class _WithValues(torch.autograd.Function):
 
 
 class _Transfer:
-    """A copy can be under way only into pinned memory, which is scarce. It moves on from there."""
+    """A copy under way. It can only go into pinned memory, which is scarce, and then moves on."""
 
     pinned_bytes = 0
-    """Of all transfers together."""
+    """The pinned memory of all transfers together."""
 
     def __init__(self, pinned: Tensor, done: torch.cuda.Event) -> None:
         self.pinned: Tensor | None = pinned
@@ -105,11 +105,11 @@ class _Transfer:
 
 
 _under_way: dict[_Transfer, None] = {}
-"""The oldest is first."""
+"""The transfers that have not finished, oldest first."""
 
 
 def _start(tensor: Tensor) -> _Transfer | None:
-    """None if the host has to wait for the copy at once."""
+    """Start a transfer to the CPU, or return None if the host has to wait for the copy at once."""
     started = start_pinned_copy(tensor)
     if started is None:
         return None
@@ -123,7 +123,7 @@ def _start(tensor: Tensor) -> _Transfer | None:
 
 
 def start_pinned_copy(tensor: Tensor) -> tuple[Tensor, torch.cuda.Event] | None:
-    """The pinned tensor that is being filled, and the event that marks the end of that."""
+    """Start a copy into pinned memory. Returns that tensor, and the event that marks the end."""
     # Selective checkpointing counts the operations that it sees, and those of `finish` come late.
     if not tensor.is_cuda or torch_private.in_dispatch_mode():
         return None

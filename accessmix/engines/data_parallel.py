@@ -41,7 +41,7 @@ _ddp_by_id: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDicti
 
 
 class _Join(torch.autograd.Function):
-    """Backward through any output visits the graphs of all inputs, the rest with no gradient."""
+    """An identity whose backward visits all inputs' graphs, the unused ones with no gradient."""
 
     @staticmethod
     def forward(ctx: FunctionCtx, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -56,7 +56,7 @@ class _Join(torch.autograd.Function):
 
 
 def join(value: T) -> T:
-    """DDP reduces gradients only once every parameter has been visited, whatever the loss uses."""
+    """`value` with its graphs joined, as DDP reduces only once backward has met every parameter."""
     leaves = [leaf for leaf in nested.leaves(value) if leaf.tensor.requires_grad]
     if len(leaves) < 2:
         return value
@@ -80,7 +80,7 @@ def inside_wrapper_call() -> bool:
 
 
 def running_ddps() -> list[nn.Module]:
-    """The DDP wrappers among those calls."""
+    """The DDP wrappers whose calls began while a scope was open, and are under way."""
     calls = here.state.log.wrapper_calls
     return [ddp for key, ddp in _ddp_by_id.items() if key in calls]
 
@@ -136,7 +136,7 @@ def _end_fsdp(original: Method, state: object, output: object) -> object:
 
 @torch_private.no_graph_of_its_own
 def _call_first_fsdp(original: Method, fsdp: object, /, *args: object, **kwargs: object) -> object:
-    """A scope may have been given the model inside, and the flag is given none."""
+    """Report a call of the first FSDP. Scopes may know only the model inside, the flag none."""
     _begin_first_fsdp(fsdp)
     output = original(fsdp, *args, **kwargs)
     _end_first_fsdp(fsdp, output)
@@ -201,7 +201,7 @@ first_fsdp_patches = {module: _first_fsdp_patch(module) for module in FIRST_FSDP
 
 
 class AttachedRecord:
-    """Marks the record of an attached term, whose head would run outside the wrapper's call."""
+    """The mark of an attached term's record, whose head would run outside the wrapper's call."""
 
 
 class _NeedsOutputs(torch.autograd.Function):

@@ -1,13 +1,13 @@
 """DeepSpeed: the calls of its engine, and the parameters that its ZeRO manages.
 
-Captured tensors count as outputs of the engine, and of each module under ZeRO-3.
-The engine learns that backward has begun from hooks on its outputs. ZeRO-3 gathers a module's
-parameters for backward when the gradient reaches that module's outputs. A loss on a tensor from
-inside would pass both by, so the tensors that were kept during a call are treated as its outputs.
+Captured tensors count as outputs of the engine, and of each module under ZeRO-3. The engine learns
+that backward has begun from hooks on its outputs, and ZeRO-3 gathers a module's parameters for
+backward when the gradient reaches that module's outputs. A loss on a tensor from inside would pass
+both by.
 
 From stage 1, the optimiser trains a float32 copy of each parameter, and overwrites the parameter
 with it after each step. At stage 3 the parameter itself is empty, except while its module runs.
-They are known by DeepSpeed's attributes on them, so that it is imported only where it is in use.
+Such parameters are known by their attributes, so that DeepSpeed is imported only where it is used.
 """
 
 from __future__ import annotations
@@ -120,15 +120,15 @@ def _end_module(original: Method, zero: object, module: Any) -> object:
 def _engine_overrides() -> list[Override]:
     engine = sys.modules[ENGINE_MODULE]
     zero = getattr(sys.modules.get(_ZERO_3_MODULE), "DeepSpeedZeRoOffload", None)
-    wanted: list[tuple[object, str, Method]] = [
+    targets: list[tuple[object, str, Method]] = [
         (engine, "register_output_backward_hooks", _hook_outputs),
         (zero, "pre_sub_module_forward_function", _begin_module),
         (zero, "post_sub_module_forward_function", _end_module),
     ]
     # Accelerate imports DeepSpeed wherever it is installed, so another version is no error yet.
-    _lacks[:] = [name for owner, name, _ in wanted if not hasattr(owner, name)]
+    _lacks[:] = [name for owner, name, _ in targets if not hasattr(owner, name)]
     calls = wrap(engine.DeepSpeedEngine, "forward", _call_engine)
-    return [calls] if _lacks else [calls, *(wrap(*each) for each in wanted)]
+    return [calls] if _lacks else [calls, *(wrap(*each) for each in targets)]
 
 
 engine_patch = WrapperPatch(_engine_overrides)
@@ -150,12 +150,12 @@ def is_trained_by_zero(parameter: Tensor) -> bool:
 
 
 def gathers_for_itself(model: nn.Module) -> bool:
-    """`zero.Init` only partitions. The hooks that gather come with `deepspeed.initialize`."""
+    """Whether `model` has hooks that gather. `deepspeed.initialize` adds them, not `zero.Init`."""
     return "pre_bwd_fn" in vars(model)
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """The values, detached. For a partitioned parameter, all ranks have to call it."""
+    """All values of `tensor`, detached. For a partitioned parameter, all ranks have to call it."""
     parameter: Any = tensor
     status = parameter.ds_status.name if is_partitioned(tensor) else "AVAILABLE"
     if status == "AVAILABLE":
@@ -164,9 +164,9 @@ def whole(tensor: Tensor) -> Tensor:
         with _gathered(tensor, modifier_rank=None):
             return tensor.detach()
     # DeepSpeed is fetching it ahead, as it does at the end of an evaluation, and must go on.
-    own, group = parameter.ds_tensor.to(tensor.device), parameter.ds_process_group
-    parts = [torch.empty_like(own) for _ in range(torch.distributed.get_world_size(group))]
-    torch.distributed.all_gather(parts, own, group)
+    shard, group = parameter.ds_tensor.to(tensor.device), parameter.ds_process_group
+    parts = [torch.empty_like(shard) for _ in range(torch.distributed.get_world_size(group))]
+    torch.distributed.all_gather(parts, shard, group)
     return torch.cat(parts)[: parameter.ds_numel].view(parameter.ds_shape)
 
 

@@ -55,7 +55,7 @@ def traced_from_outside(site: str, transform: str) -> AccessError:
 def may_act(
     site: str, expected: ExecutionMode, state: ThreadState, keeps_graph: bool, must_recompute: bool
 ) -> bool:
-    """Decide on a pass whose mode isn't the `expected` one, in which the tap's scope opened."""
+    """Whether a tap acts on a pass whose mode isn't the `expected` one, that of its opening."""
     if state.log.is_recomputation:
         return True
     if state.route_sets_after_backward is not None:
@@ -75,7 +75,7 @@ def may_act(
 
 
 def is_in_foreign_function() -> bool:
-    """A reentrant checkpoint that the library serves doesn't count; see `checkpoint`."""
+    """Whether this runs in an autograd function, other than one that `checkpoint.py` serves."""
     return not (outside_autograd_function() or torch.is_inference_mode_enabled())
 
 
@@ -98,7 +98,7 @@ graphs.define(
 
 
 def check_when_run(expected: ExecutionMode | None) -> None:
-    """For traced code that keeps a graph or edits: what `may_act` checks, when the graph runs.
+    """Have the graph check what `may_act` does, for traced code that keeps a graph or edits.
 
     A trace can't know whether another library's checkpoint will run it, so the graph has to ask.
     An autograd function's `forward` has no gradients, so a graph for training needs no check.

@@ -1,7 +1,8 @@
-"""In eval mode, torch's Transformer encoder skips its children and passes on nested tensors.
+"""The patch that turns off the fast path of torch's Transformer encoder.
 
-That path is switched off. It also leaves zeros at the padding, which a model may depend on, as
-when it takes a mean over all positions. So those zeros are put in where it would have made them.
+In eval mode, that path skips the encoder's children and passes on nested tensors. It also leaves
+zeros at the padding, which a model may depend on, as when it takes a mean over all positions. So
+those zeros are put in where it would have made them.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ MODULE_SWITCHES = {
     nn.TransformerEncoder: "use_nested_tensor",
     nn.TransformerEncoderLayer: "activation_relu_or_gelu",
 }
-"""Traced code can't reach the global switch, so there these attributes are set to false."""
+"""The attributes that traced code sets to false, as it can't reach the global switch."""
 
 
 def _would_nest(encoder: Any, src: Tensor, mask: Tensor | None, padding: Tensor | None) -> bool:

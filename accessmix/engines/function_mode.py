@@ -84,15 +84,15 @@ def _switch(watch: WatchLike | None, depth: int) -> None:
 
 @functools.cache
 def _seen_in_eager_code() -> frozenset[object]:
-    found: set[object] = {F.sigmoid, F.tanh}  # Each of these calls the method of the same name.
+    functions: set[object] = {F.sigmoid, F.tanh}  # Each of these calls the method of the same name.
     for name, value in (*vars(torch).items(), *vars(F).items(), *torch_private.nn_builtins()):
         is_operator = inspect.isbuiltin(value) and hasattr(torch.ops.aten, value.__name__)
         is_overridable = (
             inspect.isfunction(value) and "handle_torch_function" in value.__code__.co_names
         )
         if (is_operator or is_overridable) and not name.startswith(("_", "is_", "sym_")):
-            found.add(value)
-    return frozenset(found)
+            functions.add(value)
+    return frozenset(functions)
 
 
 def _item_assignment() -> list[Override]:
@@ -121,7 +121,7 @@ class _AllFunctions(Patch):
             self._added = frozenset()
 
     def catch_up(self) -> None:
-        """Dynamo may have been imported since the patch was installed."""
+        """Install the patch now, if Dynamo has been imported since it was first installed."""
         if not self._added and torch_private.dynamo_is_loaded():
             with lock:
                 if self._is_installed:

@@ -63,7 +63,7 @@ torch.library.register_autograd("accessmix::copy", lambda context, gradient: gra
 
 @torch_private.run_while_tracing
 def is_exporting() -> bool:
-    """For traced code, where torch 2.9 takes its own function to be true under compile too."""
+    """Whether traced code is being exported. torch 2.9's own function is true under compile too."""
     return torch.compiler.is_exporting()
 
 
@@ -111,7 +111,7 @@ _objects: weakref.WeakValueDictionary[str, object] = weakref.WeakValueDictionary
 
 
 def number_of(value: object) -> str:
-    """Call it in eager code. A copy of the object, or an unpickled one, needs its own number."""
+    """Number `value` for `find`, in eager code. A copy, or an unpickled one, needs its own."""
     number = str(id(value))
     _objects[number] = value
     return number

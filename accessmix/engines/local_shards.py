@@ -22,7 +22,7 @@ from accessmix.errors import AccessError
 
 
 class RefuseShards(Observer[SiteRecord]):
-    """A site that may hold a shard may also hold a DTensor, which shows only when it fires."""
+    """A tap that refuses local shards. A site may hold a DTensor, which shows only as it fires."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
@@ -37,7 +37,7 @@ class RefuseShards(Observer[SiteRecord]):
 
 
 def refuse_local_shards(model: nn.Module, routes: Iterable[Route]) -> None:
-    """For a model that was parallelised while the scope was open."""
+    """Refuse shards that have fired, in a model that was parallelised while the scope was open."""
     layout = layout_of(model)
     for route in routes if layout else ():
         if layout and route.fired and layout.may_shard(route.module, route.kind):
@@ -54,7 +54,7 @@ def _refusal(site: str) -> AccessError:
 
 
 def layout_of(model: nn.Module) -> Layout | None:
-    """None if the model isn't tensor parallel."""
+    """The layout of a tensor-parallel model, or None for any other."""
     layout = Layout(model) if tensor_parallel.may_be_in_use() else None
     return layout if layout is not None and layout.styles else None
 
@@ -62,9 +62,9 @@ def layout_of(model: nn.Module) -> Layout | None:
 class Layout:
     def __init__(self, model: nn.Module) -> None:
         self._by_id = {key: module for key, (_, module) in Tree(model).modules().items()}
-        found = {key: tensor_parallel.style_of(module) for key, module in self._by_id.items()}
+        styles = {key: tensor_parallel.style_of(module) for key, module in self._by_id.items()}
         self.styles = {
-            key: style for key, style in found.items() if style and style.mesh.size() > 1
+            key: style for key, style in styles.items() if style and style.mesh.size() > 1
         }
         self.root = next(iter(self._by_id.values()))
         first = next(iter(self.styles), None)
@@ -138,7 +138,7 @@ class Layout:
         return is_in_sequence or key in self._given_shards
 
     def returns_shards(self, module: nn.Module) -> bool | None:
-        """None if the module has no parallel layer in it."""
+        """Whether `module` returns local shards; None if it has no parallel layer in it."""
         if (style := self.styles.get(id(module))) and style.outputs:
             return bool(self._local_shards(style))
         known = [each for each in map(self.returns_shards, module.children()) if each is not None]
@@ -146,6 +146,6 @@ class Layout:
 
 
 def _takes_split_rows(module: nn.Module, style: Style) -> bool:
-    """A norm or a block that takes `Shard(0)` is sequence parallel, with the sequence first."""
+    """Whether a layer takes `Shard(0)` as rows. To a norm or a block, that is the sequence."""
     is_layer = isinstance(module, (nn.Linear, nn.Embedding))
     return is_layer and any(getattr(each, "dim", None) == 0 for each in style.inputs)

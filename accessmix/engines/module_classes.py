@@ -16,7 +16,7 @@ class SpecialClass(NamedTuple):
     wrong_gradients: str | None = None
     """Why no graph may be kept in it, and what to do instead."""
     has_fast_path: bool = False
-    """In eval mode it may skip its children; see `fast_path`."""
+    """Whether it may skip its children in eval mode; see `fast_path`."""
 
     @property
     def wrapped_child(self) -> str | None:
@@ -32,7 +32,8 @@ FIRST_FSDP = SpecialClass(
     "detach=True and without grad=True",
 )
 ENGINE = SpecialClass("DeepSpeedEngine")
-"""Its model is at the path `module`, as in `named_modules()`. A selector may leave that out."""
+"""The class of DeepSpeed's engine. Its model is at the path `module`, as in `named_modules()`. A
+selector may leave that out."""
 
 # They are known by name, because importing them all would take seconds.
 _BY_NAME = {

@@ -18,7 +18,7 @@ from accessmix.engines.patch import AttributePatch, Override, wrap
 class _Depth(threading.local):
     def __init__(self) -> None:
         self.blocks = 0
-        """Only differences count, as the blocks that began before the patch are unknown."""
+        """The open blocks. Only differences count, as those from before the patch are unknown."""
 
 
 depth = _Depth()

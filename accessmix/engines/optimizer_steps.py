@@ -1,4 +1,4 @@
-"""Tells its followers of each step of an optimiser, also of one that a gradient scaler skips."""
+"""Hooks that tell followers of each optimiser step, also of one that a gradient scaler skips."""
 
 from __future__ import annotations
 
@@ -26,12 +26,12 @@ class Follower(Protocol):
 
 
 _followers: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
-"""In the order in which they came, which is the same on all ranks."""
+"""The followers, in the order in which they came, which is the same on all ranks."""
 _stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 def follow(follower: Follower) -> Callable[[], object]:
-    """The hooks stay while any follower lives, or until the function that is returned is called."""
+    """Tell `follower` of each step while it lives, or until the returned function is called."""
     holder = object()
     _followers[holder] = follower
     _HOOKS.acquire(holder)
@@ -44,7 +44,7 @@ def _forget(holder: object) -> None:
 
 
 def _open_steps() -> int:
-    """An optimiser may call another's step, or its base class's, and go on afterwards."""
+    """How many steps are under way. An optimiser may call another's, or its base's, and go on."""
     frame, depth = inspect.currentframe(), 0
     while frame is not None:
         code, frame = frame.f_code, frame.f_back
@@ -53,7 +53,7 @@ def _open_steps() -> int:
 
 
 def _is_skipped(optimizer: Optimizer) -> bool:
-    """A scaler calls a fused optimiser even after an overflow, and leaves the skipping to it."""
+    """Whether a fused optimiser skips this step. A scaler calls it even after an overflow."""
     return bool(getattr(optimizer, "found_inf", None))
 
 

@@ -94,7 +94,7 @@ def wrap(
 
 
 def _taking_the_class(method: Callable[..., object]) -> Callable[..., object]:
-    """Another library may have put a plain function in the place of a class method."""
+    """`method` as a function that takes the class. A library may have made it a plain function."""
     return method.__func__ if isinstance(method, MethodType) else lambda _, *args: method(*args)
 
 
@@ -134,7 +134,7 @@ class AttributePatch(Patch):
 
 
 class AfterImport(Patch):
-    """Patches the libraries that are imported while it is held. It is a finder of modules."""
+    """A finder of modules that patches the libraries which are imported while it is held."""
 
     def __init__(self, patches: Mapping[str, Patch]) -> None:
         super().__init__()

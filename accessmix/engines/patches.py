@@ -38,11 +38,11 @@ from accessmix.torch_private import FSDP_PACKAGE
 Listener = Callable[[nn.Module, str, nn.Module | None], None]
 
 _HOOK_ID = RemovableHandle(OrderedDict()).id
-"""torch gives this number to no other hook."""
+"""An id for our hook, which torch gives to no other."""
 
 
 class _NewChildren(Patch):
-    """Its holders are functions of the parent, the name and the child, which isn't yet in place."""
+    """A hook that calls its holders with a parent, a name and a child that isn't yet in place."""
 
     # torch's own function for this makes a handle, which costs each scope more than the rest does.
     def install(self) -> None:
@@ -80,7 +80,7 @@ DDP = data_parallel.ddp_patch
 outputs, so captured tensors have to be among them. While anything keeps a graph."""
 
 FSDP = data_parallel.fsdp_patch
-"""`FSDPState._root_pre_forward` and `._register_pre_backward_hook`: the same for FSDP2."""
+"""`FSDPState._root_pre_forward` and `._register_pre_backward_hook`: FSDP2 needs what DDP does."""
 
 FIRST_FSDP = data_parallel.first_fsdp_patches
 """`FullyShardedDataParallel.forward`, of torch and of FairScale: a graph kept there is refused."""

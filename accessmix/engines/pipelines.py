@@ -21,7 +21,7 @@ from accessmix.engines.patch import AttributePatch, Override, wrap
 MODULE = "torch.distributed.pipelining"
 
 after_inference: list[Callable[[range], None]] = []
-"""Each is told the log's positions of the made-up tensors. They are for what isn't a scope."""
+"""The functions that are told the log's positions of made-up tensors, for what isn't a scope."""
 
 
 def _infer_shapes(original: Callable[..., object], /, *args: object, **kwargs: object) -> object:

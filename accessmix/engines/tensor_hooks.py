@@ -19,7 +19,7 @@ weight_pass = WeightPass()
 
 
 class Listener:
-    """Wants the gradient of one tensor."""
+    """A receiver of the gradient of one tensor."""
 
     edits = False
     replaces_gradient = False
@@ -27,16 +27,16 @@ class Listener:
     a compiled graph, which would drop an operator whose result nothing uses."""
 
     def on_gradient(self, gradient: Tensor, refusal: str = "") -> Tensor:
-        """If there is a `refusal`, it says why `gradient` is not the whole of the one wanted."""
+        """Take the gradient. A `refusal` says why it is not the whole of the one wanted."""
         raise NotImplementedError
 
     def refuse(self, refusal: str) -> None:
-        """It is known, before backward, that the gradient can't be seen."""
+        """Learn, before backward, that the gradient can't be seen."""
         raise NotImplementedError
 
 
 class GradientHook:
-    """Calls its listeners last to first, which is how backward meets the sites of one tensor.
+    """A tensor's hook, which calls its listeners last to first, as backward meets their sites.
 
     torch calls a tensor's own hooks first to last, and a module's output is often its child's too.
     """

@@ -18,7 +18,7 @@ from torch.autograd.graph import Node
 from accessmix import torch_private
 
 _MESH_DIMENSION = "tp"
-"""torchtitan, transformers and Accelerate all give the dimension this name."""
+"""The name that torchtitan, transformers and Accelerate all give the mesh's dimension."""
 
 
 class Style(NamedTuple):
@@ -33,13 +33,13 @@ class Style(NamedTuple):
 
 
 def split(placements: Iterable[Any], has_own_batches: bool = False) -> list[Any]:
-    """Those under which a rank holds only a part. Its own rows are whole."""
+    """The placements under which a rank holds only a part. Its own rows count as whole."""
     parts = [each for each in placements if each is not None and not each.is_replicate()]
     return [each for each in parts if not (has_own_batches and getattr(each, "dim", None) == 0)]
 
 
 def may_be_in_use() -> bool:
-    """A quick test, which spares most programs a look at every module."""
+    """Whether tensor parallelism is possible, which spares most programs a look at each module."""
     is_loaded = torch_private.DTENSOR_PACKAGE in sys.modules
     return is_loaded and dist.is_available() and dist.is_initialized()
 
@@ -95,21 +95,21 @@ def _style_of_transformers(module: nn.Module) -> Style | None:
     if getattr(forward, "__name__", "") != "tp_forward":
         return None
     variables = _closure(forward)
-    own, mesh = variables.get("self"), variables.get("mesh")
-    if mesh is None or not type(own).__module__.endswith(".tensor_parallel"):
+    plan, mesh = variables.get("self"), variables.get("mesh")
+    if mesh is None or not type(plan).__module__.endswith(".tensor_parallel"):
         return None
     from torch.distributed.tensor import Replicate, Shard
 
-    inputs, outputs = getattr(own, "input_layouts", ()), getattr(own, "output_layouts", ())
-    if hasattr(own, "sequence_dim"):
-        inputs = outputs = Shard(getattr(own, "sequence_dim"))  # noqa: B009
-    elif hasattr(own, "split_factor") and hasattr(own, "use_local_output"):
+    inputs, outputs = getattr(plan, "input_layouts", ()), getattr(plan, "output_layouts", ())
+    if hasattr(plan, "sequence_dim"):
+        inputs = outputs = Shard(getattr(plan, "sequence_dim"))  # noqa: B009
+    elif hasattr(plan, "split_factor") and hasattr(plan, "use_local_output"):
         outputs = Shard(-1)
-    elif type(own).__name__ in ("MoeExpertsParallel", "AllReduceParallel"):
+    elif type(plan).__name__ in ("MoeExpertsParallel", "AllReduceParallel"):
         # Their `forward` works on this rank's part of the weights, and the results are added up.
         return Style(mesh, (), (Replicate(),), True, gives_local_shards_to_forward=True)
     inputs, outputs = (each if isinstance(each, tuple) else (each,) for each in (inputs, outputs))
-    return Style(mesh, inputs, outputs, getattr(own, "use_local_output", True))
+    return Style(mesh, inputs, outputs, getattr(plan, "use_local_output", True))
 
 
 def dim_taken_for_sharded(module: nn.Module) -> int | None:
@@ -143,16 +143,16 @@ def _nodes_behind(tensor: Tensor) -> dict[Node, str]:
     The search goes past this library's own functions, and ends at the others and at collectives,
     as those are where a parallel region begins and ends.
     """
-    waiting, found = [tensor.grad_fn], {}
+    waiting, names = [tensor.grad_fn], {}
     while waiting:
         node = waiting.pop()
-        if node is None or node in found or "c10d" in node.name():
+        if node is None or node in names or "c10d" in node.name():
             continue
         function = torch_private.function_of(node)
-        found[node] = "" if function is None else function.__name__
+        names[node] = "" if function is None else function.__name__
         if function is None or function.__module__.startswith("accessmix."):
             waiting += [each for each, _ in node.next_functions]
-    return found
+    return names
 
 
 def has_summed_gradient(tensor: Tensor) -> bool:
@@ -171,7 +171,7 @@ def has_summed_gradient(tensor: Tensor) -> bool:
 
 
 def is_made_from_shard(tensor: Tensor, shards: list[Node], has_own_batches: bool) -> bool:
-    """Whether nothing gathers between it and a local shard, such as one of the nodes `shards`."""
+    """Whether nothing gathers between `tensor` and a local shard, such as the nodes `shards`."""
     behind = _nodes_behind(tensor)
     nodes = [node for node, name in behind.items() if name == torch_private.TO_LOCAL]
     placements = [own for node in nodes for own, _ in torch_private.placements_at_to_local(node)]

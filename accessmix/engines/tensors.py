@@ -44,7 +44,7 @@ def is_dense(tensor: Tensor) -> bool:
 
 
 def shape_of(tensor: Tensor) -> torch.Size:
-    """A strided nested tensor has no `shape`. Here its ragged dimensions are -1."""
+    """The shape of any tensor. A strided nested one has none, and gets -1 for ragged dimensions."""
     if not is_strided_nested(tensor):
         return tensor.shape
     sizes = zip(*(part.shape for part in tensor.unbind()), strict=True)

@@ -71,7 +71,7 @@ class _Change(NamedTuple):
 
 
 class TracedRoutes:
-    """The routes come after all others, so the tap must not be an edit."""
+    """A tap's routes, built from a `Plan`. They come after all others, so it can't be an edit."""
 
     def __init__(
         self, model: nn.Module, plan: Plan, tap: AnyTap, selectors: list[Selector]
@@ -94,13 +94,13 @@ class TracedRoutes:
         self._changes: list[_Change] = []
 
     def run(self, function: Callable[[], T]) -> T:
-        asked = here.state.asks_for_names
+        asked_for_names = here.state.asks_for_names
         torch_private.with_side_effects(self._connect)
         # Dynamo can't resume inside `try`, so a graph break sends the whole call to eager code.
         try:
             return function()
         finally:
-            torch_private.with_side_effects(self._disconnect, asked)
+            torch_private.with_side_effects(self._disconnect, asked_for_names)
 
     def _set(self, owner: object, name: str, value: object) -> None:
         attributes = owner.__dict__
@@ -130,7 +130,7 @@ class TracedRoutes:
             if table.inputs or table.calls:
                 table.signature = self._signatures[index]
 
-    def _disconnect(self, asked: bool) -> None:
+    def _disconnect(self, asked_for_names: bool) -> None:
         for route in reversed(self._routes):
             hook = call_hook.hook_of(route.module)
             assert hook is not None
@@ -140,7 +140,7 @@ class TracedRoutes:
                 attributes[name] = before
             else:
                 del attributes[name]
-        here.state.asks_for_names = asked
+        here.state.asks_for_names = asked_for_names
 
 
 def _module_at(model: nn.Module, names: Names) -> nn.Module:

@@ -47,7 +47,7 @@ class Region:
         self.is_plain = view.dtype == base.dtype and view.is_conj() == base.is_conj()
 
     def can_be_read(self) -> bool:
-        """False if elements of the view share memory, as after `expand`, or reinterpret it."""
+        """Whether no elements overlap, as they do after `expand`, and none is reinterpreted."""
         reach = 0
         for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
             if size > 1 and stride <= reach:
@@ -60,11 +60,11 @@ class Region:
         if self.is_reshape:
             result = function(gradient.reshape(self.shape))
             return result.reshape(self.base_shape) if write else gradient
-        whole = gradient.new_empty_strided(self.base_shape, self.base_strides).copy_(gradient)
-        result = function(whole.as_strided(self.shape, self.strides, self.offset))
+        buffer = gradient.new_empty_strided(self.base_shape, self.base_strides).copy_(gradient)
+        result = function(buffer.as_strided(self.shape, self.strides, self.offset))
         if not write:
             return gradient
-        return whole.as_strided_scatter(result, self.shape, self.strides, self.offset)
+        return buffer.as_strided_scatter(result, self.shape, self.strides, self.offset)
 
 
 class ViewHook(GradientHook):
@@ -76,12 +76,12 @@ class ViewHook(GradientHook):
         self._through_change: Tensor | None = None
 
     def arrive(self, gradient: Tensor) -> Tensor:
-        """The gradient of the uses of the view itself."""
+        """Take the gradient of the uses of the view itself."""
         if self.is_told_by_base():
             return gradient
         through_change, self._through_change = self._through_change, None
-        whole = gradient if through_change is None else gradient + through_change
-        result = self.tell_listeners(whole, self.refusal)
+        total = gradient if through_change is None else gradient + through_change
+        result = self.tell_listeners(total, self.refusal)
         return result if self.replaces_gradient else gradient
 
     def refuse(self, refusal: str) -> None:
@@ -154,7 +154,7 @@ def node_since_change(view: Tensor) -> Node | None:
 
 
 def refuse_if_used(view: Tensor, *listeners: Listener) -> None:
-    """Any gradient that reaches `view` from now on is one that `listeners` would miss."""
+    """Refuse any gradient that reaches `view` from now on, as `listeners` would miss it."""
 
     def refuse(gradient: Tensor | None) -> Tensor | None:
         for listener in listeners if gradient is not None else ():
@@ -175,7 +175,7 @@ _NEWEST = 4  # Most tensors are freed within a few sites, so a site looks past t
 
 class FollowedView:
     def __init__(self, view: Tensor, sharers: list[Tensor]) -> None:
-        """`sharers` share the view's memory, and their uses don't count as the view's."""
+        """Follow `view`. `sharers` share its memory, and their uses don't count as the view's."""
         base = base_of(view)
         assert view.grad_fn is not None
         self.view: Tensor | None = view
@@ -187,7 +187,7 @@ class FollowedView:
         self.version = torch_private.version(base)
         self.hook = ViewHook(Region(view, base))
         self.outer: FollowedView | None = None
-        """If the view is an alias of a view at another site: that one."""
+        """The view at another site that this one is an alias of, if any."""
         self.is_used_after_change = False
         self.stays_in_module = False
         add_hook(view, self.hook)
@@ -203,7 +203,7 @@ class FollowedView:
         self.sharers = []
 
     def hold_weakly(self) -> Callable[[], None]:
-        """Returns the function that takes hold again of the tensors that are still alive."""
+        """Hold the tensors weakly, and return the function that takes hold of the living again."""
         view, base = (None if t is None else TensorWeakRef(t) for t in (self.view, self.base))
         sharers = [TensorWeakRef(sharer) for sharer in self.sharers]
         self.view, self.base, self.sharers = None, None, []
@@ -250,13 +250,13 @@ class FollowedView:
         return changes if node is self.base_node is not None else []
 
     def _sharer_made(self, change: Node) -> bool:
-        """A view that makes a change gets the node that is numbered next after that change."""
+        """Whether a sharer made `change`. Such a view gets the node that is numbered next."""
         following = torch_private.node_number(change) + 1
         nodes = [node_since_change(t) for t in self.sharers if torch_private.is_view(t)]
         return any(node and torch_private.node_number(node) == following for node in nodes)
 
     def stop_following(self) -> None:
-        """From now on a change is only noticed in backward, by the memory's version."""
+        """Let go of the view. A later change is noticed only in backward, by the version."""
         if self.base is not None and self.base_node is not None and not self.stays_in_module:
             counter, version = _version_counter(self.base), self.version
             refusal = SHARED_MEMORY if self.is_shared else ""
@@ -266,7 +266,7 @@ class FollowedView:
         self.let_go()
 
     def leave_graph(self, inputs: list[Tensor], outputs: list[object]) -> None:
-        """AOTAutograd makes some of a graph's outputs anew from their base, without our hook."""
+        """Deal with outputs that AOTAutograd makes anew from the view's base, without our hook."""
         base = self.base
         shared = [o for o in outputs if isinstance(o, Tensor) and base_of(o) is base]
         is_input = any(base_of(tensor) is base for tensor in inputs)
@@ -327,7 +327,7 @@ class FollowedViews:
             self._views[id(view.base)] = [*self._views.pop(id(view.base), []), view]
 
     def look(self, until_alive: int | None = None) -> None:
-        """Go from the newest back, as the graph of a newer tensor keeps older ones alive."""
+        """Look at the views, newest first, as a newer tensor's graph keeps older ones alive."""
         with self._lock:
             alive: list[tuple[int, list[FollowedView]]] = []
             while self._views and len(alive) != until_alive:
@@ -398,11 +398,11 @@ def make_alias(tensor: Tensor) -> Tensor:
     _aliases[alias] = _Alias(
         tensor, torch_private.version(tensor), None if followed is None else weakref.ref(followed)
     )
-    if torch_private.is_view(own := alias_chain(tensor)[-1]):
+    if torch_private.is_view(source := alias_chain(tensor)[-1]):
         alive = [
-            reference for reference in _aliases_of_views.get(own, []) if reference() is not None
+            reference for reference in _aliases_of_views.get(source, []) if reference() is not None
         ]
-        _aliases_of_views[own] = [*alive, TensorWeakRef(alias)]
+        _aliases_of_views[source] = [*alive, TensorWeakRef(alias)]
     return alias
 
 
@@ -427,7 +427,7 @@ def alias_chain(tensor: Tensor) -> list[Tensor]:
 
 
 def widest_alias(tensor: Tensor) -> Tensor:
-    """Of the names behind `tensor`, the last through which its gradient flows."""
+    """The last of the names behind `tensor` through which its gradient flows."""
     while (alias := _aliases.get(tensor)) is not None:
         # After a change, the gradient of an alias goes to the base, past a source that is a view.
         if torch_private.is_view(alias.source) and torch_private.version(tensor) != alias.version:
@@ -438,13 +438,13 @@ def widest_alias(tensor: Tensor) -> Tensor:
 
 def bypassing_aliases(tensor: Tensor) -> list[Tensor]:
     """The other names of the same tensor of the model, whose gradients don't flow through it."""
-    own = alias_chain(tensor)[-1]
-    chain = [own, *(reference() for reference in _aliases_of_views.get(own, []))]
+    source = alias_chain(tensor)[-1]
+    chain = [source, *(reference() for reference in _aliases_of_views.get(source, []))]
     return [name for name in chain if name is not None and widest_alias(name) is not tensor]
 
 
 def after_call(alias: Tensor, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-    """A module that was given `alias` has returned. What it did is clearer now than later."""
+    """Note what a module that has just returned did to `alias`. That is clearer now than later."""
     followed = _followed_alias(alias)
     if followed is None:
         return
@@ -468,7 +468,7 @@ def settle_all(thread: int | None = None) -> None:
 
 
 def end_of_graph(inputs: list[object], outputs: list[object]) -> list[object]:
-    """The last call in each compiled graph that has a gradient tap."""
+    """Settle the views of a compiled graph. It is the last call in each that has a gradient tap."""
     if (
         torch_private.in_autograd_trace()
         and (followed := _followed.pop(_thread_key(), None)) is not None

@@ -50,7 +50,10 @@ class AccessMixin:
 
     @classmethod
     def get_module_registry(cls, module: object) -> dict[str, dict[str, list[Tensor]]]:
-        """Module path -> name -> one tensor per call. The root is ""; empty ones are left out."""
+        """The registered tensors, by module path and name, one for each call.
+
+        The root's path is "". Modules that hold none are left out.
+        """
         return registry.collect(module)
 
     def reset_registry(self: Any, registry_key: str | None = None) -> None:

@@ -73,7 +73,7 @@ _teachers = WeakIdKeyDictionary()  # For each student, its teachers, held weakly
 
 
 def reset_together(student: nn.Module, teacher: nn.Module | None) -> None:
-    """A teacher registers in its student's passes, but is no part of the student's tree."""
+    """Have a reset of `student` reach `teacher`, which registers in its passes from outside it."""
     if teacher is not None:
         _teachers.setdefault(Tree(student).root, WeakIdKeyDictionary())[teacher] = None
 
@@ -116,7 +116,7 @@ def _write(layer: object, name: str, tensor: Tensor, options: KeepOptions) -> No
 
 
 def _forget(positions: range) -> None:
-    """Made-up tensors are stored at first, because a loss function may read the registry."""
+    """Drop a pipeline's made-up tensors. They were stored, as a loss function may read them."""
     for entries in list(_entries.values()):
         for name, records in list(entries.items()):
             records[:] = [record for record in records if record.position not in positions]

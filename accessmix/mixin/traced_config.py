@@ -188,7 +188,7 @@ def _can_be_index(node: Node) -> bool:
 
 @eager_only
 def _resolve(node: Any) -> Any:
-    """An interpolation may call any resolver, so it is read outside the graph."""
+    """The value of an interpolation, read outside the graph because it may call any resolver."""
     return node._get_parent()[node._key()]
 
 

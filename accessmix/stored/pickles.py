@@ -32,14 +32,14 @@ from accessmix.training.with_aux_losses import WithAuxLosses
 
 
 class _Selector:
-    """In format 1 its kind was text."""
+    """A `Selector` of format 1, whose kind was text."""
 
     def __new__(cls, text: str, path: tuple[Segment, ...], kind: str, pattern: Pattern) -> Any:
         return Selector(text, path, KINDS[kind], pattern)
 
 
 class _Input:
-    """In format 1, one class stood for all sources of a term's input."""
+    """A term's input in format 1, where one class stood for all of its sources."""
 
     def __new__(cls, source: str, key: str, selectors: list[Selector], detach: bool) -> Any:
         if source == "aux_inputs":
@@ -60,7 +60,7 @@ class _Fields:
 
 
 class _Part:
-    """Anything with state."""
+    """A stand-in for anything with state."""
 
     def __init__(self, state: dict[str, Any]) -> None:
         self.state = lambda: state
@@ -69,15 +69,15 @@ class _Part:
 class _BoundTerm(nn.Module):
     def saved(self) -> dict[str, Any]:
         old: Any = self
-        term, own = copy.copy(old.term), old.templates[0] if old.templates else old.head
-        single = [old.head_path] if old.head_path is not None else [] if own is None else [0]
-        term.head = heads.as_written(getattr(old, "chain", ()) or single, own)
+        term, head = copy.copy(old.term), old.templates[0] if old.templates else old.head
+        single = [old.head_path] if old.head_path is not None else [] if head is None else [0]
+        term.head = heads.as_written(getattr(old, "chain", ()) or single, head)
         term.loss = term.loss if old.loss is None else old.loss
         return {"term": term, "heads": dict(old.heads), "training": self.training}
 
 
 class _Evaluator(_Holder):
-    """In format 1, a `WithAuxLosses` had a `_Pass` for each mode in the place of this."""
+    """An old `Evaluator`, or the `_Pass` that a `WithAuxLosses` had for each mode in format 1."""
 
     def upgrade(self, state: dict[str, Any]) -> dict[str, Any]:
         """The state of a `WithAuxLosses` in format 4."""
@@ -96,8 +96,8 @@ class _Evaluator(_Holder):
         }
 
     def of_attachment(self, state: dict[str, Any]) -> dict[str, Any]:
-        own = {"model": state["_way"][0], "child": state["terms"], "count": state["_step"]}
-        return {**self._arguments(state["terms"]), **own, "is_attached": state["_is_attached"]}
+        parts = {"model": state["_way"][0], "child": state["terms"], "count": state["_step"]}
+        return {**self._arguments(state["terms"]), **parts, "is_attached": state["_is_attached"]}
 
     def _arguments(self, terms: Any) -> dict[str, Any]:
         old, parts = vars(self), dict[str, Any]()
@@ -109,8 +109,8 @@ class _Evaluator(_Holder):
         for name, teacher in teachers.items():
             if (average := teacher.average) is not None:
                 has_started = torch.tensor(average._has_started, device="cpu")
-                own = moving_average.state_of(average.teacher, average._wide, has_started)
-                parts[f"teacher:{name}"] = _Part(own)
+                state = moving_average.state_of(average.teacher, average._wide, has_started)
+                parts[f"teacher:{name}"] = _Part(state)
         for name, term in torch_private.children(terms).items():
             if (weight := getattr(term, "weight_as_tensor", None)) is not None:
                 parts[entries.WEIGHT + name] = _Part({"value": torch.tensor([-1.0, weight])})
@@ -129,7 +129,7 @@ class _Evaluator(_Holder):
 
 
 class _ArgumentsOfAttachment(dict[str, Any]):
-    """They are read on first use, as a model that holds its attachment isn't whole before."""
+    """An old attachment's arguments, read on first use: a model that holds it isn't whole yet."""
 
     def __init__(self, state: dict[str, Any]) -> None:
         super().__init__(model=state["_way"][0])
@@ -163,7 +163,7 @@ def _attachment(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _attached_terms(state: dict[str, Any]) -> dict[str, Any]:
-    """Format 3 has the old terms themselves, and no entries."""
+    """Upgrade an `AttachedTerms`' state. Format 3 has the old terms themselves, and no entries."""
     return state if "modules" in state else {**state, "modules": state["_modules"], "entries": {}}
 
 
@@ -223,7 +223,7 @@ _MOVED: dict[str, dict[str, Any]] = {
 
 
 def install() -> None:
-    """Importing any of these paths imports `accessmix` first, and so finds them in place."""
+    """Make the old paths importable. Importing one imports `accessmix` first, which calls this."""
     upgrades.update(
         Term=_term,
         WithCaptures=_with_captures,

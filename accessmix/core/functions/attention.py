@@ -51,7 +51,7 @@ def _step_by_step(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor | None:
-    """Returns the attention's result, unless the kernel's will do."""
+    """Fire the scores and weights, and return attention's result; None if the kernel's will do."""
     if query.is_nested or key.is_nested:
         raise_when_run(_NESTED)
         return None
@@ -83,7 +83,7 @@ def _kernel_dtype(query: Tensor) -> torch.dtype:
 
 
 def _products(query: Tensor, key: Tensor, scale: float) -> Tensor:
-    """In float32 or wider, as in the kernels.
+    """The scaled products of queries and keys, in float32 or wider, as in the kernels.
 
     A score can overflow float16, and bfloat16 rounds a large one enough to change its weight.
     """
@@ -118,14 +118,14 @@ def _masked(scores: Tensor, mask: Tensor | None, is_causal: bool) -> Tensor:
 
 
 def _softmax(scores: Tensor) -> Tensor:
-    """As in the kernels, a query that may see no key gets weights of 0, and not NaN."""
+    """The softmax of the kernels: a query that may see no key gets weights of 0, and not NaN."""
     sees_nothing = scores.isneginf().all(-1, keepdim=True)
     weights = torch.where(sees_nothing, 0.0, scores).softmax(-1)
     return torch.where(sees_nothing, 0.0, weights)
 
 
 def unpack_heads(tensor: Tensor) -> Tensor:
-    """From `[batch, key heads, group, width]` to `[batch, heads, 1, width]`.
+    """Reshape `[batch, key heads, group, width]` to `[batch, heads, 1, width]`.
 
     For a single token with a mask, transformers passes the heads that share a key as if they were
     several queries of one head. Sites show the heads as heads, as they do at every other step.
@@ -159,13 +159,13 @@ def _call_kernel(*args: object, **kwargs: object) -> Tensor:
 
 
 def _check_padding(mask: Tensor, keys: int, batch: int) -> None:
-    """torch's own check does the same, but Dynamo can't trace it."""
+    """Check the padding mask's shape, as torch does in code that Dynamo can't trace."""
     if mask.shape[0] != batch or mask.shape[1] != keys:
         raise AssertionError(f"Expected a key_padding_mask of {[batch, keys]}, not {mask.shape}.")
 
 
 def _with_our_kernel(function: Any) -> Callable[..., tuple[Tensor, None]]:
-    """torch's own code, which prepares the projections and masks, with three names bound anew."""
+    """A copy of torch's code, which prepares projections and masks, with three names rebound."""
     names = {name: value for name, value in function.__globals__.items() if name != "__name__"}
     names["has_torch_function"] = lambda tensors: False
     names["scaled_dot_product_attention"] = _call_kernel
@@ -216,7 +216,7 @@ def _keeping_weights(
     dropout_p: float,
     is_causal: bool,
 ) -> Tensor:
-    """With `need_weights`, torch uses no kernel. These operations give its result to the bit."""
+    """Compute attention as torch does for `need_weights`: with no kernel, and to the bit."""
     heads = query.shape[:2]
     query = query.flatten(0, 1) * math.sqrt(1.0 / float(query.shape[-1]))
     key = key.flatten(0, 1).transpose(-2, -1)

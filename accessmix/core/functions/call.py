@@ -66,7 +66,7 @@ class EditedView:
             self._note_original()
 
     def refuse_if_stale(self, used: list[Tensor]) -> None:
-        """A view would show what was written to its memory since, and the new tensor doesn't."""
+        """Raise if the model uses the new tensor after a write that only a view would show."""
         now = version(self._original)
         if self._seen is None or (now is not None and now == self._seen_version):
             return
@@ -82,7 +82,7 @@ class EditedView:
         self._seen_version = now
 
     def watch_if_returned(self, returned: list[Tensor]) -> None:
-        """Nothing copies the tensor back once it has left the module, so a write is an error."""
+        """Make a later write to the returned tensor an error, as nothing would copy it back."""
         if here.state.log.is_recomputation or not shares_memory(self._edited, returned):
             return
         site, memory = self._route.site(self._key), TensorWeakRef(base_of(self._original))
@@ -109,7 +109,7 @@ def catch_up_views(views: list[EditedView], used: object) -> None:
 
 
 def finish_views(views: list[EditedView], output: object) -> None:
-    """The module's `forward` has returned `output`."""
+    """Pass on the last writes, now that the module's `forward` has returned `output`."""
     catch_up_views(views, output)
     if not is_dynamo_compiling():
         returned = nested.tensors(output)
@@ -148,7 +148,7 @@ class CallSites:
         return result
 
     def call(self, run: Function, call: ModuleCall, in_place: bool = False) -> Any:
-        """`in_place` says that the function always writes to its first argument."""
+        """Call `run` with its taps. `in_place` says that it always writes to its first argument."""
         written = _written_to(call, in_place)
         results = self.by_part.get(RESULT, ())
         before = None
@@ -188,9 +188,9 @@ class CallSites:
                 self.edited_views.append(view)
 
     def _note_views_in_result(self, firing: ResultFiring) -> None:
-        given, _ = firing.neighbours()
+        arguments, _ = firing.neighbours()
         for route, leaf in firing.edits:
-            if shares_memory(leaf.tensor, given):
+            if shares_memory(leaf.tensor, arguments):
                 edited = nested.get(firing.value, leaf.address)
                 view = EditedView(route, leaf.key, leaf.tensor, edited)
                 self.edited_views.append(view)
@@ -210,7 +210,7 @@ def _written_to(call: ModuleCall, in_place: bool) -> object:
 
 
 def _run_on_a_copy(run: Function, call: ModuleCall, in_place: bool) -> object:
-    """A function such as `relu_` saves its result for backward, and an edit would overwrite it."""
+    """Run work in place on a copy, as an edit would overwrite what `relu_` saves for backward."""
     written = _written_to(call, in_place)
     if not isinstance(written, Tensor) or "out" in call.kwargs:
         return run(*call.args, **call.kwargs)
@@ -225,14 +225,14 @@ def _run_on_a_copy(run: Function, call: ModuleCall, in_place: bool) -> object:
 
 
 class ResultFiring(OutputFiring):
-    """A function's result is like a module's output, but no forward hook has kept it."""
+    """A firing of a function's result: like a module's output, but no forward hook has kept it."""
 
     def __init__(self, call: ModuleCall) -> None:
         super().__init__(call)
         self.edits: list[tuple[Route, Leaf]] = []
 
     def put_edited(self, route: Route, leaf: Leaf, edited: Tensor) -> None:
-        """If the result is a view, `edited_views` passes on what the model writes to it."""
+        # If the result is a view, an `EditedView` passes on what the model writes to it.
         self.value = nested.replace(self.value, leaf.address, counting_changes(edited))
         self.edits.append((route, leaf))
 
@@ -241,7 +241,7 @@ class ResultFiring(OutputFiring):
 
 
 class InnerFiring(Firing):
-    """A tensor that the library has just computed, and goes on with."""
+    """A firing of a tensor that the library has just computed, and goes on with."""
 
     def check_edit(self, route: Route, key: str, tensor: Tensor) -> None:
         pass
@@ -255,7 +255,7 @@ class InnerFiring(Firing):
 
 
 class InPlaceFiring(InnerFiring):
-    """The tensor that a function has written to. The model may go on with any name for it."""
+    """A firing of a tensor that a function wrote to. The model may go on with any name for it."""
 
     def put_edited(self, route: Route, leaf: Leaf, edited: Tensor) -> None:
         leaf.tensor.copy_(edited)

@@ -1,9 +1,9 @@
 """`Watch` follows one call of a module's `forward`, and finds the function calls that are sites.
 
-Whether a function is called by the module's own code is read off the stack.
-A module's descendants have hooks, which turn the watching off. This finds what no hook can: a
-module that was passed as an argument, a direct `child.forward(x)`, the inside of a custom autograd
-function or of `vmap`, and a compiled graph, whose operations were seen already when it was traced.
+Whether a function is called by the module's own code is read off the stack. A module's descendants
+have hooks, which turn the watching off, but the stack shows what no hook can: a module that was
+passed as an argument, a direct `child.forward(x)`, the inside of a custom autograd function or of
+`vmap`, and a compiled graph, whose operations were seen already when it was traced.
 """
 
 from __future__ import annotations
@@ -55,9 +55,9 @@ def is_own_call(module: nn.Module) -> bool:
 
 
 def is_made_by_autograd(name: str, args: tuple[object, ...]) -> bool:
-    """torch calls `x.view_as(x)` on an input that an autograd function, or a checkpoint, returns.
+    """Whether this is torch's `x.view_as(x)` on an input that an autograd function returns.
 
-    From torch 2.14 on, no frame on the stack shows that.
+    A checkpoint is such a function too. From torch 2.14 on, no frame on the stack shows the call.
     """
     if name != "view_as" or is_dynamo_compiling() or args[0] is not args[-1]:
         return False
@@ -101,7 +101,7 @@ def note_modules_of(model: nn.Module) -> None:
 
 
 def _is_only_a_function(module: nn.Module) -> bool:
-    """As in `nn.Softmax(-1)(x)`. Such a module has no path, so its work counts as its caller's."""
+    """Whether `module` has no path, as in `nn.Softmax(-1)(x)`, so that its work is its caller's."""
     is_graph = isinstance(module, fx.GraphModule)
     return _holds_nothing(module) and id(module) not in _in_a_model and not is_graph
 
@@ -138,8 +138,8 @@ def _packed_group(module: nn.Module, args: Any, kwargs: Any) -> int:
     group = vars(module).get("num_key_value_groups")
     if not isinstance(group, int) or group < 2:
         return 1
-    given = nested.tensors((kwargs.get("hidden_states"), args))
-    return group if given and given[0].shape[1:-1] == (1,) else 1
+    inputs = nested.tensors((kwargs.get("hidden_states"), args))
+    return group if inputs and inputs[0].shape[1:-1] == (1,) else 1
 
 
 class Watch:
@@ -152,7 +152,7 @@ class Watch:
         self.edited_views: list[EditedView] = []
 
     def copy(self) -> Watch:
-        """A checkpoint inside the module keeps one, and so recomputes with the same numbers."""
+        """A copy of the counts, by which a checkpoint inside the module numbers its calls again."""
         twin = Watch(self._module, self._routes, self._packed_group)
         twin._counts = dict(self._counts)
         return twin
@@ -161,7 +161,7 @@ class Watch:
         return is_own_call(self._module)
 
     def note_what_was_called(self) -> None:
-        """This is for the error about a selector that yields nothing."""
+        """Note the called functions on the routes, for the error if a selector yields nothing."""
         for route in self._routes:
             if is_dynamo_compiling():  # Reading the old value would add a guard.
                 route.called = tuple(self._counts)

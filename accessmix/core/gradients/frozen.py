@@ -70,7 +70,7 @@ def unfreeze(tensor: Tensor, anchor: Tensor, in_place: bool) -> Tensor:
 
 
 def share_history(original: Tensor, unfrozen: Tensor) -> None:
-    """A module has changed `unfrozen` in place, which gave `original` the values but no graph."""
+    """Give `original` the graph of `unfrozen`, whose change in place gave it only the values."""
     with torch_private.keeping_version(original):
         original.copy_(unfrozen)
 

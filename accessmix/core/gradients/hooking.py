@@ -58,7 +58,7 @@ def hook_site(
     inputs: list[Tensor],
     outputs: list[Tensor],
 ) -> Tensor:
-    """Returns the tensor that the model goes on with.
+    """Hook the gradient of `tensor`, and return the tensor that the model goes on with.
 
     If the site is a module's output, `inputs` and `outputs` are all the tensors of that call.
     """
@@ -76,7 +76,7 @@ def hook_site(
 
 @torch_private.run_while_tracing
 def prepare_graph() -> int:
-    """Call it in traced code before any function that needs autograd. It returns a new number."""
+    """Prepare the traced graph for a function that needs autograd, and return a new number."""
     torch_private.keep_whole_in_graphs(
         _hook_in_graph, frozen.unfreeze, frozen.share_history, views.after_call, views.end_of_graph
     )
@@ -111,7 +111,7 @@ def _hook_eagerly(listener: EagerListener, place: _Place) -> Tensor:
 
 
 def _refuse_if_used_in_graph(listener: Listener, tensor: Tensor) -> None:
-    """A hook on the output of a compiled graph sees none of the uses inside that graph."""
+    """Refuse an output of a compiled graph that uses it too. A hook sees none of those uses."""
     positions = torch_private.outputs_computed_from(tensor)
 
     def before_graph(gradients: tuple[Tensor | None, ...]) -> None:
@@ -148,7 +148,7 @@ def _own_tensor(place: _Place) -> Tensor | None:
     if target in ("new alias", "as it is"):
         return tensor if target == "as it is" else None
     own, chain = views.widest_alias(tensor), views.alias_chain(tensor)
-    is_passed_on = target != "own" and any(each is given for each in chain for given in inputs)
+    is_passed_on = target != "own" and any(each is other for each in chain for other in inputs)
     # A leaf's hook would outlive the pass, and see the sum of all passes. The inputs of a graph
     # that is being traced are its leaves.
     is_leaf = own.grad_fn is None or (target != "own" and torch_private.is_traced_input(own))
@@ -193,7 +193,7 @@ class _Branch(torch.autograd.Function):
 
 
 class _KeepRouteAlive(Record):
-    """A compiled backward pass finds its route by number in a weak dict.
+    """A record that keeps a route alive, as compiled backward finds it by number in a weak dict.
 
     Storing the route on the graph's autograd node lets it outlive the scope. That node is reached
     through an extra output of the graph.
@@ -234,7 +234,7 @@ class EagerListener(Listener):
 
 
 class TracedListener(Listener):
-    """Runs once, while AOTAutograd traces, and leaves an operator that calls the tap each time."""
+    """A listener that runs once, as AOTAutograd traces, and leaves an operator to call the tap."""
 
     replaces_gradient = True
 

@@ -14,7 +14,7 @@ from accessmix.core.taps import OBSERVE_GRADIENT, Route, SiteRecord, Tap
 
 _route_numbers = itertools.count()
 routes_by_number: weakref.WeakValueDictionary[int, Route] = weakref.WeakValueDictionary()
-"""A compiled backward pass can only be given tensors, so it finds its route here by number."""
+"""The routes by their numbers, as a compiled backward pass can only be given tensors."""
 
 
 class GradientRecord(SiteRecord):
@@ -35,14 +35,14 @@ class GradientRecord(SiteRecord):
 
 
 class GradientTap(Tap[GradientRecord]):
-    """In the forward pass, a `GradientRecord` is written for it at each firing.
+    """A tap on the gradient at a site. Each firing in the forward pass writes a `GradientRecord`.
 
     Its two methods run once, in eager code, on autograd's thread, so they may change state. A
     `call_id` counts the tap's firings at all of its sites together.
     """
 
     stage = OBSERVE_GRADIENT
-    """`EDIT_GRADIENT` for a tap whose `on_gradient` returns a new gradient."""
+    """The tap's turn: `EDIT_GRADIENT` if its `on_gradient` returns a new gradient."""
     unfreezes = False
     """Whether to make a gradient flow where nothing before the site needs one."""
 
@@ -54,11 +54,11 @@ class GradientTap(Tap[GradientRecord]):
         self.first_node = torch_private.next_node_number()
 
     def on_gradient(self, route: Route, key: str, call_id: int, gradient: Tensor) -> Tensor | None:
-        """Returns the gradient that backward goes on with, or None for the same one."""
+        """Take a site's gradient, and return the one to go on with, or None for the same one."""
         raise NotImplementedError
 
     def on_refusal(self, route: Route, key: str, call_id: int, refusal: str) -> None:
-        """The gradient can't be seen without changing the run. Any that arrives is incomplete."""
+        """Learn why a gradient can't be seen in an unchanged run. Any that comes is incomplete."""
         raise NotImplementedError
 
     def prepare(self, routes: list[Route]) -> None:

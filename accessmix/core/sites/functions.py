@@ -78,13 +78,13 @@ def is_torch_function(name: str) -> bool:
 
 @functools.cache
 def _names_in(namespace: object) -> frozenset[str]:
-    """Unlike `hasattr`, this doesn't make torch import a package of that name."""
+    """The names in `namespace`. Unlike `hasattr`, this makes torch import no package."""
     return frozenset(dir(namespace))
 
 
 @run_while_tracing
 def describe(name: str) -> tuple[str, bool]:
-    """For a function's `__name__`: its usual name, and whether it always works in place.
+    """The usual name of the function with this `__name__`, and whether it always works in place.
 
     The name is empty if the function's calls are no sites.
     """
@@ -145,7 +145,7 @@ class FunctionKey(NamedTuple):
     number: str
     """Which of the function's calls within one call of the module; empty for all of them."""
     part: str
-    """`ARGUMENTS`, `RESULT`, or a tensor inside the function, such as `WEIGHTS`."""
+    """The part of the call: `ARGUMENTS`, `RESULT`, or a tensor inside it, such as `WEIGHTS`."""
     keys: Pattern
 
     @property
@@ -171,14 +171,14 @@ def spell(calls: str, part: str, key: str) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def read(text: str) -> FunctionKey | None:
-    """None if `text` has another form."""
-    found = _KEY.fullmatch(text)
-    if found is None:
+    """Parse what follows the `@`. The result is None if `text` has another form."""
+    match = _KEY.fullmatch(text)
+    if match is None:
         return None
-    function = found["function"] if "*" in found["function"] else usual_name(found["function"])
-    part = found["side"] or found["inner"] or RESULT
-    keys = tuple((found["keys"] or "").split(".")[1:])
-    return FunctionKey(function, found["number"] or "", part, keys) if function else None
+    function = match["function"] if "*" in match["function"] else usual_name(match["function"])
+    part = match["side"] or match["inner"] or RESULT
+    keys = tuple((match["keys"] or "").split(".")[1:])
+    return FunctionKey(function, match["number"] or "", part, keys) if function else None
 
 
 def parsed(text: str) -> FunctionKey:
@@ -188,7 +188,7 @@ def parsed(text: str) -> FunctionKey:
 
 
 def firing_name(function: str, number: int, part: str) -> str:
-    """Names one part of one call, for `dispatch.fire`."""
+    """The name of one part of one call, for `dispatch.fire`."""
     return f"{function}.{number}{part}"
 
 
@@ -209,7 +209,7 @@ def _wanted_parts(patterns: tuple[Pattern, ...], function: str, number: int) -> 
 
 @run_while_tracing
 def searches(patterns: tuple[Pattern, ...], name: str) -> tuple[tuple[str, str, Pattern], ...]:
-    """For each pattern that selects the firing `name`: its site's calls and part, and its keys."""
+    """The site's calls and part, and the keys, of each pattern that selects the firing `name`."""
     return _searches(patterns, name)
 
 
@@ -225,7 +225,7 @@ def _searches(patterns: tuple[Pattern, ...], name: str) -> tuple[tuple[str, str,
 
 @run_while_tracing
 def keys_to_compare(pattern: str, key: str) -> tuple[Pattern, str] | None:
-    """If `pattern` selects the calls and the part that `key` names: the keys into that of each."""
+    """The keys of `pattern` and of `key` into one part of a call; None if it selects another."""
     wanted, site = parsed(pattern), parsed(key)
     if bool(wanted.number) != bool(site.number):
         return None

@@ -11,13 +11,13 @@ from accessmix.errors import AccessError
 
 
 class SiteKind:
-    """A site is a module's path, a kind, and a key: `blocks.3`, `:input` and `mask`."""
+    """A kind of site. A site is a module's path, a kind and a key: `blocks.3`, `:input`, `mask`."""
 
     name: str
     list_name: str
     """The list of a `RouteTable` that has the routes of this kind."""
     fires_in_call = True
-    """False if the module can fire the site from any method, without being called."""
+    """Whether the site fires only in the module's call, and not from any of its methods."""
 
     @property
     def selected_as(self) -> SiteKind:
@@ -91,7 +91,7 @@ class _Registered(SiteKind):
 
 
 class _Declared(SiteKind):
-    """An output that a transformers model gives a name; see `declared`.
+    """An output that a transformers model gives a name; see `recorders` in `tree.py`.
 
     Only routes have this kind, and their patterns are a name and a position in the output.
     """
@@ -111,17 +111,17 @@ class _Declared(SiteKind):
     def find(self, value: object, name: str, patterns: tuple[Pattern, ...]) -> list[Leaf]:
         if isinstance(value, Tensor):
             return [Leaf(key, (), value) for key, _ in patterns]
-        found = []
+        leaves = []
         for key, position in patterns:
             if isinstance(value, tuple) and -len(value) <= int(position) < len(value):
                 index = int(position) % len(value)
                 if isinstance(value[index], Tensor):
-                    found.append(Leaf(key, (index,), value[index]))
-        return found
+                    leaves.append(Leaf(key, (index,), value[index]))
+        return leaves
 
 
 class _Function(SiteKind):
-    """The key is all that follows the `@`; see `function_keys`."""
+    """A call of a function. The key is all that follows the `@`; see `sites/functions.py`."""
 
     name, list_name = "function", "functions"
 
@@ -136,17 +136,17 @@ class _Function(SiteKind):
         return keys is not None and OUTPUT.covers(keys[0], keys[1])
 
     def find(self, value: object, name: str, patterns: tuple[Pattern, ...]) -> list[Leaf]:
-        found = []
+        leaves = []
         for calls, part, keys in functions.searches(patterns, name):
             for leaf in nested.find(value, keys):
                 key = functions.spell(calls, part, leaf.key)
-                found.append(Leaf(key, leaf.address, leaf.tensor))
-        return _one_for_each_key(found)
+                leaves.append(Leaf(key, leaf.address, leaf.tensor))
+        return _one_for_each_key(leaves)
 
     def keys(self, value: object, name: str) -> set[str]:
         call = functions.parsed(name)
-        found = nested.leaves(value)
-        return {functions.spell(call.function, call.part, leaf.key) for leaf in found}
+        leaves = nested.leaves(value)
+        return {functions.spell(call.function, call.part, leaf.key) for leaf in leaves}
 
 
 def _one_for_each_key(leaves: list[Leaf]) -> list[Leaf]:

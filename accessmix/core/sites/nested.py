@@ -57,7 +57,7 @@ class _Walk:
         self.containers = 0
 
     def children(self, value: object, parents: Parents) -> list[tuple[str, object, object]]:
-        """As `_children`, but empty for a container that is inside itself."""
+        """The children of `value`, or none for a container that is inside itself."""
         children = _children(value)
         if not children or (not is_dynamo_compiling() and id(value) in map(id, parents)):
             return []
@@ -124,7 +124,7 @@ class _Walk:
 
 
 def _is_named(name: str, keys: Pattern, every: bool) -> bool:
-    """A name with dots, such as `layer1.0`, takes as many of the keys as it has parts."""
+    """Whether `keys` select `name`. A dotted one, as `layer1.0`, takes a key for each part."""
     parts = name.split(".")
     fits = all([glob(keys[i], part) for i, part in enumerate(parts[: len(keys)])])
     return fits and (every or len(parts) <= len(keys))
@@ -160,13 +160,13 @@ def tensors(value: object) -> list[Tensor]:
 
 
 def _is_loss_field(value: object, name: str) -> bool:
-    """A transformers model puts its losses first, but only if it is given labels."""
+    """Whether `name` is a loss. A transformers model puts those first, but only with labels."""
     is_model_output = any([cls.__name__ == "ModelOutput" for cls in type(value).__mro__])
     return is_model_output and any([word in ("loss", "losses") for word in name.split("_")])
 
 
 def find(value: object, pattern: Pattern) -> list[Leaf]:
-    """Plain keys give the first tensor under them; keys with a wildcard give every one."""
+    """The tensors that `pattern` selects: the first under plain keys, or all with a wildcard."""
     if isinstance(value, Tensor) and pattern in ((), ("*",), ("**",)):
         return [Leaf("", (), value)]
     if len(pattern) > MAX_DEPTH:
@@ -175,17 +175,17 @@ def find(value: object, pattern: Pattern) -> list[Leaf]:
 
 
 def attribute_keys(value: object) -> set[str]:
-    """For an error's advice: the keys of the nearest tensors, also those inside plain objects."""
-    found, queue = set(), [("", value)]
+    """The keys of the nearest tensors, also those inside plain objects, for an error's advice."""
+    keys, queue = set(), [("", value)]
     for key, node in itertools.islice(queue, _MOST_NODES_FOR_ADVICE):  # The queue grows meanwhile.
         if isinstance(node, Tensor):
-            found.add(key)
+            keys.add(key)
         elif is_plain_object(node):
             held = getattr(node, "__dict__", {}).items()
             queue += [(_join(key, n), child) for n, child in held if str(n)[:1].isalpha()]
         else:
             queue += [(_join(key, name), child) for name, _, child in _children(node)]
-    return found
+    return keys
 
 
 def nodes(value: object) -> list[object]:
@@ -194,7 +194,7 @@ def nodes(value: object) -> list[object]:
 
 
 def is_same(first: object, second: object) -> bool:
-    """`is`. Dynamo can be relied on to compare only tensors, so there it looks at those."""
+    """Whether the two are one object. Traced code can rely only on comparing their tensors."""
     if not is_dynamo_compiling():
         return first is second
     ours, theirs = tensors(first), tensors(second)
@@ -215,11 +215,11 @@ def containers(value: object, address: Address) -> list[Any]:
 
 def addresses_of(tensor: Tensor, value: object, known: Sequence[Address] = ()) -> list[Address]:
     """Where `tensor` is in `value`. Plain objects are looked into at the `known` addresses."""
-    found = [leaf.address for leaf in leaves(value) if leaf.tensor is tensor]
+    addresses = [leaf.address for leaf in leaves(value) if leaf.tensor is tensor]
     for address in known:
-        if address not in found and _is_at(tensor, value, address):
-            found.append(address)
-    return found
+        if address not in addresses and _is_at(tensor, value, address):
+            addresses.append(address)
+    return addresses
 
 
 def _is_at(tensor: Tensor, value: object, address: Address) -> bool:
@@ -229,7 +229,7 @@ def _is_at(tensor: Tensor, value: object, address: Address) -> bool:
 
 
 def child_at(value: object, index: object) -> object:
-    """None if there is none, as when the model has changed `value` since it was searched."""
+    """The child of `value` at `index`, or None, as when the model has changed `value` meanwhile."""
     if _has_attributes(value):
         return getattr(value, str(index), None)
     found = [child for _, each, child in _children(value) if each == index]
@@ -280,7 +280,7 @@ def replace(value: Any, address: Address, tensor: Tensor, in_place: bool = False
 
 
 def _keep_attribute_in_step(value: object, twin: Any, key: Any, old: object) -> None:
-    """Many classes of dicts let an item be read as an attribute too."""
+    """Update the attribute that mirrors a replaced item, as many classes of dicts have one."""
     if not is_dynamo_compiling() and getattr(value, "__dict__", None) is value:
         object.__setattr__(twin, "__dict__", twin)
     elif key in getattr(value, "__dict__", ()) and is_same(getattr(value, key), old):

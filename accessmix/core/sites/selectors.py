@@ -92,7 +92,7 @@ def parse_all(sites: Sites, depth: int = 0) -> list[Selector]:
 
 
 def _is_list_like(sites: object) -> TypeGuard[Iterable[Sites]]:
-    """A mapping, a tensor and a module can be iterated too."""
+    """Whether `sites` is a collection. Mappings, tensors and modules iterate too, but aren't."""
     return isinstance(sites, Iterable) and not hasattr(sites, "keys") and not hasattr(sites, "to")
 
 
@@ -143,8 +143,8 @@ def _parse(text: str) -> tuple[Selector, ...]:
 def _choices(inside_braces: str, text: str) -> list[str]:
     choices = []
     for choice in map(str.strip, inside_braces.split(",")):
-        written = _RANGE.fullmatch(choice)
-        choices += [choice] if written is None else _numbers(*written.groups("1"), text=text)
+        bounds = _RANGE.fullmatch(choice)
+        choices += [choice] if bounds is None else _numbers(*bounds.groups("1"), text=text)
     return choices
 
 
@@ -175,16 +175,16 @@ def _parse_alternative(text: str) -> Selector:
 
 
 def readings(selector: Selector) -> list[Selector]:
-    """What a selector may mean, in order. Only a model tells where the path ends in `acc@top`,
+    """All that a selector may mean, in order. Only a model tells where the path ends in `acc@top`,
     or in `glue/mnli`.
     """
-    text, found = selector.text, []
+    text, options = selector.text, []
     for start in (0, *(end.end() for end in _PATH_END.finditer(text))):
         for split in (_split_at_module, _split_at_function):
             with contextlib.suppress(AccessError):
                 if (name := split(text, start)) is not None:
-                    found.append(_selector(text, name))
-    return list(dict.fromkeys(found)) if selector in found else [selector]
+                    options.append(_selector(text, name))
+    return list(dict.fromkeys(options)) if selector in options else [selector]
 
 
 def _selector(text: str, name: SiteName) -> Selector:
@@ -205,7 +205,7 @@ def _bad(text: str, cause: str) -> AccessError:
 
 
 def split_site(site: str) -> SiteName:
-    """With no model at hand, `a@b` is taken to be a function site if torch has a function `b`."""
+    """Take a site's text apart. With no model, `a@b` is a function site if torch has a `b`."""
     name = _split_at_function(site) if "@" in site else None
     if name is not None:
         function = functions.parsed(name.keys or "").function
@@ -215,7 +215,7 @@ def split_site(site: str) -> SiteName:
 
 
 def _split_at_function(site: str, start: int = 0) -> SiteName | None:
-    """Before `start`, a `:` or a `/` is part of the path."""
+    """Read `site` as a function site, if it can be. Before `start`, `:` and `/` are in the path."""
     end = _PATH_END.search(site, start)
     at = site.rfind("@", start, len(site) if end is None else end.start())
     key = functions.read(site[at + 1 :]) if at >= 0 else None

@@ -28,7 +28,7 @@ _DECLARATIONS = "_can_record_outputs"
 
 
 class Recorder(NamedTuple):
-    """Which modules have an output, and its position if they return a tuple."""
+    """A transformers model's rule for a named output: its modules, and its position in a tuple."""
 
     position: int
     target_class: type | None
@@ -43,27 +43,27 @@ class Recorder(NamedTuple):
 
 
 def can_declare(cls: type) -> bool:
-    """The class is asked, because a PEFT wrapper lends itself its model's attributes."""
+    """Whether `cls` can name outputs. A PEFT wrapper borrows attributes, but its class doesn't."""
     return hasattr(cls, _DECLARATIONS)
 
 
 def recorders(model: nn.Module, name: str) -> list[Recorder]:
-    """They hold for `model` and the modules in it, but not for a further model inside it."""
+    """The rules for the output `name`, which hold in `model` but not in a further model inside."""
     declared = (getattr(model, _DECLARATIONS) or {}).get(name, [])
     usual_position = 0 if "hidden_states" in name else 1
-    found = []
+    rules = []
     for each in declared if isinstance(declared, list) else [declared]:
         if isinstance(each, str):
-            found.append(Recorder(usual_position, None, each))
+            rules.append(Recorder(usual_position, None, each))
         elif isinstance(each, type):
-            found.append(Recorder(usual_position, each, None))
+            rules.append(Recorder(usual_position, each, None))
         elif each is not None:
-            found.append(Recorder(each.index, each.target_class, each.class_name, each.layer_name))
-    return found
+            rules.append(Recorder(each.index, each.target_class, each.class_name, each.layer_name))
+    return rules
 
 
 ROUTES_ATTRIBUTE = "_accessmix_routes"
-"""None on the class `AccessMixin`. A scope that asks a layer for names sets it on the instance."""
+"""The attribute with a layer's tables while a scope asks it for names. None on `AccessMixin`."""
 
 ATTACHED_CHILD = "_aux_losses"
 """The name under which `attach` keeps its heads in a model. No selector matches it."""
@@ -91,7 +91,7 @@ class Tree:
                 "function, pass the module that it calls."
             )
         self.special_classes: set[SpecialClass] = set()
-        """Those met so far, on the way to the modules that were asked for."""
+        """The special classes met so far, on the way to the modules that were asked for."""
         self.visited: dict[int, nn.Module] = {}
         """The modules whose children were looked at, so that a new child may change a match."""
         self._children_seen: dict[int, _Children] = {}
@@ -134,7 +134,7 @@ class Tree:
         return children
 
     def modules(self) -> Modules:
-        """As `named_modules()` would list them if nothing were wrapped."""
+        """All modules, as `named_modules()` would list them if nothing were wrapped."""
         return self.match(("**",))
 
     def match(self, segments: tuple[Segment, ...]) -> Modules:
@@ -171,15 +171,15 @@ class Tree:
         return self._steps[step]
 
     def _descendants(self, parents: Modules) -> Modules:
-        found: Modules = {}
+        modules: Modules = {}
         waiting = list(reversed(parents.values()))
         while waiting:
             path, module = entry = waiting.pop()
-            if id(module) not in found:
-                found[id(module)] = entry
+            if id(module) not in modules:
+                modules[id(module)] = entry
                 if self._look_into(module):
                     waiting += reversed(self._children(path, module, "*"))
-        return found
+        return modules
 
     def _below(self, parents: Modules, segment: Segment) -> Modules:
         entries = []
@@ -189,16 +189,16 @@ class Tree:
             entries = [e for path, m in parents.values() for e in self._from_end(path, m, segment)]
         if not entries and ENGINE in self.special_classes:
             return self._below_engines(parents, segment)
-        found = {id(entry[1]): entry for entry in entries}
-        if len(found) < len(entries):  # A module sits at several paths.
-            found = {}
+        modules = {id(entry[1]): entry for entry in entries}
+        if len(modules) < len(entries):  # A module sits at several paths.
+            modules = {}
             for path, child in entries:
-                if id(child) not in found or path == self._usual_paths[id(child)]:
-                    found[id(child)] = (path, child)
-        return found
+                if id(child) not in modules or path == self._usual_paths[id(child)]:
+                    modules[id(child)] = (path, child)
+        return modules
 
     def _below_engines(self, parents: Modules, segment: Segment) -> Modules:
-        """An engine lends itself its model's children, as it does their attributes."""
+        """Follow `segment` from each engine's model, whose children the engine lends itself."""
         engines = [(p, m) for p, m in parents.values() if self._special(type(m)) is ENGINE]
         models = [(path, self._unwrap(inside_engine(engine))) for path, engine in engines]
         return self._below({id(m): (path, m) for path, m in models}, segment) if models else {}
@@ -214,7 +214,7 @@ class Tree:
 
     @functools.cached_property
     def _usual_paths(self) -> dict[int, str]:
-        """Of a module that sits at several paths, the one that `named_modules()` gives."""
+        """The path that `named_modules()` gives each module, which may sit at several."""
         return {key: path for key, (path, _) in self._descendants(self._start).items()}
 
     def _children(
@@ -226,14 +226,14 @@ class Tree:
             children, segment = {segment: children[segment]}, "*"
         elif segment == "*" and self._are_plain(children):
             return [(prefix + name, child) for name, child in children.items()]  # type: ignore[misc]
-        found = []
+        entries = []
         for name, child in children.items():
             if child is not None and name != ATTACHED_CHILD:
                 if self._classes.get(type(child), True):  # It is special, or not yet known.
                     child = self._unwrap(child)
                 if segment == "*" or _accepts(segment, name, child):
-                    found.append((prefix + name, child))
-        return found
+                    entries.append((prefix + name, child))
+        return entries
 
     def _are_plain(self, children: dict[str, nn.Module | None]) -> bool:
         """Whether `*` takes all of `children` as they are."""
@@ -270,23 +270,23 @@ class Tree:
 
     @functools.cached_property
     def _twin(self) -> Tree:
-        """For a look that leaves no mark on this tree, such as a special class met on the way."""
+        """A second tree, for a look that leaves no mark on this one, such as a special class."""
         return Tree(self.root)
 
     def select(self, selector: Selector, required: bool = True) -> Modules:
         """The modules at which `selector` can fire. If `required`, having none is an error."""
-        found = {} if "@" in selector.text else self._reached_by(selector)
-        if not found:
+        modules = {} if "@" in selector.text else self._reached_by(selector)
+        if not modules:
             selector = self.resolve(selector)
-            found = self._reached_by(selector)
+            modules = self._reached_by(selector)
         for special in self.special_classes:
             if special.refusal:
                 raise AccessError(
                     f"Can't reach {selector.text!r} in a {special.name}: {special.refusal}."
                 )
-        if required and not found:
+        if required and not modules:
             raise self._no_match(selector, lacks_mixin=bool(self.match(selector.path)))
-        return found
+        return modules
 
     def _reached_by(self, selector: Selector) -> Modules:
         matched = self.match(selector.path)
@@ -296,7 +296,7 @@ class Tree:
         return {key: e for key, e in matched.items() if key in named or can_register(e[1])}
 
     def declared_positions(self, modules: Modules, name: str) -> dict[int, int]:
-        """For those of `modules` whose output has a part of this name: that part's position.
+        """The position of the output's part `name`, for each of `modules` that has such a part.
 
         A layer with the mixin has only the names that it registers, so no name means two tensors.
         """
