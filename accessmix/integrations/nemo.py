@@ -16,7 +16,7 @@ _MODULE = "nemo.core.classes.mixins.access_mixins"
 
 
 class _Replacement(MetaPathFinder, Loader):
-    """Through the import system, which also makes the module an attribute of its package."""
+    """Replaces NeMo's module through the import system, which also sets it on its package."""
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
@@ -31,7 +31,7 @@ _replacement = _Replacement()
 
 
 def install() -> None:
-    """Call it before NeMo is imported. Calling it again does nothing."""
+    """Give NeMo this library's `AccessMixin`, before NeMo is imported. Repeats do nothing."""
     loaded = sys.modules.get(_MODULE)
     if loaded is not None and getattr(loaded, "AccessMixin", None) is not AccessMixin:
         raise AccessError(

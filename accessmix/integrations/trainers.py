@@ -21,7 +21,7 @@ class WrappedMethods:
         self._before: list[tuple[object, str, object]] = []
 
     def wrap(self, instance: object, name: str, wrapper: Callable[..., Any]) -> None:
-        """`wrapper` gets the method as its first argument."""
+        """Replace a method of `instance` by `wrapper`, which gets it as its first argument."""
         method = getattr(instance, name)
 
         @functools.wraps(method)
@@ -40,7 +40,7 @@ class WrappedMethods:
 
 
 def connect(model: nn.Module, terms: Any, teacher: Any, **options: Any) -> Connection:
-    """As `am.attach` does. In a trainer, the step may give the model other labels than it got."""
+    """Attach terms for a trainer, whose step may give the model other labels than it got."""
     check_keys(options, ("main_weight", "main_count", "measure_gradients"), "add_aux_losses")
     connection = Connection(model, terms, teacher, **options)
     connection.rules = CallRules(call_comes_first=True)
@@ -48,7 +48,7 @@ def connect(model: nn.Module, terms: Any, teacher: Any, **options: Any) -> Conne
 
 
 def begin_run(step: Step, global_step: int) -> None:
-    """A checkpoint's own count stands, as the trainer's includes the steps that were skipped."""
+    """Set the step's count, unless a checkpoint has: the trainer's includes skipped steps."""
     step.drop()
     if not (global_step and (step.was_loaded or int(step.count))):
         step.set_count(global_step)

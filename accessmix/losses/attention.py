@@ -11,7 +11,7 @@ from accessmix.errors import AccessError, check_count, check_flag
 from accessmix.losses.maths import Loss, mismatch, no_autocast, read_mask, token_mean, tokens, widen
 
 _MASKED_BELOW = -5000.0
-"""Models mask a score by adding -inf, the dtype's lowest number, -1e9 or -10,000."""
+"""The limit below which a score is masked: models add -inf, the lowest number, -1e9 or -10,000."""
 
 
 class AttentionScores(Loss):

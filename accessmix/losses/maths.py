@@ -145,7 +145,7 @@ def read_mask(loss: object, tensor: Tensor, mask: Tensor | None) -> Tensor | Non
 
 
 def is_not_whole(tensor: Tensor) -> Tensor:
-    """True at fractions, infinities and NaN."""
+    """A mask that is true at fractions, infinities and NaN."""
     if tensor.is_floating_point():
         return (tensor != tensor.round()) | tensor.isinf()
     return torch.zeros_like(tensor, dtype=torch.bool)

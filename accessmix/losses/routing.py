@@ -28,11 +28,11 @@ class Routing(NamedTuple):
     assignments: Tensor
     """How many tokens went to the expert."""
     probabilities: Tensor
-    """The mean over the tokens."""
+    """The expert's mean probability over the tokens."""
 
     @staticmethod
     def of(chosen: Tensor, probabilities: Tensor, real: Tensor | None) -> Routing:
-        """Both tensors are `[..., experts]`. `chosen` is 1 where a token went to an expert."""
+        """The routing from two `[..., experts]`. `chosen` is 1 where a token went to an expert."""
         count = token_count(probabilities[..., 0], real)
         assignments = rows(tokens(chosen, real)).sum(0)
         return Routing(assignments, rows(tokens(probabilities, real)).sum(0) / count)
@@ -82,7 +82,7 @@ class LoadBalance(Loss):
         return routing.balance(everywhere) * share
 
     def largest(self, logits: Tensor) -> Tensor:
-        """1 at each token's `top_k` largest logits, and 0 elsewhere."""
+        """A mask that is 1 at each token's `top_k` largest logits, and 0 elsewhere."""
         experts = logits.shape[-1]
         if self.top_k is None:
             raise AccessError(
@@ -98,7 +98,7 @@ class LoadBalance(Loss):
         return torch.zeros_like(logits).scatter(-1, logits.topk(self.top_k).indices, 1.0)
 
     def on_all_ranks(self, assignments: Tensor) -> tuple[Tensor, Tensor | float]:
-        """Their sum, and this rank's number of tokens as a multiple of the ranks' mean."""
+        """The ranks' summed assignments, and this rank's tokens as a multiple of their mean."""
         if not (dist.is_available() and dist.is_initialized()):
             return assignments, 1.0
         everywhere = assignments.clone()

@@ -92,7 +92,7 @@ _NO_CLASS = (
 
 
 def _without_gradient_at_padding(logits: Tensor, counted: Tensor) -> Tensor:
-    """Padding may hold NaN, which softmax would hand back even though its loss is left out."""
+    """`logits` with no gradient at padding, whose NaN softmax would hand back even if unused."""
     is_plain = type(logits) is Tensor and not torch.compiler.is_compiling()
     if not is_plain or torch_private.transform_level() is not None:
         return tokens(logits, counted)
@@ -183,7 +183,7 @@ class InterCTC(Loss):
         return targets, (~padding).sum(1)
 
     def _checked_targets(self, targets: Tensor, lengths: Tensor, classes: int) -> Tensor:
-        """Torch's CTC doesn't check labels, and reads unrelated memory for one out of range."""
+        """The targets, checked: torch's CTC reads unrelated memory for a label out of range."""
         within, labels = _within(targets, lengths), targets.long()
         wrong = is_not_whole(targets) | (labels < 0) | (labels >= classes) | (labels == self.blank)
         return checked(

@@ -27,7 +27,7 @@ class AlignedArguments(NamedTuple):
 
     tensors: Sequence[Any]
     real: Tensor | None
-    """True at the positions that count."""
+    """A mask that is true at the positions that count."""
 
 
 class TokenLoss(Loss):
@@ -51,10 +51,10 @@ class TokenLoss(Loss):
     dim: int | None = None
     shift: int | None = None
     ignore_index: int | None = None
-    """If set, the second argument holds labels, and positions with this one don't count."""
+    """The label whose positions don't count. If it is set, the second argument holds labels."""
     argument_names: ClassVar[tuple[str, ...]] = ()
     needs_dim: ClassVar[bool] = True
-    """False if the mean is the same whichever dimension holds the features."""
+    """Whether the mean depends on which dimension holds the features."""
 
     def __init__(self, dim: int | None = None, shift: int | None = None) -> None:
         if dim is not None:
@@ -131,7 +131,7 @@ class TokenLoss(Loss):
 
 
 class ReadyTokenLoss(TokenLoss):
-    """It zeroes the padding, because taking the real positions out would make a GPU wait."""
+    """A ready `TokenLoss`. It zeroes padding, as taking real positions out makes a GPU wait."""
 
     def check_shapes(self, tensors: Sequence[Any]) -> None:
         if len(tensors) > 1 and tensors[0].shape != tensors[1].shape:

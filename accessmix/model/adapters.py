@@ -16,7 +16,7 @@ def is_peft_model(module: nn.Module) -> bool:
 
 
 def refuse_changed_base(model: nn.Module) -> None:
-    """Some adapters take their first values out of the base weights, or train those too."""
+    """Refuse adapters that take their first values out of the base weights, or train those too."""
     for config in getattr(model, "peft_config", {}).values():
         start, bias = getattr(config, "init_lora_weights", True), getattr(config, "bias", "none")
         if (isinstance(start, str) and start not in _KEEP_THE_BASE) or bias not in ("none", None):

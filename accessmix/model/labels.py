@@ -88,7 +88,7 @@ def _loss(output: Any) -> Tensor:
 
 
 class _PreciseLoss(TorchFunctionMode):
-    """A loss in half precision would round one label's change away."""
+    """Computes a loss in float32, as half precision would round one label's change away."""
 
     def __torch_function__(
         self, func: Any, types: object, args: Any = (), kwargs: Any = None

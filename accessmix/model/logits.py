@@ -57,7 +57,7 @@ def output_layer(model: Any) -> nn.Module | None:
 
 
 def few_tokens(model: nn.Module, rows: int, length: int) -> Tensor:
-    """Low ids, which any vocabulary has, but not the lowest, which are often padding."""
+    """Token ids for a probe: low, which any vocabulary has, but not the lowest, often padding."""
     tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     size = min([table.num_embeddings for table in tables if table.num_embeddings > 2], default=16)
     first = next(model.parameters()).device
@@ -161,7 +161,10 @@ def _replay(part: Part, model: nn.Module, value: Tensor, call: Call) -> Tensor:
 
 @dataclass(frozen=True)
 class WayToLogits:
-    """Paths, functions and constants. Modules are looked up and called at each use."""
+    """A model's way to its logits, as paths, functions and constants.
+
+    Modules are looked up and called at each use.
+    """
 
     from_block: Part
     through_layer: Part
@@ -172,7 +175,7 @@ class WayToLogits:
         return _replay(self.from_block, model, hidden, call)
 
     def through_output_layer(self, model: nn.Module, hidden: Tensor, call: Call) -> Tensor:
-        """The functions just before the output layer, the layer, and all that follows it."""
+        """Run the functions just before the output layer, the layer, and all that follows it."""
         return _replay(self.through_layer, model, hidden, call)
 
     def after_output_layer(self, model: nn.Module, raw: Tensor) -> Tensor:
@@ -323,7 +326,7 @@ class _Recording(TorchFunctionMode):
         return value
 
     def steps_from(self, start: int | None) -> list[_RecordedStep]:
-        """Those that lead to the logits; none if these need more than that step and the model."""
+        """The steps from `start` to the logits; none if they need more than it and the model."""
         numbers, waiting = set[int](), list[int]()
         self._describe(self.logits, waiting)
         while waiting:
@@ -345,7 +348,7 @@ class _Recording(TorchFunctionMode):
         return output if is_same else module(tensor)
 
     def parts(self) -> list[list[_RecordedStep]]:
-        """As `WayToLogits` lists them."""
+        """The steps of each part of the way, in the order of `WayToLogits`."""
         # In a model of one's own, only a single list of like modules is sure to be the blocks.
         has_blocks = is_transformers_model(self.model) or len(self.kinds_of_blocks) == 1
         # A term averages over a block's calls, of which only the last leads to the logits.
@@ -370,7 +373,7 @@ def _same(tensor: Tensor) -> Tensor:
 
 
 def _as_cast(given: Tensor, result: Tensor) -> tuple[str, tuple[object, ...]]:
-    """A cast that widens, or changes the kind of number, is the model's maths and no mere `to`."""
+    """A cast as a step. One that widens, or changes the kind of number, is maths and no `to`."""
     are_floats = given.is_floating_point() and result.is_floating_point()
     if given.dtype == result.dtype or (are_floats and result.itemsize <= given.itemsize):
         return "to", (given, str(result.device), result.dtype)
@@ -400,7 +403,7 @@ def _passes(steps: list[_RecordedStep], check: _Recording, value: Tensor, call: 
 
 
 def _without_cast(step: _Step) -> _Step:
-    """Dtypes and devices may change later, and the caller of each module sees to them."""
+    """`step` with no cast, as dtypes and devices may change, and modules' callers see to them."""
     if step.action in ("to", "contiguous"):
         return _Step(step.number, _same, step.args[:1])
     return step

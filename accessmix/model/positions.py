@@ -35,7 +35,7 @@ class Tokens(NamedTuple):
 
     mask: Any = None
     name: str = MASK
-    """The mask's, which says how to read it."""
+    """The mask's name, which says how to read it."""
     position_ids: Any = None
     cu_seq_lens: Any = None
     length: int | None = None
@@ -49,7 +49,7 @@ class Tokens(NamedTuple):
 
 
 def real_tokens(tokens: Tokens, as_it_is: bool = False) -> tuple[Tensor, Tensor | None]:
-    """True at the real tokens; and, unless its dtype rules it out, whether the mask is invalid.
+    """A table that is true at real tokens; and whether the mask is invalid, if it can be.
 
     `as_it_is` takes a mask of any shape, and not only the forms of attention's.
     """
@@ -76,7 +76,7 @@ def real_tokens(tokens: Tokens, as_it_is: bool = False) -> tuple[Tensor, Tensor 
 
 
 def _attends(mask: Tensor) -> Tensor:
-    """`[batch, queries, keys]`, from a boolean or an additive mask."""
+    """A boolean `[batch, queries, keys]` of what attends, from a boolean or an additive mask."""
     return (mask > _MASKED_BELOW if mask.is_floating_point() else mask != 0).any(1)
 
 
@@ -99,7 +99,7 @@ def documents_of(tokens: Tokens) -> Tensor | None:
 
 
 def laid_documents(tokens: Tokens, positions: Sequence[int], axes: str) -> Tensor | None:
-    """`documents_of`, at `positions`. In flattened positions, each row is a document too."""
+    """Each token's document, laid over `positions`. If those are flat, each row is one too."""
     table = documents_of(tokens)
     if table is None and isinstance(tokens.cu_seq_lens, Tensor) and len(positions) in (1, 2):
         steps = torch.arange(torch.Size(positions).numel(), device=tokens.cu_seq_lens.device)
@@ -165,9 +165,9 @@ def laid_mask(
 
 
 Widths = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], bool]
-"""The ranks of the model's convolutional maps; the channels, and the widths of last dimensions, in
-the nearest module that has any; and whether that is the site's own. Dynamo takes only plain tuples
-as constants."""
+"""What the layers near a site say of its features. That is the ranks of the model's convolutional
+maps; the channels, and the widths of last dimensions, in the nearest module that has any; and
+whether that is the site's own. Dynamo takes only plain tuples as constants."""
 
 NO_MAPS: Widths = ((), (), (), False)
 
@@ -190,7 +190,7 @@ def says_time_first(module: nn.Module) -> bool:
 def token_axes(
     way: Sequence[nn.Module], path: str, kind: SiteKind, key: str, any_time_first: bool
 ) -> str:
-    """`way` leads from the root to the site's module."""
+    """How a site's tokens are laid out. `way` leads from the root to the site's module."""
     is_fused = kind is FUNCTION and key.partition("/")[0].partition(":")[0].startswith(ATTENTION)
     if is_fused or (kind.site("", key).startswith("/") and key.endswith("attentions")):
         return BY_HEAD
@@ -239,7 +239,7 @@ def feature_sizes(model: nn.Module) -> set[int]:
 
 
 def features_dim(shape: Sequence[int], near: Widths) -> int | None:
-    """1 for a convolution's maps, and else -1. None if the layers don't tell."""
+    """The features' dimension: 1 for a convolution's maps, else -1; None if no layer tells."""
     ranks, channels, widths, is_own = near
     if len(shape) not in ranks:
         return -1

@@ -78,7 +78,7 @@ class _SavedModule:
 
 
 def _own_attributes(module: nn.Module) -> dict[str, object]:
-    """Scopes, of other threads too, put their own attributes on a module and take them off."""
+    """A module's attributes, without those that scopes of any thread put on it and take off."""
     items = list(vars(module).items())
     return {name: value for name, value in items if not is_hook_attribute(name, value)}
 

@@ -22,7 +22,7 @@ from accessmix.engines.tensors import whole
 from accessmix.errors import AccessError
 
 _SCORINGS = {"softmax": "softmax", "sigmoid": "sigmoid", "softplus": "sqrtsoftplus"}
-"""By the function that is given the logits."""
+"""The name of each scoring, by the function that is given the logits."""
 _CHOOSERS = ("topk", "argmax", "multinomial")
 
 _SCORING_SITES = [f"{name}.*:input" for name in _SCORINGS] + ["softmax.*", "sigmoid.*", "sqrt.*"]
@@ -39,11 +39,11 @@ class RouterCall(NamedTuple):
     """One call of a router."""
 
     logits: Tensor
-    """`[..., experts]`, shaped like the site."""
+    """The router's logits `[..., experts]`, shaped like the site."""
     scoring: str
-    """What `probabilities` takes: "softmax", "sigmoid" or "sqrtsoftplus"."""
+    """The scoring, for `probabilities`: "softmax", "sigmoid" or "sqrtsoftplus"."""
     chosen: Tensor | None
-    """Shaped like the site, and 1.0 where the token went to the expert. None if that is unknown."""
+    """A mask like the site, 1.0 where the token went to the expert; None if that is unknown."""
     top_k: int | None
 
 
@@ -62,7 +62,7 @@ class _Work(NamedTuple):
 
 class _Choice(NamedTuple):
     experts: Tensor
-    """`[tokens, k]` numbers of experts, or else a boolean `[tokens, experts]`."""
+    """The chosen experts: `[tokens, k]` numbers, or else a boolean `[tokens, experts]`."""
     weights: list[Tensor]
     """The floating-point tensors that were returned in the same shape."""
 
@@ -118,7 +118,7 @@ def _parent(path: str) -> str:
 
 
 def _is_activation(module: nn.Module) -> bool:
-    """The work of a module such as `nn.Sigmoid` counts as its parent's."""
+    """Whether `module` holds nothing, like `nn.Sigmoid`. Its work counts as its parent's."""
     return not (torch_private.children(module) or [*module.parameters(), *module.buffers()])
 
 
@@ -169,7 +169,7 @@ def read(
 
 
 def _work_around(record: TensorRecord, records: list[TensorRecord]) -> tuple[_Work, _Work]:
-    """That of the module's call in which `record` fired, and that of its parent since."""
+    """The work of the module's call in which `record` fired, and that of its parent since."""
     path = record.route.path
     # Dynamo can be relied on to compare only tensors.
     at = [index for index, each in enumerate(records) if each.tensor is record.tensor][0]  # noqa: RUF015
@@ -210,7 +210,7 @@ def _is_output(record: TensorRecord, path: str) -> bool:
 
 
 def _work(records: list[TensorRecord]) -> _Work:
-    """Other terms may have asked for the same tensors under further keys, which are passed over."""
+    """The calls and outputs in `records`, without repeats under keys that other terms asked for."""
     work, arguments = _Work([], []), {}
     for record in records:
         key = record.key
@@ -237,7 +237,7 @@ def _rows(tensor: Tensor) -> Tensor:
 
 
 def _choosers(work: _Work, site: Tensor) -> list[_Call]:
-    """The choice of a group of experts doesn't count, as that is made from fewer scores."""
+    """The calls that choose experts. One that chooses a group has fewer scores, and is left out."""
     return [
         call
         for call in work.calls
@@ -279,7 +279,7 @@ def _returned(work: _Work, site: Tensor, chooser: _Choice | None) -> _Choice | N
 def _agreed(
     record: TensorRecord, chooser: _Choice | None, returned: _Choice | None
 ) -> _Choice | None:
-    """A router may return fewer experts than it first chose, but no others."""
+    """The choice that counts. A router may return fewer experts than it chose, but no others."""
     if chooser is None or returned is None:
         return chooser or returned
     experts = returned.experts
@@ -296,7 +296,7 @@ def _agreed(
 
 
 def _as_mask(experts: Tensor, site: Tensor) -> Tensor:
-    """A number that is no expert's, such as -1, stands for none."""
+    """The choice as a boolean `[tokens, experts]`. A number such as -1 stands for no expert."""
     if experts.dtype == torch.bool:
         return experts
     count = site.shape[-1]
@@ -308,7 +308,7 @@ def _as_mask(experts: Tensor, site: Tensor) -> Tensor:
 def _scorers(
     record: TensorRecord, own: _Work, parent: _Work, choice: _Choice | None
 ) -> list[_Call]:
-    """A router scores all of its experts, or the chosen ones, or all and some shared ones."""
+    """The calls that score all experts, or the chosen ones, or all and some shared ones."""
     site = record.tensor
     count, top_k = site.shape[-1], 0 if choice is None else choice.experts.shape[-1]
     inner, outer = [
@@ -335,7 +335,7 @@ def _scorers(
 def _logits(
     record: TensorRecord, tensor: Tensor, scorers: list[_Call], choice: _Choice | None
 ) -> tuple[Tensor, Tensor]:
-    """And whether the site is what one of the `scorers` took or gave."""
+    """The router's logits, and whether the site is what one of the `scorers` took or gave."""
     site, logits, fits = _rows(record.tensor.detach()), _rows(tensor), []
     for function, argument, result in scorers:
         argument = _rows(argument)
@@ -378,7 +378,10 @@ def _through(function: str, scores: Tensor, logits: Tensor) -> Tensor:
 
 
 def _is_close(first: Tensor, second: Tensor) -> Tensor:
-    """Equal but for a cast, which a compiler may also leave out. An overflow is no mismatch."""
+    """Where two tensors are equal but for a cast, which a compiler may also leave out.
+
+    An overflow is no mismatch.
+    """
     formats = [torch.finfo(first.dtype), torch.finfo(second.dtype)]
     relative = max([1e-4, *[2 * each.eps for each in formats]])
     absolute = max([1e-30, *[each.tiny for each in formats]])
@@ -386,7 +389,7 @@ def _is_close(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _require(condition: Tensor, message: str) -> None:
-    """The CPU raises at once. An accelerator fails with this message when it gets there."""
+    """Fail unless `condition` holds: the CPU at once, an accelerator when it gets there."""
     try:
         torch_private.assert_on_device(whole(condition), message)
     except RuntimeError as error:

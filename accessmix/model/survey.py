@@ -21,17 +21,17 @@ class LanguageModel(NamedTuple):
 
 
 class Survey:
-    """Each probe is made once. Compiled code can't make one, so they come before the first pass."""
+    """The probes of one model. Each is made once, before a pass, as compiled code can't."""
 
     def __init__(self, model: nn.Module) -> None:
         self.tree = Tree(model)
         self.towers = Towers(self.tree)
         self.label_shifts: dict[str, int | None] = {}
-        """By a module's path. It is None where the model takes labels, and can't be probed."""
+        """The labels' shift by a module's path; None if they are taken, but can't be probed."""
         self.language_models: dict[str, LanguageModel] = {}
-        """By a module's path, the one that it is in."""
+        """The language model that a module is in, by the module's path."""
         self.output_layers: dict[str, LanguageModel] = {}
-        """The same, for those of the modules asked about that are output layers."""
+        """The language model of each output layer that was asked about, by the layer's path."""
         self._shifts: dict[int, int | None] = {}
         self._ways: dict[int, LanguageModel] = {}
 
@@ -44,7 +44,7 @@ class Survey:
         return positions.ranks_of_maps(self.tree.root)
 
     def can_probe(self) -> bool:
-        """A model with no values yet, or one that is being sharded, has to wait for its pass."""
+        """Whether the model can run now. One with no values yet, or being sharded, has to wait."""
         parameters = [p for _, m in self.tree.modules().values() for p in m.parameters(False)]
         return not any(p.is_meta or is_on_mesh(p) or nn.parameter.is_lazy(p) for p in parameters)
 
@@ -73,7 +73,7 @@ class Survey:
             raise AccessError(refusal)
 
     def why_no_model_head(self, path: str) -> str:
-        """An encoder or a vision tower has blocks too, but these don't lead to the head."""
+        """Why blocks at `path` don't lead to the head, as an encoder's or vision tower's don't."""
         model = self.language_models[path]
         last_block = ".".join((*model.path, *model.way.last_block))
         tower = next(

@@ -35,11 +35,11 @@ class Arguments(NamedTuple):
 
     named: dict[str, Any]
     shape: tuple[int, ...]
-    """That of its tokens, or of its first tensor."""
+    """The shape of the call's tokens, or of its first tensor."""
     only: Tensor | None
-    """Its argument, if it has just one."""
+    """The call's argument, if it has just one."""
     memory: Tensor | None
-    """The other sequence that it attends to."""
+    """The other sequence that the call attends to."""
     has_cache: bool
 
 
@@ -66,10 +66,10 @@ class _Role(NamedTuple):
     """How one module's calls are read."""
 
     masks: tuple[str, ...] = ()
-    """The names of the masks of its own tokens. It has none if it is no tower."""
+    """The names of the masks of the module's own tokens. It has none if it is no tower."""
     is_attention: bool = False
     in_library_model: bool = False
-    """Such a model hands its mask on in other forms, and as None if nothing is padded."""
+    """Whether it is in a library's model, which reshapes masks, or drops one with no padding."""
     is_library_model: bool = False
     has_two_streams: bool = False
 
@@ -177,7 +177,7 @@ class Towers:
         return own.only is not None and outer is not None and own.only is outer
 
     def refuse_two_streams(self, record: TensorRecord) -> None:
-        """A block that returns both text and image has no first tensor that users would expect."""
+        """Refuse a block's output of both text and image, of which neither is plainly first."""
         call: Call | None = record.calls[-1] if record.calls else None
         if call is None or call.route.path != record.site or len(call.shapes) != 2:
             return

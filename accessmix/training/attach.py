@@ -47,7 +47,7 @@ def attach(
 
 
 class Attachment(Pickled, Front):
-    """What `attach` returns. It is a `Stateful` for distributed checkpoints."""
+    """The terms that `attach` put on a model. It is a `Stateful` for distributed checkpoints."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection, self._step = connection, connection.step
@@ -66,11 +66,11 @@ class Attachment(Pickled, Front):
 
     @property
     def step(self) -> int:
-        """What the schedules see: the number of optimiser steps so far."""
+        """The number of optimiser steps so far, which the schedules see."""
         return int(self._step.count)
 
     def collect(self, /, **given: Any) -> Collection:
-        """A block in which the model runs. The keywords are what the terms' `inputs` name."""
+        """A block that evaluates the model's passes in it. The terms' `inputs` name its keys."""
         return self._connection.collect(given)
 
     def materialize(self, *args: Any, aux_inputs: Batch | None = None, **kwargs: Any) -> Self:
@@ -89,7 +89,7 @@ class Attachment(Pickled, Front):
         return self._connection.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
-        """Whole tensors are sharded as the heads are, so call it on all ranks."""
+        """Load a `state_dict()`. Call it on all ranks: whole tensors are sharded like heads."""
         return self._connection.load_state_dict(state_dict, strict)
 
     def save(self, path: str | os.PathLike[str], write: bool = True) -> None:
@@ -126,7 +126,7 @@ class Attachment(Pickled, Front):
             self.__getattr__("_step")
 
     def __getattr__(self, name: str) -> Any:
-        """A copy attaches itself. If its model holds it, that waits until it is first used."""
+        """Attach a copy to its model. If the model holds the copy, that waits for first use."""
         state = vars(self)
         if name not in ("_connection", "_step") or "arguments" not in state:
             raise AttributeError(f"'Attachment' object has no attribute {name!r}")
@@ -143,5 +143,5 @@ class Attachment(Pickled, Front):
 
 
 def _is_whole(module: nn.Module) -> bool:
-    """Whether it has been unpickled to its end."""
+    """Whether `module` has been unpickled to its end."""
     return hasattr(module, "training") and all(map(_is_whole, module.children()))

@@ -32,7 +32,7 @@ def moved(value: T, device: torch.device | None, only_from_accelerators: bool = 
 
 
 def vector(numbers: Sequence[Tensor | float], device: torch.device | None) -> Tensor:
-    """In float32, without a copy from the host, which would make a GPU wait."""
+    """`numbers` as a float32 vector, with no copy from the host, which would make a GPU wait."""
     if not numbers:
         return torch.zeros(0, device=device)
     return torch.stack(
@@ -46,7 +46,7 @@ def vector(numbers: Sequence[Tensor | float], device: torch.device | None) -> Te
 
 
 def read(numbers: Sequence[Tensor | float]) -> list[float]:
-    """As Python's numbers, with one wait for each device."""
+    """`numbers` as Python's floats, with one wait for each device."""
     found = [0.0 if isinstance(each, Tensor) else float(each) for each in numbers]
     by_device: dict[torch.device, list[int]] = {}
     for index, each in enumerate(numbers):
@@ -60,14 +60,14 @@ def read(numbers: Sequence[Tensor | float]) -> list[float]:
 
 
 def device_of(value: object) -> torch.device | None:
-    """That of the first tensor in `value`."""
+    """The device of the first tensor in `value`."""
     tensors = [value] if isinstance(value, Tensor) else nested.tensors(value)
     return tensors[0].device if tensors else None
 
 
 @torch_private.no_graph_from_here  # Dynamo 2.9 raises if a graph would start in a generator.
 def modules_of(model: nn.Module) -> Iterator[nn.Module]:
-    """`model.modules()` hashes the model, and a teacher that defines `==` may have no hash."""
+    """`model.modules()`, without hashing the model: a teacher with `==` may have no hash."""
     yield model
     for child in model.children():
         yield from child.modules()
@@ -86,7 +86,7 @@ def first_parameter(model: nn.Module) -> Tensor | None:
 
 
 def input_device(module: nn.Module, given: torch.device | None) -> torch.device | None:
-    """Where an input that is on the `given` device has to go. None if it may stay."""
+    """The device to which an input on the `given` device has to go; None if it may stay."""
     first = first_parameter(module)
     if first is None or isinstance(first, nn.UninitializedParameter) or first.device == given:
         return None
@@ -99,7 +99,10 @@ Conversion = Callable[[Tensor], Tensor]
 
 
 def keeping_values(convert: Conversion) -> Conversion:
-    """`to_empty()` and `.to("meta")` drop values, and no checkpoint would restore these."""
+    """`convert`, made to keep the values that `to_empty()` and `.to("meta")` drop.
+
+    No checkpoint would restore them.
+    """
 
     def converted(tensor: Tensor) -> Tensor:
         if nn.parameter.is_lazy(tensor):

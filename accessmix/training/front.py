@@ -48,7 +48,7 @@ class Front:
         self._step.set_count(step)
 
     def gradient_stats(self) -> dict[str, GradientStats]:
-        """For each measured term, its gradient beside the rest, in this rank's last backward."""
+        """Each measured term's gradient beside the rest, in this rank's last backward."""
         return self._gradients().stats()
 
     def _gradients(self) -> Gradients:

@@ -105,7 +105,7 @@ class WithAuxLosses(Pickled, torch_private.FollowsConversions, Front):
         wrappers.check_wrappers_inside(Tree(self.net), self.terms)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """`nn.Module` would register a teacher as a child, and never ask a property."""
+        # `nn.Module` would register a teacher as a child, and never ask a property.
         if name == "teacher":
             self._step.evaluator.set_teacher(value)
             self._after_change()

@@ -62,7 +62,7 @@ def add_aux_losses(
 
 
 def _package_of(trainer: object) -> ModuleType:
-    """Lightning is published under two names, whose classes don't mix."""
+    """The trainer's package, as Lightning is published under two names whose classes don't mix."""
     for base in type(trainer).__mro__:
         for name in _PACKAGES:
             if base.__name__ == "Trainer" and base.__module__.startswith(name):
@@ -72,12 +72,12 @@ def _package_of(trainer: object) -> ModuleType:
 
 @functools.cache
 def _callback_class(base: type) -> type[_Hooks]:
-    """Checkpoints hold its state under the name of this class: never change that."""
+    """The callback's class. Checkpoints hold its state under the class's name: never change it."""
     return type("AuxLossesCallback", (_Hooks, base), {})
 
 
 class _Lookahead(Iterator[Any]):
-    """Lightning fetches one micro-batch at a time, and their counts are needed before the first."""
+    """Peeks at the micro-batches that Lightning fetches singly, to count them before the first."""
 
     def __init__(self, source: Iterator[Any]) -> None:
         self._source: Iterator[Any] = source
@@ -132,7 +132,7 @@ class _TupleBatch(Mapping[str, Any]):
 
 
 class _Hooks:
-    """Those of the callback."""
+    """The callback's hooks, which `_callback_class` joins to either package's `Callback`."""
 
     def __init__(self, connection: Connection, keys: Sequence[str] | None) -> None:
         self.connection, self._step = connection, connection.step
@@ -145,7 +145,7 @@ class _Hooks:
         self._scale = 1.0
 
     def _given(self, batch: Any) -> Batch:
-        """A step may write into its batch, or take a key out of it."""
+        """The batch for the terms, which sees what a step writes, and keeps what it takes out."""
         named: Any = batch if isinstance(batch, Mapping) else _TupleBatch(batch, self._keys)
         return collections.ChainMap(named, dict(named))
 
@@ -262,7 +262,7 @@ class _Hooks:
         self._log_evaluation(pl_module, "test")
 
     def state_dict(self) -> dict[str, Any]:
-        """Terms with a head or other state are in the module's own `state_dict()`."""
+        """The terms' state, unless heads or other state put it in the module's `state_dict()`."""
         return {} if self._step.has_state() else self.connection.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -59,7 +59,7 @@ def _is_first_worker(trainer: Trainer) -> bool:
 
 
 def _steps_so_far(trainer: Trainer) -> int:
-    """`self.log` uses this counter. The public `global_step` counts each optimiser separately."""
+    """The steps so far, as `self.log` counts them. `global_step` counts each optimiser's."""
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 

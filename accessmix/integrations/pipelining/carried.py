@@ -39,7 +39,7 @@ class Claim(NamedTuple):
     """
 
     mark: int
-    """It tells a stage whether the stage before it had the same terms."""
+    """A number that tells a stage whether the stage before it had the same terms."""
     everything: tuple[int, ...]
     own: tuple[int, ...]
 
@@ -71,7 +71,10 @@ def start(device: torch.device) -> Tensor:
 def add(
     carried: Tensor, evaluated: PassLosses | None, claim: Claim | None, gradient: Tensor
 ) -> Tensor:
-    """`gradient` is a zero that needs one, since a schedule expects that of all steps or none."""
+    """`carried`, with one stage's losses and its claim added.
+
+    `gradient` is a zero that needs one, since a schedule expects that of all steps or none.
+    """
     total = carried.float()[0, 0]
     taken, factor, *claims = carried.detach().float()[0, 1:].unbind()
     if claim is not None:

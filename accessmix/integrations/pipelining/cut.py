@@ -43,7 +43,7 @@ class Cut:
         return self._own[id(module)][0]
 
     def require(self, module: nn.Module, advice: str) -> None:
-        """A module that the cut runs through is in two stages, and in neither is it what it was."""
+        """Raise unless the stage holds all of `module`, as one that is cut in two is changed."""
         path = self._whole_paths[id(module)]
         if not self.has(module):
             raise AccessError(f"{path!r} lies in another stage. {advice}")
@@ -55,7 +55,7 @@ class Cut:
                 )
 
     def counterpart(self, value: object, advice: str) -> object:
-        """A module of the whole model becomes the stage's copy of it. Anything else stays."""
+        """The stage's copy of `value`, if that is a module of the whole model; else `value`."""
         if not isinstance(value, nn.Module) or id(value) not in self._whole_paths:
             return value
         if not self.has(value) and not [*value.parameters(), *value.buffers()]:
@@ -116,7 +116,7 @@ def _callable(tree: Tree, selector: Selector, required: bool) -> list[tuple[str,
 
 
 def _stands_in_for(module: nn.Module, original: nn.Module) -> bool:
-    """In the place of a module that another stage holds, a stage often has one that is empty."""
+    """Whether `module` is the empty stand-in for an `original` that another stage holds."""
     if isinstance(module, nn.Identity):
         return not isinstance(original, nn.Identity)
     is_empty = not [*module.children(), *module.parameters(), *module.buffers()]
@@ -124,7 +124,7 @@ def _stands_in_for(module: nn.Module, original: nn.Module) -> bool:
 
 
 def refuse_what_tracing_changed(part: nn.Module, selectors: Iterable[Selector]) -> None:
-    """torch's `pipeline()` rebuilds each module from a graph.
+    """Refuse the sites that torch's `pipeline()` changes as it rebuilds each module from a graph.
 
     Such a module takes and returns whichever tensors the graph needs, in an order of its own.
     """

@@ -31,9 +31,9 @@ class Portion(NamedTuple):
 
     positions: list[int]
     sites: int
-    """In the whole model."""
+    """The number of the term's sites in the whole model."""
     divisor: int
-    """A mean over all stages is the sum of the stages' sums, each divided by this."""
+    """What each stage's sum is divided by, so that they add up to the mean over all stages."""
 
     def weight(self, of_whole: float | Sequence[float]) -> Weight:
         weight = read_weight(of_whole)
@@ -46,9 +46,9 @@ class Portion(NamedTuple):
 
 class Split(NamedTuple):
     terms: dict[str, Term]
-    """Those that the stage has sites of."""
+    """The terms that the stage has sites of."""
     portions: dict[str, Portion]
-    """Of the terms that other stages have sites of."""
+    """The stage's portions of the terms that other stages have sites of."""
     claim: Claim | None
 
 
@@ -88,7 +88,7 @@ def split(terms: Mapping[str, Term], cut: Cut, first: bool) -> Split:
 
 
 def _sites(cut: Cut, term: Term) -> list[_Site]:
-    """In the order of `weight`. A site that is selected twice counts once."""
+    """A term's sites in the whole model, in the order of `weight`. Repeats count once."""
     sites: dict[str, _Site] = {}
     for selector in map(cut.whole.resolve, term.selectors):
         for path, module in cut.sites(selector):
@@ -150,7 +150,7 @@ def _input_in_stage(cut: Cut, selector: Selector, first: bool) -> list[Selector]
 
 
 def check_teachers_of_stage(terms: Mapping[str, Term], cut: Cut, names: Collection[str]) -> None:
-    """The teachers `names` are made from the stage, and so lack the other stages' modules."""
+    """Refuse sites of other stages in the teachers `names`, which are made from this stage."""
     for name, term in terms.items():
         inputs = [each for each in term.sources() if isinstance(each, SiteInput)]
         selectors = [s for each in inputs if each.from_teacher for s in each.selectors]

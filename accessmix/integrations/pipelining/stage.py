@@ -126,7 +126,7 @@ class CarryAuxLosses(WithAuxLosses):
         self._follow_schedules()
 
     def _follow_schedules(self) -> None:
-        """The patch has to be there before a schedule starts, when no scope is open yet."""
+        """Patch the schedules now, as no scope is open yet when one starts."""
         if dist.is_available():
             importlib.import_module(pipelines.MODULE)
             holder = object()
@@ -168,16 +168,19 @@ class CarryAuxLosses(WithAuxLosses):
                 )
 
     def take_sums(self) -> Sums:
-        """For `pop_logs`."""
+        """Hand over this stage's sums since the last call, for `pop_logs`."""
         here.state.log.drain()
         return self._means.take_sums()
 
     def gradient_stats(self) -> dict[str, GradientStats]:
-        """Over the whole step, as the schedule decides which micro-batch's backward comes last."""
+        """Each measured term's gradient beside the rest, over the whole step.
+
+        The schedule decides which micro-batch's backward comes last.
+        """
         return self._gradients().stats_of_step()
 
     def set_weight(self, name: str, weight: float | Sequence[float]) -> None:
-        """With `whole`, give every stage the weight that the whole model's term is to have."""
+        """Set a term's weight. With `whole`, give every stage that of the whole model's term."""
         portion = self._portions.get(name)
         if portion is None:
             super().set_weight(name, weight)
@@ -242,7 +245,7 @@ class CarryAuxLosses(WithAuxLosses):
             )
 
     def _note(self, evaluated: PassLosses) -> None:
-        """In training, a micro-batch counts in the logs as much as it counts in the loss."""
+        """Log a pass. In training, a micro-batch counts there as much as it does in the loss."""
         rows, prefix = [], "aux/" if self.training else "eval_aux/"
         for key, value, size in evaluated.rows:
             value = value / (self._portions[key[0]].divisor if key[0] in self._portions else 1)
@@ -252,7 +255,7 @@ class CarryAuxLosses(WithAuxLosses):
 
 
 class _Logged(Record):
-    """A record adds a pass to the logs, as compiled code would be guarded on their sums."""
+    """A record that adds a pass to the logs, as compiled code would be guarded on their sums."""
 
     def __init__(self, means: RunningMeans, rows: list[Row], prefix: str) -> None:
         self.means, self.rows, self.prefix = means, rows, prefix
@@ -280,7 +283,7 @@ def _zero_with_gradient(device: torch.device) -> Tensor:
 
 
 def _refuse_backward_without(total: Tensor, outputs: list[Tensor]) -> None:
-    """A loss function that takes `output[0]` would drop the terms of all stages without a word."""
+    """Have backward raise if it misses `total`, as with a loss function that takes `output[0]`."""
     # Autograd runs newer nodes first, so it reaches the total before the outputs, or never.
     reached: list[bool] = []
 

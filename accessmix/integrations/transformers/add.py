@@ -31,9 +31,9 @@ _WRAPPED = (
     *("_load_optimizer_and_scheduler", "_save_optimizer_and_scheduler"),
 )
 _PAIR_PARAMETERS = {"SyncRefModelCallback": "on_step_end", "BEMACallback": "on_train_begin"}
-"""These callbacks of TRL pair the model's parameters with those of a model that has no heads."""
+"""TRL's callbacks that pair the model's parameters with those of a model that has no heads."""
 _NOT_FOR_TEACHERS = ("fused_lm_head", "num_items_in_batch")
-"""With TRL's `fused_lm_head`, a teacher that is the model itself would compute no logits."""
+"""The student's own keywords. With TRL's `fused_lm_head`, it would give no logits as teacher."""
 
 
 def add_aux_losses(

@@ -68,7 +68,7 @@ class Checkpoints:
 
     @contextlib.contextmanager
     def _without_compile(self) -> Iterator[None]:
-        """Into a compiled model, torch loads a sharded checkpoint only if it has the heads too."""
+        """Hide the heads and unwrap a sharded model: compiled, its checkpoint would need them."""
         trainer, model = self._trainer, self._trainer.model
         trainer.model = Tree(model).root if TrainerEngine(trainer).shards_modules else model
         try:

@@ -70,7 +70,7 @@ class Columns:
 
 
 def _first_examples(data: Any) -> list[Example]:
-    """None are taken from a stream, which might not give them again."""
+    """A dataset's first examples; none of a stream, which might not give them again."""
     if isinstance(data, (IterableDataset, dict)) or not hasattr(data, "__len__"):
         return []
     examples = [data[index] for index in range(min(len(data), _SAMPLE))]
@@ -82,7 +82,7 @@ _KEYS = ("input_ids", "labels", "position_ids")
 
 
 def mask_of(batch: Mapping[str, Any], pad_token_id: int) -> Tensor | None:
-    """The padding of a row is its last sequence, if that has only pad tokens and no label."""
+    """A packed batch's mask. Padding is a row's last sequence, if all pad tokens with no label."""
     ids, labels, positions = tensors = [batch.get(key) for key in _KEYS]
     if batch.get(MASK) is not None or "cu_seq_lens_q" not in batch:
         return None
@@ -105,7 +105,7 @@ class Column(NamedTuple):
     key: str
     is_mask: bool
     follows: tuple[str, ...] = _SEQUENCES
-    """The sequences that it may have one value for each token of."""
+    """The sequences that the column may have one value for each token of."""
 
 
 def is_stock(function_or_class: object) -> bool:
@@ -118,14 +118,14 @@ def _length(value: object) -> int | None:
 
 
 def sequences_followed(key: str, examples: Sequence[Example]) -> tuple[str, ...]:
-    """Those that are as long as the column in each of `examples`."""
+    """The sequences that are as long as the column in each of `examples`."""
     lengths = [_length(example.get(key)) for example in examples]
     alike = [name for name in _SEQUENCES if lengths == [_length(e.get(name)) for e in examples]]
     return () if None in lengths else tuple(alike)
 
 
 class Collator:
-    """TRL's collators drop the columns that they don't know, and a tokenizer can't pad them."""
+    """A collator that adds the terms' columns, which TRL's drop and a tokenizer can't pad."""
 
     def __init__(self, collator: Callable[..., Any], columns: list[Column]) -> None:
         self.collator, self.columns = collator, columns

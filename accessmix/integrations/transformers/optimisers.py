@@ -17,7 +17,7 @@ from accessmix.training.attached.connection import Connection
 
 def join_optimisers(trainer: Any, connection: Connection, methods: WrappedMethods) -> None:
     def decayed(method: Callable[[nn.Module], list[str]], model: nn.Module) -> list[str]:
-        """The trainer looks for "bias" and "norm" in a path, where a term's name must not count."""
+        """The decayed parameters. A "bias" or "norm" in a term's name must not exempt a head."""
         terms = [each for each in torch_private.children(connection.terms).values() if each]
         ids = {id(t.get_parameter(name)) for t in terms for name in _of_term(method, t)}
         own = {id(parameter) for parameter in connection.terms.parameters()}
@@ -31,7 +31,7 @@ def join_optimisers(trainer: Any, connection: Connection, methods: WrappedMethod
 
 
 def _of_term(method: Callable[[nn.Module], list[str]], term: Any) -> list[str]:
-    """The name of a head for one site holds that site's path, which must not count either."""
+    """A term's decayed parameters. The site's path in a per-site head's name must not count."""
     of_sites = [
         f"heads.{site}.{name}" for site, head in term.heads.items() for name in method(head)
     ]
@@ -39,7 +39,7 @@ def _of_term(method: Callable[[nn.Module], list[str]], term: Any) -> list[str]:
 
 
 def _add_heads(optimizer: Optimizer, connection: Connection) -> None:
-    """They join the group that learns fastest. A scheduler wouldn't know of a new one."""
+    """Add the heads to the group that learns fastest. A scheduler wouldn't know of a new one."""
     missing = {id(p) for p in connection.terms.parameters() if p.requires_grad} - parameter_ids(
         [optimizer]
     )

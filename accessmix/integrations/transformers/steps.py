@@ -209,7 +209,7 @@ class Evaluation:
         return result
 
     def _part_that_is_real(self) -> float:
-        """Accelerate fills the ranks' last batches up with examples that have been seen."""
+        """The part of this batch that is new, as Accelerate fills the last ones with repeats."""
         accelerator, size = self._trainer.accelerator, self._trainer.args.eval_batch_size
         state = accelerator.gradient_state
         if accelerator.num_processes == 1 or not state.end_of_dataloader or state.remainder <= 0:

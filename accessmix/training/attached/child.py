@@ -18,7 +18,7 @@ from accessmix.training.step.step import Step
 from accessmix.training.terms.bound_term import BoundTerms
 
 COUNT = "step/count"
-"""Checkpoints store it: never change it."""
+"""The key of the number of steps. Checkpoints store it: never change it."""
 _WAYS_TO_CHILDREN = {"children", "named_children", "_modules"}
 
 
@@ -64,7 +64,7 @@ class AttachedTerms(
             self.owning_step.after_load()
 
     def state_dict(self, *args: Any, destination: Any = None, **kwargs: Any) -> Any:
-        """A parent passes its own dict to be filled. By themselves, the terms give their heads."""
+        """Fill a parent's `destination` with all state, or else return the heads alone."""
         if destination is None:
             own = super().state_dict(*args, **kwargs)
             return type(own)((key, tensor) for key, tensor in own.items() if "." in key)
@@ -75,7 +75,7 @@ class AttachedTerms(
         )
 
     def before_load(self, keys: list[str], prefix: str) -> bool:
-        """A checkpoint of the plain model has none of the keys, and loads strictly all the same."""
+        """Whether entries are expected. A plain model's checkpoint has none, and loads strictly."""
         self._absent_prefix = None if keys or not prefix else prefix
         if (
             self._absent_prefix

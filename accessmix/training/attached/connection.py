@@ -38,7 +38,7 @@ class Connection:
         *args: Any,
         **options: Any,
     ) -> None:
-        """The further arguments are those of `Step`."""
+        """Attach `terms` to `model`. The further arguments are those of `Step`."""
         with_wrappers = Tree(model)
         tree = Tree(inside_engine(with_wrappers.root))
         self.model, self.terms = tree.root, AttachedTerms()
@@ -53,14 +53,14 @@ class Connection:
         """The trainer's autocast."""
         self.is_attached = True
         self.on_removal: list[Callable[[], object]] = []
-        """What undoes the changes that were made elsewhere, as to a trainer."""
+        """Functions that undo the changes that were made elsewhere, as to a trainer."""
         self._trained = [name for name, p in self.terms.named_parameters() if p.requires_grad]
         torch_private.children(self._way[-1])[ATTACHED_CHILD] = self.terms
         for module in [each for each in self._way if hasattr(type(each), "save_pretrained")]:
             vars(module)["save_pretrained"] = PlainSave(module)
 
     def collect(self, given: Batch, names: list[str] | None = None) -> Collection:
-        """A trainer knows which terms it wants, and logs them. Otherwise the model's mode says."""
+        """A block for the terms of the model's mode, or for a trainer's `names`, with logs."""
         if not self.is_attached:
             raise AccessError("These terms have been removed from the model. Attach them again.")
         trains = torch.is_grad_enabled()
@@ -88,7 +88,7 @@ class Connection:
         self._trained = []
 
     def names_for_evaluation(self, batch: Batch) -> list[str]:
-        """Data for prediction has no labels, so the terms that need them are left out."""
+        """The eval-mode terms whose inputs `batch` has. Data for prediction has no labels."""
         needs = {
             n: self.evaluator.selection.given_keys(n, required=True) for n in self.step.names(False)
         }
@@ -110,7 +110,7 @@ class Connection:
                 host[ATTACHED_CHILD] = terms
 
     def _as_module(self) -> nn.Module:
-        """All that is saved, under the keys that `WithAuxLosses` has for it."""
+        """A module with all that is saved, under the keys that `WithAuxLosses` has for it."""
         terms, module = nn.Module(), nn.Module()
         torch_private.children(terms).update(torch_private.children(self.terms))
         module.terms, module.state = terms, SavedState(self.step, has_all_keys=True)

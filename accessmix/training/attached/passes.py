@@ -62,18 +62,18 @@ class _KeepForPass(KeepValue):
 
 
 class CallStart(SiteRecord):
-    """A call of the model has begun."""
+    """The record that a call of the model has begun."""
 
     may_count = False
     depth = 0
-    """How many `no_grad` blocks it lies in. In training, it is always 0."""
+    """How many `no_grad` blocks the call lies in. In training, it is always 0."""
     arguments: Arguments | None = None
-    """A copy for the teachers."""
+    """A copy of the call's arguments, for the teachers."""
     call: Arguments
     inputs: dict[str, object]
     """The arguments that have the name of something that the terms are given."""
     labels: list[str]
-    """The names of those that may take the place of the batch's."""
+    """The names of the arguments that may take the place of the batch's."""
     autocast: torch.dtype | None = None
 
 
@@ -117,12 +117,15 @@ class _ModelCalls(CallTap[SiteRecord]):
 class Pass(NamedTuple):
     records: list[TensorRecord]
     call: CallStart | None
-    """None if only parts of the model were called."""
+    """The start of the model's call; None if only parts of the model were called."""
     call_ids: CallIds
 
 
 class PassScope(Scope):
-    """Each pass with gradients counts; in a block without, each that would have had them."""
+    """Sorts what fires in a block into passes.
+
+    Each pass with gradients counts; in a block without, each that would have had them.
+    """
 
     def __init__(
         self, step: Step, names: list[str], rules: CallRules, on_pass: Callable[[], None]
@@ -134,10 +137,10 @@ class PassScope(Scope):
         self.trains = torch.is_grad_enabled()
         self.matches: list[Match] = []
         self.is_evaluating = False
-        """The teachers' and the heads' calls may go through the model's modules too."""
+        """Whether teachers or heads are running, which may call the model's modules too."""
         self._passes: list[Pass] = []
         self._least_depth = math.inf
-        """That of the passes that have counted so far."""
+        """The `no_grad` depth of the passes that have counted so far."""
         self._calls: list[CallStart] = []
         self._in_call: list[TensorRecord] = []
         self._outside_calls: list[TensorRecord] = []
@@ -206,7 +209,7 @@ class PassScope(Scope):
         self._outside_calls = []
 
     def take_passes(self, whole: bool) -> list[Pass]:
-        """If the block is `whole`, what fired outside the model's calls is a pass too."""
+        """Hand over the new passes. In a `whole` block, what fired outside calls is one too."""
         if whole:
             self._drain()
             if self._outside_calls and (self.trains or self._least_depth == math.inf):

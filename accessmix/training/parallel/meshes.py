@@ -22,7 +22,7 @@ from accessmix.losses import TokenLoss
 from accessmix.training import devices
 
 OnReplica = Callable[[Tensor], None]
-"""It is shown each plain tensor that counts as replicated, and so has to be alike on all ranks."""
+"""A callback for each plain tensor that counts as replicated, so must be alike on all ranks."""
 
 # These only read the dtype of their second argument.
 _CONVERSIONS = ("to", "type_as")
@@ -36,7 +36,7 @@ def call(
     run: Callable[..., object],
     on_replica: OnReplica | None = None,
 ) -> object:
-    """`run(*args)` calls the head or the loss `function`. Given a DTensor, it returns one."""
+    """Call the head or loss `function` through `run(*args)`. Given a DTensor, it returns one."""
     is_flat = all([isinstance(each, Tensor) for each in args])  # That spares a slower search.
     sharded: list[Any] = [t for t in (args if is_flat else nested.tensors(args)) if is_on_mesh(t)]
     if not sharded:
@@ -57,7 +57,7 @@ def is_ours(function: object) -> bool:
 
 
 def needs_plain_tensors(function: object) -> bool:
-    """Whether it is a ready loss, or one of torch's own functions or layers, not parallelised."""
+    """Whether `function` is a ready loss, or a function or layer of torch, not parallelised."""
     if is_ours(function) or not isinstance(function, nn.Module):
         is_torchs = str(getattr(function, "__module__", "")).split(".")[0] == "torch"
         return is_torchs or is_ours(function)
@@ -70,7 +70,10 @@ def needs_plain_tensors(function: object) -> bool:
 
 
 def _keeps_shards(function: object, tensor: Any) -> bool:
-    """On the whole tensor, ranks with seeds of their own would drop different elements of it."""
+    """Whether `function` runs on the shards of `tensor`, as an elementwise layer does.
+
+    On the whole tensor, ranks with seeds of their own would drop different elements of it.
+    """
     if any([each.is_partial() for each in tensor.placements]):
         return False
     return is_elementwise(function)
@@ -93,7 +96,7 @@ def _mapped(function: Callable[[Tensor], Tensor], value: Any) -> Any:
 
 
 class _PlainIsReplicated(TorchFunctionMode):
-    """torch's `implicit_replication` does this for the forward pass alone."""
+    """Replicates plain tensors beside a DTensor. `implicit_replication` serves only forward."""
 
     def __init__(self, on_replica: OnReplica | None) -> None:
         super().__init__()
@@ -126,7 +129,7 @@ class _PlainIsReplicated(TorchFunctionMode):
 
 
 def _is_wrong_on_shards(name: str, sharded: list[Any], kwargs: dict[str, Any]) -> bool:
-    """A DTensor's mean may be the mean of the ranks' means, whatever each of them has counted."""
+    """Whether a function needs whole tensors, as a mean of the ranks' means ignores counts."""
     first, is_mean = sharded[0], kwargs.get("reduction") not in ("none", "sum")
     if name == "mean":
         return any([first.shape[dim] % ranks for dim, ranks in _shards(first)])
@@ -149,7 +152,7 @@ def _shards(tensor: Any) -> list[tuple[int, int]]:
 
 
 def with_plain_gradient(number: Tensor) -> Tensor:
-    """If the user adds the total to a main loss that is a DTensor, its gradient is one too."""
+    """`number`, whose gradient stays plain even if it is added to a main loss on a mesh."""
     if number.requires_grad and unless_traced(tensor_parallel.may_be_in_use):
         number.register_hook(whole)
     return number

@@ -1,4 +1,4 @@
-"""FSDP's mixed precision casts a call's floats. It is meant for the model's, and not the terms'."""
+"""Keeps the terms' inputs from the casts of FSDP's mixed precision, which are for the model's."""
 
 from __future__ import annotations
 
@@ -12,18 +12,18 @@ from accessmix.training.terms.term import Batch
 T = TypeVar("T")
 
 UNCAST = "_accessmix_uncast"
-"""The key in `aux_inputs` under which they pass FSDP a second time, unseen."""
+"""The key under which `aux_inputs` holds itself a second time, to pass FSDP unseen."""
 
 
 class Envelope(Generic[T]):
-    """FSDP looks into containers and dataclasses for tensors, but not into other objects."""
+    """Hides a value from FSDP, which looks for tensors only in containers and dataclasses."""
 
     def __init__(self, value: T) -> None:
         self.value = value
 
 
 def before_casts(call: Callable[..., object]) -> Callable[..., object]:
-    """Wrap a `__call__`. FSDP's hook runs before any other, so a hook would come too late."""
+    """Wrap a `__call__` to hide inputs from the casts, as FSDP's hook runs before any other."""
 
     @torch_private.no_graph_of_its_own
     def __call__(self: Any, /, *args: object, **kwargs: Any) -> object:

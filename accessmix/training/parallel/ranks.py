@@ -18,10 +18,10 @@ class Alone(enum.Enum):
 
 
 ALONE = Alone.ALONE
-"""In the place of a group: a pipeline's stage with no replicas has no rank to agree with."""
+"""The group of a pipeline's stage with no replicas, which has no rank to agree with."""
 
 Group = Union["dist.ProcessGroup", Alone, None]
-"""None is all ranks."""
+"""The ranks that have to agree. None is all ranks."""
 
 
 def take_from_first(tensor: Tensor, group: Group) -> None:
@@ -31,7 +31,7 @@ def take_from_first(tensor: Tensor, group: Group) -> None:
 
 
 def gather_objects(own: T, group: Group = None) -> list[T]:
-    """What each rank has, in the order of the ranks."""
+    """Each rank's `own`, in the order of the ranks."""
     if group is ALONE or not data_parallel.is_distributed():
         return [own]
     found = [own] * dist.get_world_size(group)

@@ -55,17 +55,18 @@ _WHOLE = (
 # What a part of a term does with a plain tensor.
 TAKES_SHARD, TAKES_WHOLE, TAKES_EITHER, KEEPS_SHARD, OWN_CODE = range(5)
 Part = tuple[int, bool]
-"""One of those, and whether a plain result is a shard. Dynamo takes only plain constants."""
+"""What a part does with a plain tensor, and whether a plain result is a shard. Dynamo takes only
+plain constants."""
 Plan = tuple[bool, bool, tuple[Part, ...], Part]
-"""Whether the ranks have batches of their own, and whether the plain tensor at a site is a shard;
-then the parts that it goes through: those of the head, and the loss or an input's `fn`."""
+"""The way of one site's tensor through a term. It says whether the ranks have batches of their own,
+and whether the plain tensor is a shard; then its parts: the head's, and the loss or an `fn`."""
 
 _seen_to_gather: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
 """For each term, the parts of its own that autograd's graph has cleared."""
 
 
 class Shards:
-    """Follows one tensor of one term."""
+    """Follows one tensor through one term, and refuses it where it must not be a local shard."""
 
     def __init__(self, term: str, plan: Plan, where: str) -> None:
         self._term, self._where = term, where
@@ -77,7 +78,7 @@ class Shards:
             self._replicas.append(tensor)
 
     def start(self, value: object) -> None:
-        """The graph, if there is one, knows of shards that the plan doesn't show."""
+        """Begin at `value`, whose graph, if any, knows of shards that the plan doesn't show."""
         self.is_shard = self.is_shard and bool(_plain(value))
         for tensor in [] if is_dynamo_compiling() else _plain(value):
             if tensor_parallel.has_summed_gradient(tensor):
@@ -85,7 +86,7 @@ class Shards:
             self.is_shard = self.is_shard or self._is_from_shard(tensor, [])
 
     def refuse_any(self, further: Sequence[object]) -> None:
-        """For a loss that gathers nothing. `further` are the shards among its other arguments."""
+        """Refuse shards, for a loss that gathers none. `further` are those among its inputs."""
         if self.is_shard or further:
             raise AccessError(_SHARD.format("its loss"))
 
@@ -95,7 +96,7 @@ class Shards:
     def through_last(
         self, what: str, value: object, further: Sequence[object], run: Callable[[], Any]
     ) -> Any:
-        """`further` are the shards among its other arguments."""
+        """Run the loss or an input's `fn`. `further` are the shards among its other arguments."""
         return self._through(what, self._last, value, further, run)
 
     def _through(
@@ -142,14 +143,17 @@ def _has_graph(value: object) -> bool:
 
 @torch_private.run_while_tracing
 def _gathers(term: str, part: str, is_shown: bool) -> bool:
-    """A pass with no graph, or a compiled one, relies on an earlier pass."""
+    """Whether a graph has shown `part` to gather, in this pass or in an earlier one.
+
+    A pass with no graph, or a compiled one, relies on an earlier pass.
+    """
     seen = _seen_to_gather.setdefault(graphs.find(nn.Module, term), set())
     seen.update([part] if is_shown else [])
     return part in seen
 
 
 class Plans:
-    """Those of one `Selection`. They are kept until a module is parallelised or replaced."""
+    """The plans of one `Selection`. They are kept until a module is parallelised or replaced."""
 
     def __init__(self) -> None:
         self._plans: dict[tuple[Any, ...], Plan | None] = {}
@@ -164,7 +168,7 @@ class Plans:
                 self._plans, self._layouts, self._made_for = {}, {}, now
 
     def get(self, selection: Any, name: str, *key: Any) -> Plan | None:
-        """`key` is as for `_plan`. None if nothing that the term uses is parallel."""
+        """The cached `_plan` for `key`; None if nothing that the term uses is parallel."""
         if not tensor_parallel.may_be_in_use():
             return None
         if (name, *key) not in self._plans:
@@ -186,7 +190,7 @@ def _plan(
     path: str,
     kind: str,
 ) -> Plan:
-    """For the term's input number `source`, or else for its own site."""
+    """The plan for the term's input number `source`, or else for its own site."""
     bound, net, teachers = selection.bound(name), selection.collector.model, selection.teachers
     own_batches = any(each.has_own_batches for each in layouts)
 

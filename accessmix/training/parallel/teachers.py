@@ -11,7 +11,7 @@ from accessmix.training import devices
 
 
 def follow_to_accelerator(teacher: nn.Module, student: nn.Module) -> None:
-    """`fully_shard` moves the student's parameters by itself, and would leave a teacher behind."""
+    """Move a teacher to the student's device, as `fully_shard` moves only the student."""
     device = devices.device_of(devices.first_parameter(student))
     if device is None or device.type == "meta" or devices.input_device(teacher, device) is None:
         return

@@ -21,9 +21,9 @@ class TrainerEngine:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self.shards_modules: bool = trainer.is_fsdp_enabled
-        """Whether it moves the heads as it shards them, and loads sharded checkpoints."""
+        """Whether the engine moves the heads as it shards them, and loads sharded checkpoints."""
         self.owns_optimizer: bool = trainer.is_deepspeed_enabled
-        """Whether it steps copies of the parameters, and saves and loads the model itself."""
+        """Whether the engine steps copies of the parameters, and saves and loads the model."""
 
     def why_unserved(self) -> str | None:
         trainer, accelerator = self._trainer, self._trainer.accelerator

@@ -56,7 +56,10 @@ def _is_under_zero(net: nn.Module) -> bool:
 
 
 def _trains_on_several_ranks(module: Any) -> bool:
-    """Whether `module` is such an engine. One without an optimiser holds a frozen model."""
+    """Whether `module` is a DeepSpeed engine that trains on several ranks.
+
+    One without an optimiser holds a frozen model.
+    """
     is_engine = special_class(type(module)) is ENGINE
     return is_engine and module.basic_optimizer is not None and module.world_size > 1
 
@@ -108,7 +111,7 @@ def check_running_wrappers(net: nn.Module, terms: nn.Module) -> None:
 
 
 def _check_under_zero(net: nn.Module, terms: nn.Module, fix: str) -> None:
-    """If ZeRO trains the model, it has to train the heads too."""
+    """Raise if ZeRO trains the model but not the heads."""
     if not _is_under_zero(net):
         return
     for name, parameter in terms.named_parameters("terms"):
@@ -142,9 +145,10 @@ def _why_not_compiled(step: str, names: tuple[str, ...]) -> str:
 def check_optional_heads(
     net: nn.Module, terms: nn.Module, paired: Mapping[str, Pairing], step: str
 ) -> None:
-    """ZeRO reduces gradients, and gathers parameters, in the order in which it meets them.
+    """Raise unless all ranks run the same optional heads under ZeRO, before any head runs.
 
-    So all ranks have to run the same heads. They compare their sites before any head runs.
+    ZeRO reduces gradients, and gathers parameters, in the order in which it meets them. So all
+    ranks have to run the same heads. They compare their sites before any head runs.
     """
     if is_dynamo_compiling():
         if refusal := _why_not_compiled(step, tuple(paired)):
@@ -169,7 +173,7 @@ def check_optional_heads(
 
 
 def _check_heads_are_in_ddp(ddp: nn.Module, net: nn.Module, terms: nn.Module) -> None:
-    """DDP knows the parameters that the model had when it was wrapped, and no later ones."""
+    """Refuse heads that DDP doesn't know, as they came after the model was wrapped."""
     if ddp not in _known_to_ddp:
         parameters = torch_private.parameters_of_ddp(ddp)
         _known_to_ddp[ddp] = set(map(id, ddp.modules())), set(map(id, parameters))
@@ -181,7 +185,7 @@ def _check_heads_are_in_ddp(ddp: nn.Module, net: nn.Module, terms: nn.Module) ->
 
 
 def _check_heads_are_in_engine(engine: Any, net: nn.Module, terms: nn.Module) -> None:
-    """A DeepSpeed engine knows the parameters that it was built with."""
+    """Refuse heads that a DeepSpeed engine doesn't know, as it wasn't built with them."""
     if engine in _checked_engines or not any(module is net for module in engine.modules()):
         return
     heads = [parameter for parameter in terms.parameters() if parameter.requires_grad]

@@ -23,7 +23,7 @@ MAIN = "."
 
 
 class CountFailed(AccessError):
-    """The batch lacks what a written count reads."""
+    """The error for a batch that lacks what a written count reads."""
 
 
 def describe(name: str) -> str:
@@ -42,7 +42,10 @@ def examples(batch: Batch) -> int:
 
 
 def _packed_examples(batch: Batch) -> Number:
-    """Each example's positions start at 0. So does a row's padding, which has no label."""
+    """The number of examples in packed rows, in which each one's positions start at 0.
+
+    So does a row's padding, which has no label.
+    """
     ids, labels = batch["position_ids"], batch.get("labels")
     if ids.dim() != 2 or len(ids) != examples(batch):
         return examples(batch)
@@ -55,7 +58,7 @@ def _packed_examples(batch: Batch) -> Number:
 
 
 def written_count(name: str, count: Count, batch: Batch) -> Number:
-    """It is NaN if the count names a tensor that is no mask."""
+    """The value of `count` for `batch`; NaN if the count names a tensor that is no mask."""
     if count == EXAMPLES:
         is_unmasked = batch.get(positions.MASK) is None or "cu_seq_lens_q" in batch
         is_packed = isinstance(batch.get("position_ids"), Tensor) and is_unmasked
@@ -92,7 +95,7 @@ def shapes_of_examples(batch: Batch) -> dict[str, tuple[int, ...]]:
 
 
 def padding(batch: Batch, targets: Collection[str]) -> list[Tensor]:
-    """For each of its masks, and each of the `targets`, whether that leaves a position out."""
+    """For each of the batch's masks and `targets`, whether it leaves a position out."""
     found = []
     for key, tensor in tensors_of(batch).items():
         if tensor.dim() in (2, 4) and key.endswith((positions.MASK, positions.PADDING_MASK)):
@@ -105,7 +108,7 @@ def padding(batch: Batch, targets: Collection[str]) -> list[Tensor]:
 
 
 def is_same(first: Tensor, second: Tensor) -> bool:
-    """A compiled graph hands on other objects for the same memory."""
+    """Whether two tensors are the same memory, for which a graph hands on other objects."""
     if first is second or first.shape != second.shape or first.device != second.device:
         return first is second
     is_plain = all(is_dense(each) and not is_on_mesh(each) for each in (first, second))
@@ -113,7 +116,7 @@ def is_same(first: Tensor, second: Tensor) -> bool:
 
 
 def keys_of(tensor: Tensor, tensors: Mapping[str, Tensor], compare: bool) -> list[str]:
-    """Where `tensor` stands. With `compare` it may be a copy, and a GPU has to be waited for."""
+    """The keys of `tensor` in `tensors`. With `compare` a copy counts, and a GPU is waited for."""
     found = [key for key, each in tensors.items() if is_same(tensor, each)]
     if found or not compare:
         return found
@@ -127,7 +130,7 @@ def keys_of(tensor: Tensor, tensors: Mapping[str, Tensor], compare: bool) -> lis
 
 
 class NotInBatch(Exception):
-    """Its argument names what a call was given from elsewhere."""
+    """The error for a call that was given something from outside the batch, which it names."""
 
 
 def template(value: Any, batch: Batch, name: str = "") -> Callable[[Batch], Any]:

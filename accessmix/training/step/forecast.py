@@ -34,7 +34,7 @@ class Tally(NamedTuple):
     key: Key
     count: Number  # type: ignore[assignment]
     shape: Sequence[int] = ()
-    """The site's, if the loss doesn't count."""
+    """The site's shape, if the loss doesn't count."""
     basis: Callable[[], Basis] | None = None
 
 
@@ -48,7 +48,7 @@ def count_by_passes(
     calls: Sequence[tuple[Arguments, Batch]],
     like: Sequence[Tally],
 ) -> list[list[Tally]]:
-    """`like` is from a whole pass, and shows whether one may stop at the last site."""
+    """Count each of `calls` by a pass. `like`, from a whole pass, shows if one may stop early."""
     is_optional = any(evaluator.term(name).term.optional for name in names)
     stop = not is_optional and all(part.key[2] == "0" for part in like if part.key[0] in names)
     found: list[list[Tally]] = []
@@ -75,19 +75,22 @@ Measure = tuple[str, int, int]
 
 
 class Forecast:
-    """It is kept from step to step, and each batch that it observes rules relations out."""
+    """Predicts one evaluation's count for other batches.
+
+    It is kept from step to step, and each batch that it observes rules relations out.
+    """
 
     def __init__(self) -> None:
         self.has_failed = False
         self.signature: object = None
-        """Forecasts of one term with the same signature give the same counts."""
+        """A value that two forecasts of one term share only if they give the same counts."""
         self._count: Callable[[Sequence[Any]], Number] | None = None
         self._sources: list[tuple[str | None, Any]] = []
         self._known_keys: dict[tuple[int, str | None], str] = {}
         self._is_sure = False
         self._ratios: dict[Measure, Fraction] | None = None
         self._exact: list[Measure] = []
-        """Those whose sizes are the site's positions themselves."""
+        """The measures whose sizes are the site's positions themselves."""
         self._observations = self._last_count = 0
 
     @property
@@ -131,7 +134,7 @@ class Forecast:
         self._observations, self._last_count = self._observations + 1, count
 
     def counts(self, all_batches: list[Tensors], insist: bool) -> list[Number] | None:
-        """One for each batch, if they tell. With `insist`, the likeliest relation is taken."""
+        """Each batch's count, if the batches tell. `insist` takes the likeliest relation."""
         if self._count is None or self.has_failed:
             return None
         if not self._sources:

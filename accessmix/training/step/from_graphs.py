@@ -21,7 +21,7 @@ from accessmix.training import devices
 def call(
     number: str, method: str, arguments: tuple[Any, ...], size: int, device: torch.device
 ) -> list[Tensor]:
-    """The method returns `size` numbers. It gets tuples and dicts for all containers."""
+    """Call a step's `method`, which gets containers as tuples and dicts, for `size` numbers."""
     tensors: list[Tensor] = []
     layout = _as_text(_encoded(arguments, tensors))
     result = torch.ops.accessmix.step(graphs.effect, number, method, layout, tensors, size, device)

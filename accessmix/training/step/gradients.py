@@ -28,7 +28,7 @@ from accessmix.training import devices
 from accessmix.training.parallel import ranks
 
 _PASSES_KEPT = 256
-"""So many measurements may wait for their backward passes."""
+"""How many measurements may wait for their backward passes."""
 _SEPARATE_PASSES = (
     "the term and the other losses had separate backward passes. Call backward once, on their sum"
 )
@@ -61,7 +61,7 @@ class Products(NamedTuple):
 
 
 class _Measurement(GradientRecord):
-    """A term has read a site. The gradient at its copy will come with this `call_id`."""
+    """The record that a term has read a site. Its copy's gradient comes with this `call_id`."""
 
     def __init__(
         self, route: Route, call_id: Tensor, term: str, site: str, call_ids: CallIds | None
@@ -72,7 +72,7 @@ class _Measurement(GradientRecord):
 
 
 class GradientMeter(GradientTap):
-    """One tap for all passes. It stands on the terms' sites, and on the copies that they read."""
+    """The one tap of all passes that sees gradients at the terms' sites and at their copies."""
 
     pausable = False
 
@@ -81,7 +81,7 @@ class GradientMeter(GradientTap):
         self._shares = shares
         self.log, self.mode = here.state.log, ORDINARY
         self.route = Route(self, nn.Identity(), "", OUTPUT, WHOLE)
-        """It leads from all copies, and from the sites in traced code."""
+        """The route from all copies, and from the sites in traced code."""
         self.prepare([self.route])
         self.deliver_to(self._on_record)
         self.call_ids_by_site: dict[str, int] = {}
@@ -102,7 +102,7 @@ class GradientMeter(GradientTap):
         self.first_node = torch_private.next_node_number()
 
     def measured_copy(self, term: str, site: str, call_ids: CallIds | None, of: Tensor) -> Tensor:
-        """`call_ids` are those of the term's pass; None if no other pass has come since."""
+        """A measured copy of `of`. `call_ids` are its pass's, or None if that is the latest."""
         if not of.requires_grad:
             return of
         call_id = self.call_ids.get()
@@ -162,11 +162,12 @@ class GradientMeter(GradientTap):
 
 # A share's weight is smoothed on a logarithmic scale, by Holt's method.
 _RATE = 0.25
-"""How far it moves toward the weight that the last step called for."""
+"""How far a share's weight moves toward the weight that the last step called for."""
 _TREND_RATE = 0.03
-"""Without a trend, the weight would lag behind a ratio that drifts, as early in training."""
+"""How fast the trend adapts. Without it, the weight would lag behind a ratio that drifts, as early
+in training."""
 _LARGEST_ERROR = 0.5
-"""One step's error counts toward the trend up to this much, so that a spike starts none."""
+"""The most that one step's error counts toward the trend, so that a spike starts none."""
 _SEARCH_STEP, _MOST_TRIES = 64.0, 6
 
 
@@ -174,13 +175,13 @@ class GradientStats(NamedTuple):
     """A term's weighted gradient beside all other gradient, at the term's last site."""
 
     ratio: float
-    """Of their norms."""
+    """The norm of the term's gradient over that of the rest."""
     cosine: float
-    """1 if they agree, and -1 if they pull against each other."""
+    """The cosine between the two: 1 if they agree, and -1 if they pull against each other."""
 
 
 class Share:
-    """The factor that gives a term its `gradient_share`. Compiled code reads it, so as tensors."""
+    """The factor that gives a term its `gradient_share`, in tensors, as compiled code reads it."""
 
     def __init__(self, name: str, share: float) -> None:
         self.name, self.share = name, share
@@ -197,7 +198,7 @@ class Share:
         self.measurements.fill_(measurements)
 
     def adjust(self, products: Products, scheduled: float) -> None:
-        """`products` are those of one step, in which the schedule's factor was `scheduled`."""
+        """Move the factor by one step's `products`, in which the schedule gave `scheduled`."""
         # A step tells nothing if it overflowed under a gradient scaler, or if the term was idle.
         if not (0 < products.rest_squared < math.inf and scheduled):
             return
@@ -214,8 +215,9 @@ class Share:
         self._set(float(self.factor) * change, trend, count)
 
     def _search(self, overflowed: bool) -> None:
-        """In half precision, the first weight may put the gradient out of range. No scaler sees
-        that, as the gradient is held back from the parameters.
+        """Try another first weight, as in half precision one may put the gradient out of range.
+
+        No scaler sees that, as the gradient is held back from the parameters.
         """
         self._tries += 1
         if self._tries < _MOST_TRIES:
@@ -241,7 +243,7 @@ class Gradients:
         self.shares = {name: Share(name, share) for name, share in shares.items()}
         self.meter = GradientMeter(self.shares)
         self.of_last_step: dict[str, GradientStats] = {}
-        """Over all of its micro-batches and ranks."""
+        """The last step's statistics, over all of its micro-batches and ranks."""
         self._last: dict[str, GradientStats] = {}
 
     def _stats(self, name: str, products: Products) -> GradientStats:
@@ -255,7 +257,7 @@ class Gradients:
         return {name: self._last[name] for name in self.measured if name in self._last}
 
     def stats_of_step(self) -> dict[str, GradientStats]:
-        """Over this rank's micro-batches so far; once the step has ended, over its replicas too."""
+        """The statistics of this rank's micro-batches so far; after the step, of all replicas."""
         self.meter.check()
         so_far = {n: Products(*each.tolist()) for n, each in self.meter.in_step.items()}
         return {n: self._stats(n, each) for n, each in so_far.items()} or dict(self.of_last_step)

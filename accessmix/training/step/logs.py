@@ -40,7 +40,7 @@ class RunningMeans:
             self._add(key, value, size * scale)
 
     def add_gradients(self) -> None:
-        """Call it after a step has ended."""
+        """Add the gradient statistics of a step, once it has ended."""
         gradients = self._step.gradients
         if gradients is None:
             return
@@ -55,7 +55,7 @@ class RunningMeans:
                     self.add(f"aux/{name}/{statistic}", value, 1.0)
 
     def take_sums(self) -> Sums:
-        """This rank's, since the last call."""
+        """Hand over this rank's sums since the last call."""
         sums, self._sums = self._sums, {}
         numbers = iter(devices.read([number for pair in sums.values() for number in pair]))
         return {key: (next(numbers), next(numbers)) for key in sums}

@@ -32,7 +32,7 @@ from accessmix.training.terms.term import Batch
 from accessmix.training.terms.value import Value
 
 Row = tuple[Key, Number, Number]
-"""For the logs: a value, and how much it counts in a mean over batches."""
+"""One entry for the logs: a key, a value, and how much it counts in a mean over batches."""
 
 
 class AuxLosses(NamedTuple):
@@ -66,7 +66,7 @@ class PassLosses(NamedTuple):
     from_main: Number | None = None
     """What the terms have taken from the main loss's weight, if any does."""
     main_factor: Number | None = None
-    """What that weight was then multiplied by, if the main loss is counted."""
+    """What the main loss's weight was then multiplied by, if the main loss is counted."""
 
     def on_their_meshes(self) -> AuxLosses:
         """`losses`, replicated on the mesh wherever a term's loss lay on one."""
@@ -97,7 +97,7 @@ def evaluate(
     number: int = 0,
     logs: bool = False,
 ) -> PassLosses:
-    """`number` is that of the pass within its micro-batch. `device` serves if no site fired."""
+    """The losses of pass `number` of a micro-batch. `device` serves if no site fired."""
     evaluator, trains = step.evaluator, torch.is_grad_enabled()
     paired = evaluator.selection.pair(tensors, given)
     wrappers.check_optional_heads(evaluator.net, evaluator.terms, paired, step.number)

@@ -30,7 +30,7 @@ class HasState(Protocol):
 
 
 def _key(part: str, entry: str) -> str:
-    """Checkpoints store it: never change it."""
+    """The key of one entry of one part. Checkpoints store it: never change it."""
     return f"{part}/{entry.replace('.', ',')}"
 
 
@@ -56,7 +56,7 @@ class SavedState(torch_private.KeepsOwnEntries):
         return entries_of(self._step.parts_with_state())
 
     def saved_entries(self) -> dict[str, Tensor]:
-        """Terms with no other state have a key only for a weight that was set."""
+        """The entries to save. Terms with no other state save only the weights that were set."""
         if self._has_all_keys or self._step.has_state():
             return self.state_entries()
         return {key: weight for key, weight in self.state_entries().items() if weight[0]}
@@ -67,7 +67,7 @@ class SavedState(torch_private.KeepsOwnEntries):
 
 
 FORMAT = "2"
-"""Format 1 lacks the weights that were set."""
+"""The version of the file. Format 1 lacks the weights that were set."""
 FILE_NAME = "aux_losses.safetensors"
 _FORMAT_KEY = "accessmix_aux_losses"
 

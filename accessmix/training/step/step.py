@@ -56,7 +56,7 @@ class Step:
         with torch.inference_mode(False):
             count = torch.zeros((), dtype=torch.int64, device="cpu")
         self.count_place: dict[str, Any] = {"step": count}
-        """It holds the number of steps so far. A front may put its own buffers here."""
+        """The dict that holds the number of steps so far. A front may put its buffers here."""
         self.ended: list[str] = []
         """The terms that are skipped, as their schedules have ended."""
         self.totals: Totals | None = None
@@ -80,7 +80,7 @@ class Step:
 
     @property
     def count(self) -> Tensor:
-        """What the schedules see: the number of optimiser steps so far."""
+        """The number of optimiser steps so far, which the schedules see."""
         count: Tensor = self.count_place["step"]
         return count
 
@@ -121,7 +121,7 @@ class Step:
         self.ended = [name for name, end in ends.items() if end is not None and count >= end]
 
     def refuse_eval_mode(self) -> None:
-        """For a pass with gradients, in an eval mode that the user hasn't asked for."""
+        """Raise if a pass with gradients would lose terms to an eval mode that nobody chose."""
         if left_out := [name for name in self.names(True) if name not in self.names(False)]:
             raise AccessError(
                 f"The model runs with gradients, but the terms are in eval mode, as a model from "
@@ -170,7 +170,7 @@ class Step:
         self.evaluator.before_pass(training)
 
     def _refresh(self) -> None:
-        """A distributed checkpoint is loaded into the tensors of `state_dict()`, with no call."""
+        """Take over state that a distributed checkpoint has written in place, with no call."""
         self._find_ended()
         for name in self.evaluator.all_names():
             self.evaluator.term(name).saved_weight.follow()
@@ -217,7 +217,7 @@ class Step:
         ]
 
     def factors(self, this: PassTallies, device: torch.device) -> list[Any]:
-        """See `Totals.factors`."""
+        """Each tally's factors, then the main loss's: `Totals.factors`, from traced code too."""
         if is_dynamo_compiling():
             parts = [(part.key, part.count, part.shape) for part in this.parts]
             arguments = (this.given, this.call, parts, this.wrong_mask)
@@ -251,7 +251,7 @@ class Step:
         self._has_backward = True
 
     def _has_gradients(self) -> bool:
-        """A sharded model holds its gradients elsewhere, and a step by hand may clear them."""
+        """Whether gradients may be there. Sharding hides them; a step by hand may clear them."""
         net, terms = self.evaluator.net, self.evaluator.terms
         if self.totals is not None or self._is_manual or self.defers_gradients:
             return True
@@ -261,7 +261,7 @@ class Step:
         )
 
     def _drop_if_discarded(self) -> None:
-        """A loop that catches an error clears the gradients, and so drops its step."""
+        """Drop the step if its gradients were cleared, as by a loop that catches an error."""
         if self._has_backward and not self._has_gradients():
             self.drop()
 
@@ -294,14 +294,14 @@ class Step:
         self._find_ended()
 
     def end_by_hand(self) -> None:
-        """From now on, only this ends steps. The optimiser may have ended the first already."""
+        """End the step, unless the optimiser has. From now on, only this ends steps."""
         is_over = self._was_ended_by_optimizer or self._was_skipped
         self._is_manual, self._was_ended_by_optimizer, self._was_skipped = True, False, False
         if not is_over:
             self.end()
 
     def end_if_open(self) -> None:
-        """For a trainer, whose optimiser may hold copies of the parameters."""
+        """End an open step, for a trainer whose optimiser may hold copies of the parameters."""
         if self.is_open and not self._was_skipped:
             self.end()
 
@@ -368,7 +368,7 @@ class Step:
         )
 
     def parts_with_state(self) -> dict[str, state.HasState]:
-        """All but the heads and the count."""
+        """The parts that have state to save, apart from the heads and the count."""
         evaluator, shares = self.evaluator, self.gradients.shares if self.gradients else {}
         parts: dict[str, state.HasState] = {f"share:{n}": share for n, share in shares.items()}
         parts |= {f"teacher:{name}": each for name, each in evaluator.teachers.averages().items()}

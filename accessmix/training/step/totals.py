@@ -29,9 +29,9 @@ from accessmix.training.terms.masking import WRONG_MASK
 from accessmix.training.terms.term import Batch, Count
 
 ROWS = ".rows"
-"""Among the names of the written counts, that of a batch's number of examples."""
+"""The name, among those of the written counts, of a batch's number of examples."""
 Forecasts = dict[tuple[int, Key], Forecast]
-"""By the number of the pass within its micro-batch, and by the evaluation."""
+"""Forecasts, by the number of the pass within its micro-batch, and by the evaluation."""
 
 _WRITE_A_COUNT = (
     "Set the term's count to 'examples', to the batch's key of a mask, or to a function of the "
@@ -43,7 +43,7 @@ class PassTallies(NamedTuple):
     """What the step is told of one training pass."""
 
     number: int
-    """Within its micro-batch."""
+    """The pass's number within its micro-batch."""
     given: Batch
     call: Arguments | None
     parts: Sequence[Tally]
@@ -132,7 +132,7 @@ class Totals:
         return max(self._unseen, key=likeness) if len(self._unseen) > 1 else self._unseen[0]
 
     def factors(self, this: PassTallies) -> list[Number]:
-        """For each part, a number and one to multiply its count by; then the main loss's factor."""
+        """Each part's constant factor and its factor per count; then the main loss's factor."""
         self._wrong_masks += [] if this.wrong_mask is None else [this.wrong_mask]
         if this.number not in self._totals and self._seen == 1:
             self._add_up(this)
@@ -172,7 +172,7 @@ class Totals:
         return self._sizes[name] * (self._parts / (self._written_totals[name] or 1.0))
 
     def _add_up(self, this: PassTallies) -> None:
-        """All ranks decide alike whether to make passes, as those of a sharded model are joint."""
+        """Add up the totals. Ranks agree on whether to make passes: sharded ones are joint."""
         found = ranks.gather_objects(self._own(this, ()), self._group)
         _refuse_unlike_examples(found)
         if untold := sorted({name for each in found for name in each.untold}):
@@ -253,7 +253,7 @@ class Totals:
             forecast.observe(part.basis(), part.count, self._tensors[index])
 
     def _told(self, this: PassTallies, parts: list[Tally], insist: bool) -> dict[Key, list[Number]]:
-        """The counts of all of the rank's batches, where those tell."""
+        """The counts of all of the rank's batches, where the batches tell them."""
         if len(self.batches) == 1:
             return {}
         unread = [p for p in parts if not p.basis and (this.number, p.key) not in self._forecasts]
@@ -388,7 +388,7 @@ def _refuse_unlike_examples(found: list[_RankTotals]) -> None:
 
 
 def _refuse_wrong_counts(pairs: list[tuple[Any, float, float]]) -> None:
-    """A written count has to be proportional to what the loss says that it has counted."""
+    """Raise unless a written count is proportional to what the loss says it has counted."""
     first: dict[Any, tuple[float, float]] = {}
     for key, real, written in pairs:
         before = first.setdefault(key, (real, written)) if real or written else (0, 0)

@@ -22,13 +22,13 @@ class Weights(NamedTuple):
     """The factor on the whole term."""
     by_site: tuple[float, ...] | None
     holds_back: Gate
-    """It is false while the term's share has not been measured, when it must train nothing."""
+    """A gate that keeps the term from training anything until its share has been measured."""
 
     def of_site(self, position: int) -> float:
         return 1.0 if self.by_site is None else self.by_site[position]
 
     def gates(self, evaluations: list[Evaluation], count: Number | None) -> list[Gates]:
-        """`count` is the micro-batch's written one, for which a loss of 0 things may be NaN."""
+        """Each evaluation's gates. A written `count` of 0 shuts them, as that loss may be NaN."""
         inside = gate_of(self.common if count is None else self.common * (count != 0))
         if self.holds_back is None or inside is None:
             common = Gates(inside, inside if self.holds_back is None else self.holds_back)
@@ -56,7 +56,7 @@ def weights_of(bound: BoundTerm, paired: Pairing, step: Tensor, device: torch.de
 
 
 def reduced(reduction: str, evaluations: list[Evaluation], values: Sequence[Number]) -> Number:
-    """Of one number for each evaluation. A site's calls are always averaged."""
+    """The mean or sum of one number for each evaluation. A site's calls are always averaged."""
     if len(values) <= 1:
         return values[0] if values else 0.0
     if reduction == "mean":
@@ -68,7 +68,7 @@ def reduced(reduction: str, evaluations: list[Evaluation], values: Sequence[Numb
 def check_main_weight(
     terms: Mapping[str, Term], paired: Mapping[str, Pairing], main: Number
 ) -> None:
-    """The weights as they are written, at the height of their schedules, must leave some."""
+    """Raise if the written weights, at their schedules' height, leave the main loss none."""
     taken = {n: _most_taken(t, paired.get(n)) for n, t in terms.items() if t.takes_from_main}
     if taken and sum(taken.values()) >= main:
         raise AccessError(
@@ -89,7 +89,7 @@ def _most_taken(term: Term, paired: Pairing | None) -> float:
 
 
 def unless_zero(factor: Number, value: Number) -> Number:
-    """Their product. A factor of 0 gives 0 even for NaN, which is a mean of nothing."""
+    """`factor * value`. A factor of 0 gives 0 even for NaN, which is a mean of nothing."""
     if not isinstance(value, Tensor):
         return factor * value
     if isinstance(factor, Tensor):

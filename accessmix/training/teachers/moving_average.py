@@ -47,7 +47,7 @@ def _tensors(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
 
 
 def _once_each(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A weight that is tied has two names, and must move only once."""
+    """`tensors`, each under its first name alone, as a tied weight must move only once."""
     first_names = {id(tensor): name for name, tensor in reversed(tensors.items())}
     return {name: tensor for name, tensor in tensors.items() if first_names[id(tensor)] == name}
 
@@ -75,14 +75,14 @@ class MovingAverage:
 
     @property
     def decay(self) -> float:
-        """Users set `ema` on the `Teacher` that they wrote, or on the model that `.teacher` is."""
+        """The `ema` that users set on their `Teacher`, or on the model that `.teacher` is."""
         return read_decay(vars(self.teacher).get("ema", self._options.ema))
 
     def start_again(self) -> None:
         self._has_started.fill_(False)
 
     def _pairs(self, student: nn.Module) -> list[list[tuple[str, Tensor, Tensor]]]:
-        """For the parameters and for the buffers: the name, the teacher's and the student's."""
+        """The parameters, then the buffers, each as its name, the teacher's and the student's."""
         groups = []
         for own, students in zip(_tensors(self.teacher), _tensors(student), strict=True):
             own = _once_each(own)
@@ -97,7 +97,7 @@ class MovingAverage:
 
     @torch.no_grad()
     def start(self, student: nn.Module, training: bool) -> None:
-        """Call it before each pass. Until training starts, the student may be loaded or synced."""
+        """Start the average before a pass. Until training, the student may be loaded or synced."""
         if self._has_started:
             return
         self._has_started.fill_(training)

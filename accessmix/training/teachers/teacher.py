@@ -62,7 +62,7 @@ class Teacher(Pickled):
         super().__setattr__(name, value)
 
     def given_keys(self) -> list[str]:
-        """The keys of the batch that it reads."""
+        """The keys of the batch that the teacher reads."""
         inputs = self.inputs or []
         return list(inputs.values()) if isinstance(inputs, dict) else inputs
 
@@ -88,7 +88,7 @@ def _read_inputs(inputs: object) -> list[str] | dict[str, str] | None:
 
 
 def read_teachers(given: Any) -> dict[str, Teacher]:
-    """From None, one teacher, or a mapping of several. Each is a model, a `Teacher` or a node."""
+    """Teachers by name, from None, one or a mapping. Each is a model, a `Teacher` or a node."""
     given = plain(given, "the teacher")
     if given is None:
         return {}

@@ -40,7 +40,7 @@ class Arguments(NamedTuple):
 
 @torch_private.no_graph_from_here
 def copy_arguments(args: Args, kwargs: Kwargs) -> Arguments:
-    """The student may change what it is given, such as an image in place, or a cache."""
+    """A copy of the arguments, as the student may change an image in place, or a cache."""
     both = (args, kwargs)
     if not is_dynamo_compiling() or any([_is_opaque(node) for node in nested.nodes(both)]):
         return _deep_copy(Arguments(args, kwargs))
@@ -75,8 +75,9 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 
 def fitted(arguments: Arguments, teacher: nn.Module, student: nn.Module, casts: bool) -> Arguments:
-    """Half precision is widened for a teacher that is wider. With `casts`, floats are narrowed too.
+    """The student's `arguments`, on the teacher's device and in its dtype.
 
+    Half precision is widened for a teacher that is wider. With `casts`, floats are narrowed too.
     Only what is on the student's device moves, as a model may want some inputs on the CPU.
     """
     source = devices.device_of(devices.first_parameter(student))
@@ -94,7 +95,7 @@ def fitted(arguments: Arguments, teacher: nn.Module, student: nn.Module, casts: 
 
 
 def _in_dtype_of(teacher: nn.Module, tensor: Tensor, casts: bool) -> Tensor:
-    """A teacher with several dtypes, or one that is sharded, casts its inputs by itself."""
+    """`tensor` in the teacher's dtype. One with several dtypes, or with shards, casts itself."""
     first = devices.first_parameter(teacher)
     if first is None or first.dtype == tensor.dtype or sharding.is_sharded(teacher):
         return tensor
@@ -138,7 +139,7 @@ class _BoundTeacher:
         self.collector = Collector({"model": model}, "model", [], detach=True)
         self.survey = Survey(model)
         self.unread: list[str] = []
-        """The modules that may be its output layer, and haven't been looked at."""
+        """The modules that may be the teacher's output layer, and haven't been looked at."""
         base = model.get_base_model() if adapters.is_peft_model(model) else model  # type: ignore[operator]
         self._has_cache = "use_cache" in signature_of(bare_model(base)).named or hasattr(
             base, "can_generate"
@@ -200,7 +201,7 @@ class _BoundTeacher:
 
 @torch_private.no_graph_of_its_own
 def _in_eval_mode(model: nn.Module, function: Callable[..., T], *args: object) -> T:
-    """The modules that a teacher shares with the student must not keep that mode."""
+    """Call `function` with `model` in eval mode, which the student's modules must not keep."""
     training = [module for module in devices.modules_of(model) if module.training]
     try:
         for module in training:
@@ -230,7 +231,7 @@ class Teachers:
         self.number = graphs.number_of(self)
 
     def declared(self) -> Teacher | dict[str, Teacher] | None:
-        """As they would be written to make these again."""
+        """The teachers as they would be written to make these again."""
         options = {name: copy.copy(teacher.options) for name, teacher in self._by_name.items()}
         for name, average in self.averages().items():
             options[name].ema = average.decay
@@ -245,7 +246,7 @@ class Teachers:
                 model.eval()
 
     def models(self) -> nn.Module | dict[str, nn.Module] | None:
-        """What users read as `.teacher`."""
+        """The teachers' models, as users read them in `.teacher`."""
         models = {name: teacher.model for name, teacher in self._by_name.items()}
         return models.get(UNNAMED, models or None)
 
@@ -312,7 +313,7 @@ class Teachers:
         return [heads.module_at(self._by_name[name].model, path) for name, path in places]
 
     def run_as_head(self, text: str, value: object, ends_the_head: bool) -> object:
-        """The gradient passes through a teacher's modules, and doesn't reach their weights."""
+        """Run a teacher's modules as a head. The gradient passes, and leaves their weights out."""
         *first, last = self.modules_of_head(text)
         for module in first:
             value = _call_frozen(module, value)
@@ -350,19 +351,19 @@ class Teachers:
         return any([self._options(name).inputs is None for name in self._chosen(positions)])
 
     def any_takes_arguments(self) -> bool:
-        """Whether one of them is called with the student's arguments."""
+        """Whether any teacher is called with the student's arguments."""
         return any(teacher.options.inputs is None for teacher in self._by_name.values())
 
     @torch_private.no_graph_from_here
     def keep_arguments(self, positions: Indices, args: Args, kwargs: Kwargs) -> Arguments | None:
-        """Call it before the student's pass, which may change them."""
+        """Copy the arguments if a teacher needs them, before the student's pass changes them."""
         return copy_arguments(args, kwargs) if self.needs_arguments(positions) else None
 
     @torch_private.no_graph_of_its_own
     def run(
         self, positions: Indices, students: Arguments | None, given: Batch, stop: bool
     ) -> dict[int, SiteTensors]:
-        """With `stop`, only each site's first call is wanted."""
+        """Run the teachers for their sites. With `stop`, only each site's first call is wanted."""
         chosen, sites = self._chosen(positions), {}
         for name, own in chosen.items():
             teacher = self._by_name[name]

@@ -60,17 +60,17 @@ class BoundTerm(nn.Module):
     def __init__(
         self, name: str, term: Term, tree: Tree, paths: dict[int, str], base_path: str
     ) -> None:
-        """`paths` are those of the model's modules. `base_path` is left out of heads' names."""
+        """Bind `term` to a model whose modules have `paths`. Heads' names omit `base_path`."""
         super().__init__()
         self.is_portion = False
-        """Whether it is one stage's part of a term, with a weight and a reduction to suit that."""
+        """Whether this is one stage's part of a term, with a weight and reduction to suit that."""
         self.name, self.base_path = name, base_path
         self.number = graphs.number_of(self)
         self.training = tree.root.training
         self.term = copy.copy(term)
         self.written_weight = term.weight
         self.weight_as_tensor: Tensor | None = None
-        """It holds a weight that was set, as compiled code guards on a number's value."""
+        """A weight that was set, in a tensor, as compiled code guards on a number's value."""
         self.has_changed = True
         """Whether the model has yet to be read for this loss and this head."""
         # A head or a loss that is part of the model is not registered here a second time.
@@ -139,7 +139,7 @@ class BoundTerm(nn.Module):
         return None if not own else own[0] if len(links) == 1 else nn.ModuleList(own)
 
     def saved(self) -> dict[str, Any]:
-        """What a pickle holds of it. `Evaluator.restore` takes that."""
+        """What a pickle holds of the term. `Step.restore` takes that."""
         term = copy.copy(self.term)
         own = self.templates[0] if self.templates else self.head
         term.head = heads.as_written(self.chain, own)
@@ -157,7 +157,7 @@ class BoundTerm(nn.Module):
             self.saved_weight.note(changed.weight)
 
     def use_weight(self, weight: float | tuple[float, ...] | None) -> None:
-        """None is the weight that the term was written with."""
+        """Put `weight` in force. None is the weight that the term was written with."""
         self.term.weight = self.written_weight if weight is None else weight
         is_number = isinstance(weight, float)
         self.weight_as_tensor = torch.tensor(weight, device="cpu") if is_number else None
@@ -210,7 +210,7 @@ class BoundTerm(nn.Module):
         return any(each.from_teacher for each in sites) or bool(self.paths_in_teachers())
 
     def count_needs_teachers(self) -> bool:
-        """Whether a teacher gives its mask or its target, or decides which of its sites count."""
+        """Whether a teacher gives the term's mask or target, or decides which sites count."""
         sources, criterion = self.term.sources(), self.criterion
         has_target = criterion.target_decides or getattr(self.loss_function(), "ignore_index", None)
         deciding = [criterion.mask_index, len(self.term.inputs), *([0] if has_target else [])]
@@ -251,7 +251,7 @@ class BoundTerms(nn.Module):
     """`model.terms`: one child for each term, by its name."""
 
     mode_was_chosen = False
-    """Until `train()` or `eval()` is called, the mode is the one that the model came in."""
+    """Whether `train()` or `eval()` was called. Until then, the mode is the model's first one."""
 
     def train(self, mode: bool = True) -> Self:
         self.mode_was_chosen = True
@@ -274,9 +274,10 @@ def as_tuple(weight: Weight) -> tuple[float, ...]:
 
 
 class SavedWeight:
-    """Its first number is 0 for no weight, -1 for a single one, or else the length of a list.
+    """A weight that was set on a term, as a tensor for checkpoints.
 
-    Its size is fixed, because a distributed checkpoint is loaded into the tensors of a new model.
+    Its first number is 0 for no weight, -1 for a single one, or else the length of a list. Its size
+    is fixed, because a distributed checkpoint is loaded into the tensors of a new model.
     """
 
     def __init__(self, bound: Any, most_sites: int) -> None:
@@ -314,7 +315,7 @@ class SavedWeight:
 
 
 def _shortest(number: float) -> float:
-    """0.1 comes back as 0.1, and not as the float32 that is nearest to it."""
+    """The short decimal that a float32 stands for: 0.1, and not the float32 nearest to it."""
     short = float(f"{number:.7g}")
     return (
         short if torch.tensor(short, dtype=torch.float32, device="cpu").item() == number else number

@@ -21,19 +21,20 @@ from accessmix.losses.token_loss import AlignedArguments, both
 from accessmix.model import routers
 
 COUNTED, SUM, EXAMPLES, MICRO_BATCH = "counted", "sum", "examples", "micro-batch"
-"""A loss is a mean that gives its own count, a sum, or a mean over examples by contract. Or it
-compares the examples of one micro-batch with each other, and so has no value for a larger batch."""
+"""The ways in which a loss averages. It is a mean that gives its own count, a sum, or a mean over
+examples by contract. Or it compares one micro-batch's examples, so has no value for a larger
+batch."""
 
 Number = Tensor | float
 Call = Callable[..., Any]
-"""It calls the loss, with the gradients of its parameters behind the term's gate."""
+"""A function that calls the loss, with the gradients of its parameters behind the term's gate."""
 
 
 class CountedPositions(NamedTuple):
     """The positions that one call of a loss averages over."""
 
     dim: int = -1
-    """That of the features. It is one past the last if each element is a position."""
+    """The dimension of the features; one past the last if each element is a position."""
     real: Tensor | None = None
     documents: Tensor | None = None
     shifts: tuple[int, ...] = ()
@@ -41,11 +42,11 @@ class CountedPositions(NamedTuple):
     axis: int = -1
     routed: routers.RouterCall | None = None
     in_step: Callable[[Tensor], Tensor] | None = None
-    """It adds an expert's assignments up over the ranks and the step so far."""
+    """A function that adds an expert's assignments up over the ranks and the step so far."""
 
 
 class Criterion:
-    """This base is for any function that the library doesn't know. It gets the whole tensors."""
+    """How a kind of loss counts and is called. An unknown function gets whole tensors, as here."""
 
     averaging = EXAMPLES
     follows_masks = False
@@ -55,7 +56,7 @@ class Criterion:
     """Whether the count depends on the values of the first input."""
     needs_dim = False
     keeps_arguments = True
-    """False if it may change them in place."""
+    """Whether the loss is sure not to change its arguments in place."""
     reads_router = False
     pairs_tokens = False
     counts_scores = False
@@ -65,7 +66,7 @@ class Criterion:
         return getattr(loss, "dim", None)
 
     def positions(self, shape: Sequence[int], dim: int) -> list[int]:
-        """The dimensions that they are in."""
+        """The dimensions that the positions are in."""
         return [
             index for index in range(len(shape)) if index != (dim if dim >= 0 else dim + len(shape))
         ]
@@ -255,7 +256,7 @@ class _TorchClassLoss(_TorchLoss):
 
 
 def _options(loss: Any, names: Sequence[str]) -> dict[str, Any]:
-    """They are read at each call, as a module's may have been changed or moved."""
+    """A loss's options, read at each call, as a module's may have been changed or moved."""
     if isinstance(loss, functools.partial):
         return {name: loss.keywords[name] for name in names if name in loss.keywords}
     return {n: getattr(loss, n) for n in names if isinstance(loss, nn.Module) and hasattr(loss, n)}

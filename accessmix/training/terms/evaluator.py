@@ -52,7 +52,7 @@ class Evaluator:
     def __init__(
         self, place: Mapping[str, nn.Module | None], name: str, terms: BoundTerms, teacher: Any
     ) -> None:
-        """The model is `place[name]`, where the user may replace it."""
+        """Evaluate `terms` on the model `place[name]`, where the user may replace it."""
         self._place, self._name = place, name
         self.terms = terms
         self._same_heads = shards.HeadBroadcast()
@@ -80,7 +80,7 @@ class Evaluator:
             registry.reset_together(self.net, model)
 
     def follow_new_model(self) -> None:
-        """The user has wrapped or replaced the model."""
+        """Select the sites anew, after the user has wrapped or replaced the model."""
         self.teachers.set_student(self.net)
         self._select(self.teachers)
 
@@ -102,7 +102,7 @@ class Evaluator:
             devices.follow(module, convert)
 
     def before_pass(self, training: bool) -> None:
-        """All that traced code can't do."""
+        """Do all the preparation that traced code can't do."""
         self.selection.read_model()
         self.teachers.before_pass(training)
         losses = [self.term(name).loss_function() for name in self.all_names()]
@@ -145,7 +145,7 @@ class Evaluator:
         in_step: Callable[[str, Tensor], Tensor] | None = None,
         only_counts: bool = False,
     ) -> list[Value]:
-        """One for each of a term's evaluations. `gates` and `measures` go by their indices."""
+        """The value of each of a term's evaluations. `gates` and `measures` go by their indices."""
         bound, survey, teachers = self.term(name), self.selection.survey, self.teachers
         values = []
         for index, evaluation in enumerate(evaluations):

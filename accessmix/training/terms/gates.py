@@ -17,14 +17,14 @@ from accessmix.engines.graphs import unless_traced
 from accessmix.engines.module_classes import inside_replicas
 
 Gate = Tensor | None
-"""Gradient passes where it is true. None is a gate that is sure to be open."""
+"""A boolean that lets gradient pass if it is true. None is a gate that is sure to be open."""
 
 
 class Gates(NamedTuple):
     inside: Gate = None
-    """Between the term's value and its copy of the site."""
+    """The gate between the term's value and its copy of the site."""
     outside: Gate = None
-    """Toward all that learns: the model, the inputs, and the parameters of the head and the loss.
+    """The gate toward all that learns: the model, the inputs, and the head's and loss's parameters.
     It alone is shut while a term's gradient is first measured."""
 
 

@@ -36,7 +36,7 @@ def head_name(site: str) -> str:
 
 
 def paths_of_head(tree: Tree, selectors: list[Selector]) -> list[tuple[str, ...]]:
-    """Each alternative, as those of `features.{0..8}`, names one module of a chain."""
+    """The paths of a head's chain: one for each alternative, as those of `features.{0..8}`."""
     found = []
     for selector in adapters.in_base_model(tree, selectors):
         paths = [path for path, _ in tree.select(selector).values()]
@@ -164,7 +164,7 @@ def way_to_mask(head: nn.Module) -> str:
 
 
 def layers_of(head: nn.Module) -> list[nn.Module]:
-    """A `Sequential` passes no mask on, so if a layer in it takes one, they run one by one."""
+    """The layers of `head`, to run one by one if any takes a mask: a `Sequential` passes none."""
     if type(head) is not nn.Sequential:
         return [head]
     return [layer for child in head for layer in layers_of(child)]

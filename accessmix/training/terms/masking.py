@@ -50,16 +50,16 @@ class Basis(NamedTuple):
 
     shape: tuple[int, ...]
     dims: list[int]
-    """Those of the positions."""
+    """The dimensions of the positions."""
     tensors: list[tuple[str | None, Any, Any]]
-    """For each that was read: its name in a batch if it may have one, its value, and its `fn`."""
+    """Each tensor that was read: its name in a batch if it may have one, itself, and its `fn`."""
     axes: str
     count: Callable[[Sequence[Any]], Number] | None  # type: ignore[assignment]
-    """It takes another batch's tensors. None if only a pass can tell."""
+    """A function that counts from another batch's tensors; None if only a pass can tell."""
 
 
 def key_of(entry: Input) -> str | None:
-    """Its name in a batch. An argument of the model's call usually has the same one there."""
+    """An input's key in a batch. An argument of the model's call usually keeps its name there."""
     if isinstance(entry, GivenInput):
         return entry.key
     selector = entry.selectors[0]
@@ -68,7 +68,7 @@ def key_of(entry: Input) -> str | None:
 
 
 def name_of(entry: Input) -> str:
-    """The name that says how to read it, which an `fn` takes away."""
+    """The name that says how to read an input, which an `fn` takes away."""
     key = key_of(entry)
     return key if key is not None and entry.fn is None else f"input {key or ''}".strip()
 
@@ -82,7 +82,7 @@ def read_masks(
     place: Place,
     like: Tensor,
 ) -> MaskReading:
-    """`values` are those of the term's sources. `like` is on the device of the loss."""
+    """The positions that count, from the sources' `values`. `like` is on the loss's device."""
     sources, tokens = term.sources(), place.tokens
     deciding = [i for i in range(len(term.inputs)) if criterion.target_decides]
     if not criterion.follows_masks:
@@ -204,7 +204,7 @@ def basis_of(
 def _way_to_sizes(
     sizes: list[int], name: str, tensor: Tensor, axes_: str
 ) -> Callable[[Sequence[int]], Sequence[int]] | None:
-    """From the shape of a mask or of labels to the sizes of the site's positions."""
+    """A function from the shape of a mask or of labels to the sizes of the site's positions."""
     is_torchs = name == MASK or name.endswith(positions.PADDING_MASK)
     if list(tensor.shape) == sizes and not (is_torchs and axes_ == TIME_FIRST):
         return lambda shape: shape
@@ -278,7 +278,10 @@ def _label_shift(labels: Tensor, place: Place, fix: str) -> int:
 
 
 def labels_at(term: Term, loss: Any, target: object, tokens: Tokens) -> int | None:
-    """See `Place`. Tokens often serve as their own labels, but are never the labels by name."""
+    """The index of the input that is the model's labels under another key, if one is.
+
+    Tokens often serve as their own labels, but are never the labels by name.
+    """
     has_target = isinstance(loss, TokenLoss) and loss.ignore_index is not None
     is_labels = has_target and isinstance(target, Tensor) and target is tokens.labels
     return 0 if is_labels and name_of(term.inputs[0]) != "input_ids" else None

@@ -21,17 +21,17 @@ from accessmix.training.terms.term import Batch, GivenInput, SiteInput
 class SiteCalls(NamedTuple):
     site: str
     tensors: list[Any]
-    """One for each call; none if the site is optional and didn't fire."""
+    """A tensor for each call; none if the site is optional and didn't fire."""
     is_shared: bool
     """Whether another term, or another input, is given the same tensors."""
     are_shards: bool = False
-    """For an input: whether they are one rank's shards, under tensor parallelism."""
+    """Whether an input's tensors are one rank's shards, under tensor parallelism."""
 
 
 class Argument(NamedTuple):
     value: object
     source: str
-    """Where it comes from, for an error message."""
+    """Where the value comes from, for an error message."""
     is_shared: bool
     is_given: bool = False
     is_shard: bool = False
@@ -46,7 +46,7 @@ class Evaluation(NamedTuple):
     call: int
     tensor: Tensor
     inputs: list[Argument]
-    """One for each of the term's sources."""
+    """An argument for each of the term's sources."""
 
 
 class Pairing(NamedTuple):
@@ -112,7 +112,7 @@ def _unless_idle(
     position: int,
     inputs: list[tuple[GivenInput | SiteInput, list[SiteCalls]]],
 ) -> SiteCalls:
-    """A gap for an expert that ran on no tokens, and for a site whose partner didn't fire."""
+    """A site's calls, or a gap if it is an expert with no tokens or its partner didn't fire."""
     calls = sites[position]
     is_idle = all([tensor.numel() == 0 for tensor in calls.tensors])
     for entry, listed in inputs:
@@ -125,7 +125,7 @@ def _unless_idle(
 def apply(
     fn: Callable[[Any], object] | None, value: object, on_replica: OnReplica | None = None
 ) -> object:
-    """An input's `fn` may work in place, so it gets a copy."""
+    """Apply an input's `fn` to a copy of `value`, as it may work in place."""
     if fn is None or value is None:
         return value
     return meshes.call(fn, (value.clone() if isinstance(value, Tensor) else value,), fn, on_replica)

@@ -38,11 +38,11 @@ class TermSelectors(NamedTuple):
 
     sites: Indices
     inputs: list[Indices]
-    """For each of the term's inputs; empty for one that is given."""
+    """The positions of each input's selectors; empty for an input that is given."""
     student: Indices
     teacher: Indices
     calls: Indices
-    """Those of the modules whose calls say which tokens the sites hold."""
+    """The positions of the modules whose calls say which tokens the sites hold."""
 
 
 class PassTensors(NamedTuple):
@@ -50,7 +50,7 @@ class PassTensors(NamedTuple):
 
     names: list[str]
     records: list[TensorRecord]
-    """The student's, in the order of firing."""
+    """The student's records, in the order of firing."""
     student_sites: dict[int, SiteTensors]
     teacher_sites: dict[int, SiteTensors]
     records_by_site: dict[str, list[TensorRecord]]
@@ -70,7 +70,7 @@ def _may_match_many(selector: Selector) -> bool:
 
 
 def _refuse_unknown_argument(selector: Selector, modules: list[nn.Module]) -> None:
-    """An optional input that is misspelt would be absent for ever, without a word."""
+    """Refuse an optional input that is misspelt, and would silently be absent for ever."""
     key = selector.pattern[0] if selector.kind is INPUT and selector.pattern else "*"
     known = {name for module in modules for name in signature_of(module).named}
     if "*" in key or key in known or key.lstrip("-").isdecimal():
@@ -108,7 +108,7 @@ def _texts_in(cls: type) -> set[str]:
 
 
 def _is_misspelt(match: Match) -> bool:
-    """For a site that didn't fire. A layer may register a name in some of its calls only."""
+    """Whether a site that didn't fire is misspelt. A layer may register it in some calls only."""
     selector, routes = match
     if selector.kind.fires_in_call:
         return any(route.offered or route.fired for route in routes)
@@ -273,7 +273,7 @@ class Selection:
         return WatchedCalls(towers.describe, positions) if positions else None
 
     def own_positions(self, names: list[str]) -> Indices:
-        """Those of the terms' sites, without their inputs."""
+        """The positions of the selectors of the terms' sites, without their inputs."""
         return tuple([position for name in names for position in self._selectors[name].sites])
 
     def student_positions(self, names: list[str]) -> Indices:
@@ -283,7 +283,7 @@ class Selection:
         return tuple([position for name in names for position in self._selectors[name].teacher])
 
     def with_arguments(self, names: list[str], given: Batch, arguments: Batch) -> Batch:
-        """A key that isn't given may be an argument of the model's call, as a mask often is."""
+        """`given`, with the keys that it lacks taken from the model's call, as a mask often is."""
         keys = [
             k for name in names for k in self.given_keys(name) if k in arguments and k not in given
         ]
@@ -297,14 +297,14 @@ class Selection:
 
     @torch_private.no_graph_from_here
     def teachers_may_stop(self, names: list[str], student_sites: dict[int, SiteTensors]) -> bool:
-        """They may after their first calls, if none of the paired sites has fired twice."""
+        """Whether teachers may stop after their first calls, as no paired site fired twice."""
         with_teachers = [name for name in names if self._selectors[name].teacher]
         groups = [student_sites[position] for position in self.own_positions(with_teachers)]
         return all([len(calls) <= 1 for group in groups for calls in group.values()])
 
     @torch_private.no_graph_from_here
     def refuse_wrong_keys(self, names: list[str], matches: list[Match]) -> None:
-        """An optional site may not fire. But if its module ran without it, it is misspelt."""
+        """Refuse an optional site that is misspelt, which it is if its module ran without it."""
         own = self.own_positions([name for name in names if self._terms[name].optional])
         for index, position in enumerate(self.student_positions(names) if own else ()):
             match = matches[index]
@@ -312,7 +312,7 @@ class Selection:
                 raise yielded_nothing(Tree(self.collector.model), match, "")
 
     def pair(self, tensors: PassTensors, given: Batch) -> dict[str, pairing.Pairing]:
-        """An input is None if the pass has left its teacher out."""
+        """Pair each term's sites with its inputs. One whose teacher was left out is None."""
         student, teacher = tensors.student_sites, tensors.teacher_sites
         student_uses, teacher_uses = pairing.count_uses(student), pairing.count_uses(teacher)
         paired = {}
@@ -360,7 +360,7 @@ class Selection:
     def shards(
         self, name: str, source: int | None, site: str = "", path: str = "", kind: str = ""
     ) -> Shards | None:
-        """Follows a term's own site, or one of its inputs. None if nothing is tensor parallel."""
+        """A follower of a term's site or of one input; None if nothing is tensor parallel."""
         plan = _plan_of_shards(self.number, name, source, site, path, kind)
         return None if plan is None else Shards(self._bound[name].number, plan, f"{source} {site}")
 

@@ -70,7 +70,7 @@ class Schedule(Pickled):
 
 
 GIVEN, SITE, TEACHER = SOURCES = ("given", "site", "teacher")
-"""An input that is written as a dict has one of these keys."""
+"""The keys of which an input that is written as a dict has one."""
 
 Batch = Mapping[str, Any]
 """What the caller gives for the terms, usually the batch."""
@@ -219,7 +219,7 @@ class Term(Pickled):
             )
 
     def sources(self) -> list[Input]:
-        """All that it reads beside its sites: the loss's inputs, and then a mask of its own."""
+        """All that the term reads beside its sites: the loss's inputs, then a mask of its own."""
         return (
             self.inputs
             if self.mask is None or isinstance(self.mask, str)
@@ -274,7 +274,7 @@ def _share(share: object) -> float | None:
 
 
 def read_count(count: object, key: str) -> Count | None:
-    """Text with a dot is the path of a function. Any other is "examples" or a key of the batch."""
+    """A checked count: "examples", a key of the batch, or a function or its dotted path."""
     if count is None or (isinstance(count, str) and "." not in count):
         return count
     if isinstance(count, str) or callable(count):

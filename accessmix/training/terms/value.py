@@ -43,26 +43,26 @@ class EvaluationContext(NamedTuple):
     records: list[TensorRecord]
     place: Place
     ways_to_mask: tuple[tuple[str, ...], ...]
-    """For each stage of each part of the head; see `attending_heads`."""
+    """How each layer of each part of the head takes a mask; see `heads.way_to_mask`."""
     gates: Gates = Gates()
     measure: Callable[[Tensor], Tensor] | None = None
-    """Returns a copy of the site whose gradient is measured."""
+    """A function that returns a copy of the site whose gradient is measured."""
     in_step: Callable[[Tensor], Tensor] | None = None
-    """See `CountedPositions`. A loss that has it must not be run twice."""
+    """A function that adds assignments up over the step. A loss that has it must not run twice."""
     follow_shards: Callable[[], Shards | None] | None = None
-    """It is set under tensor parallelism."""
+    """A function that makes a follower of the site's shards, under tensor parallelism."""
     only_counts: bool = False
 
 
 class Value(NamedTuple):
     tensor: Any
     count: Number  # type: ignore[assignment]
-    """What it is a mean over, if its loss says."""
+    """What the value is a mean over, if its loss says."""
     wrong: list[Tensor]
     basis: Callable[[], Basis] | None
-    """Compiled code has none."""
+    """A function that says what the count was computed from. Compiled code has none."""
     on_mesh: Tensor | None = None
-    """If the loss returned a tensor on a mesh, a zero on that mesh."""
+    """A zero on the mesh of the loss's result, if that lay on one."""
 
 
 def value_of(bound: BoundTerm, evaluation: Evaluation, around: EvaluationContext) -> Value:
@@ -247,7 +247,7 @@ def _recomputed(compute: Callable[[object], Value], first: Tensor, parts: list[A
 
 
 class _OnCopiesOfBuffers:
-    """A batch norm that runs again in backward must not update its statistics again."""
+    """Gives layers copies of their buffers, so a recomputed batch norm doesn't update twice."""
 
     def __init__(self, parts: list[Any]) -> None:
         self._parts = [part for part in parts if isinstance(part, nn.Module)]
