@@ -1,1 +1,1 @@
-"""Tools for looking inside a model: trace, monitor and dump."""
+"""Tools for looking inside a model: trace, monitor and compare."""

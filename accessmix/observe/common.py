@@ -8,7 +8,7 @@ from types import ModuleType
 from accessmix.errors import AccessError
 
 MASK_DEPTH = 9_900
-"""Models mask with -inf, or with a finite number from a rounded -10,000 downwards."""
+"""How far below 0 a mask lies at least: models use -inf, or a rounded -10,000 or less."""
 
 
 def printable(site: str) -> str:

@@ -53,7 +53,7 @@ def name_ticks(axis: Any, names: Mapping[Any, str], **style: Any) -> None:
 
 
 def log_scale(axes: Any, values: list[float]) -> None:
-    """A plain log scale would drop zeros and negative values without a sign of it."""
+    """Set a log scale, symmetric where a plain one would silently drop zeros and negatives."""
     sizes = [abs(value) for value in values if value and math.isfinite(value)]
     if sizes and any(value <= 0 for value in values):
         axes.set_yscale("symlog", linthresh=10.0 ** max(math.floor(math.log10(min(sizes))), -300))
@@ -68,7 +68,7 @@ def line_style(index: int) -> dict[str, Any]:
 
 
 def draw_along_depth(axes: Any, values: Mapping[str, float], kinds: Kinds) -> None:
-    """One line for each kind of layer, with the sites in the order of `values` from the left."""
+    """Draw a line for each kind of layer, with the sites in the order of `values`."""
     places = {site: place for place, site in enumerate(values)}
     labels = short_labels(kinds)
     for index, (kind, sites) in enumerate(kinds.items()):
@@ -91,7 +91,7 @@ def draw_along_depth(axes: Any, values: Mapping[str, float], kinds: Kinds) -> No
 
 
 def landmarks(sites: list[str]) -> dict[int, str]:
-    """Every site if there is room, and otherwise the start of each block."""
+    """The sites to name on an axis: all if there is room, or else the start of each block."""
     if len(sites) <= MOST_TICKS:
         return dict(enumerate(sites))
     starts: dict[str, int] = {}
@@ -115,7 +115,7 @@ def mark_on_top(axes: Any, places: list[int], marker: str, color: str, meaning: 
 
 
 def legend(axes: Any, **style: Any) -> None:
-    """Beside the axes, unless `style` puts it elsewhere."""
+    """Put a legend beside the axes, unless `style` puts it elsewhere."""
     style = style or {"loc": "upper left", "bbox_to_anchor": (1.01, 1), "fontsize": 8}
     # Labels are set afterwards, since matplotlib leaves out one that starts with an underscore.
     lines = [line for line in axes.lines if not re.fullmatch(r"_child\d+", line.get_label())]

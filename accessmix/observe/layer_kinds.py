@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping
 
 Kinds = dict[str, list[str]]
-"""A kind's label -> its sites, in the order in which they were given."""
+"""The sites of each kind, by its label, in the order in which they were given."""
 
 OTHERS = "others"
 _NUMBER = re.compile(r"(\d+)")

@@ -82,8 +82,8 @@ def list_folder(folder: Path) -> Listing:
 
 def last_part(manifests: Manifests, rank: int) -> Manifest | None:
     """The part from which a resume on `rank` goes on."""
-    own = [m for part, m in manifests.items() if part.rank == rank and m and m.can_be_resumed]
-    return own[-1] if own else None
+    parts = [m for part, m in manifests.items() if part.rank == rank and m and m.can_be_resumed]
+    return parts[-1] if parts else None
 
 
 def next_part(folder: Path, rank: int, ranks: int, opening: Opening) -> Manifest:
@@ -94,7 +94,7 @@ def next_part(folder: Path, rank: int, ranks: int, opening: Opening) -> Manifest
         read(part)  # This refuses a dump of a newer format.
 
     def own_parts() -> Iterator[Manifest]:
-        """The latest comes first. An append reads few of them, however many there are."""
+        """This rank's parts, the latest first. An append reads few, however many there are."""
         return filter(None, (read(p) for p in reversed(listing.manifests) if p.rank == rank))
 
     resumed = opening.resumed
@@ -156,7 +156,7 @@ def read_parts(folder: Path, listing: Listing, rank: int | None) -> Manifests:
 
 
 def _check_sequences(folder: Path, manifests: Manifests, drafts: list[Part]) -> None:
-    """Each rank numbers its parts from 0, and each part names the one before it."""
+    """Raise unless each rank numbers its parts from 0, and each part names the one before it."""
     # A writer of format 1 that died in its first manifest used up a number without making a part.
     unused = {(part.rank, part.number) for part in drafts}
     latest: dict[int, Part] = {}
@@ -182,7 +182,7 @@ def _check_sequences(folder: Path, manifests: Manifests, drafts: list[Part]) -> 
 
 
 def _check_ranks(folder: Path, manifests: Manifests) -> None:
-    """A run of N ranks adds one part to each, so each has equally many parts "of N".
+    """Raise unless all ranks have equally many parts "of N", as a run adds one to each.
 
     A run that failed at its start may have left parts without records on some ranks and nothing on
     others. So it is also enough that the counts agree without such parts. A part that resumes
@@ -190,16 +190,16 @@ def _check_ranks(folder: Path, manifests: Manifests) -> None:
     """
     for ranks in sorted({part.ranks for part in manifests}):
         parts = {p: m for p, m in manifests.items() if p.ranks == ranks and not (m and m.resumes)}
-        every = Counter(part.rank for part in parts)
+        counts = Counter(part.rank for part in parts)
         real = Counter(part.rank for part, m in parts.items() if not (m and m.is_false_start))
-        if _agree(every, ranks) or not real or _agree(real, ranks):
+        if _agree(counts, ranks) or not real or _agree(real, ranks):
             continue
         fullest, most = real.most_common(1)[0]
         short = next(rank for rank in range(ranks) if real[rank] < most)
         raise _not_whole(
             folder,
             f"rank {short} of {ranks} is missing"
-            if not every[short]
+            if not counts[short]
             else f"rank {short} of {ranks} has {real[short]} of the {most} parts that rank "
             f"{fullest} has, so one is missing",
             f", or read a rank alone, as in load(folder, rank={fullest})",
@@ -233,7 +233,7 @@ def check_metadata(metadata: object) -> dict[str, Any]:
 
 
 def _plain(value: object) -> object:
-    """What JSON has no type for. A config's containers resolve interpolations as they are read."""
+    """A value that JSON has no type for, as one that it has. A config's items get resolved."""
     if isinstance(value, MutableSequence):
         return list(value)
     if isinstance(value, Mapping):

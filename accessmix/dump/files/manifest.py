@@ -1,4 +1,4 @@
-"""A part is what one rank wrote in one opening of a dump. Its manifest says what it holds.
+"""Parts and manifests: what one rank wrote in one opening of a dump, and the file that says so.
 
 docs/dump_format.md describes the formats. Every later release has to read both.
 """
@@ -47,7 +47,7 @@ class Progress(NamedTuple):
 
 @dataclass(frozen=True)
 class Manifest:
-    """Format 2 only counts its shards, so that rewriting it costs the same however many exist."""
+    """What one part holds. Format 2 only counts its shards, so a rewrite has a fixed cost."""
 
     part: Part
     shards: int = 0
@@ -68,12 +68,12 @@ class Manifest:
 
     @property
     def is_false_start(self) -> bool:
-        """Whether its run failed before it had anything to show."""
+        """Whether the part's run failed before it had anything to show."""
         return not self.records and self.state != CLOSED
 
     @property
     def can_be_resumed(self) -> bool:
-        """An append that added nothing is no run to go on from."""
+        """Whether the part is a run to go on from, which an append that added nothing is not."""
         return bool(self.records) or (self.resumes and self.state == CLOSED)
 
 
@@ -82,7 +82,7 @@ def damaged(path: Path, cause: object) -> AccessError:
 
 
 def _checksum(fields: Mapping[str, object]) -> int:
-    """It covers the values and not their layout, so a change of line endings does no harm."""
+    """The checksum of a manifest's values and not their layout, so line endings may change."""
     others = {key: value for key, value in fields.items() if key != "checksum"}
     return zlib.crc32(json.dumps(others, sort_keys=True, separators=(",", ":")).encode())
 
@@ -107,7 +107,7 @@ def encode_manifest(manifest: Manifest) -> bytes:
 
 
 def read_manifest(folder: Path, part: Part) -> Manifest | None:
-    """None if the file is empty or all zeros, as a power cut leaves one that wasn't synced."""
+    """A part's manifest; None if it is empty or all zeros, as after a power cut with no sync."""
     path = folder / part.manifest_name
     try:
         contents = path.read_bytes()

@@ -120,7 +120,7 @@ def _summed_vectors(dtype: torch.dtype, shape: tuple[int, ...]) -> int:
 
 
 def vector_sums(data: Tensor, vectors: int, seed: int | Tensor) -> Tensor:
-    """The seed ties a sum to its shard, and tells a vector of zeros from a zeroed file."""
+    """Each vector's sum. The seed ties it to its shard, and tells zeros from a zeroed file."""
     words = torch.frombuffer(bytes_of(data), dtype=torch.int64)
     return words.view(vectors, -1).sum(dim=1).add_(seed)
 
@@ -267,9 +267,9 @@ def verify(entry: Entry) -> None:
     """Check all of a record, against its sums too."""
     tensor = read_tensor(entry)
     if entry.sums_offset is not None:
-        found = vector_sums(tensor, _summed_vectors(entry.dtype, entry.shape), entry.seed)
+        sums = vector_sums(tensor, _summed_vectors(entry.dtype, entry.shape), entry.seed)
         with opened(entry.path) as file:
-            if bytes_of(found) != _read(file, entry.sums_offset, found.nbytes):
+            if bytes_of(sums) != _read(file, entry.sums_offset, sums.nbytes):
                 raise mismatch(entry)
 
 
@@ -278,8 +278,8 @@ def read_blocks(file: io.FileIO, entry: Entry, first: int, end: int) -> bytearra
     skipped = first * BLOCK_BYTES
     data = _read(file, entry.offset + skipped, min(end * BLOCK_BYTES, entry.nbytes) - skipped)
     if entry.checksums_offset is not None:
-        found = _checksums(memoryview(data), entry.seed)
-        if found != _read(file, entry.checksums_offset + first * _CHECKSUM.size, len(found)):
+        crcs = _checksums(memoryview(data), entry.seed)
+        if crcs != _read(file, entry.checksums_offset + first * _CHECKSUM.size, len(crcs)):
             raise mismatch(entry)
     return data
 

@@ -44,10 +44,10 @@ def may_round(given: torch.dtype, reduced: torch.dtype) -> bool:
     return torch.iinfo(given).max > 2 / torch.finfo(reduced).eps
 
 
-def _went_through_half(given: Tensor, result: Tensor) -> bool:
-    """Whether `result` is `given`, rounded on the way, as by `t.half().float()`."""
-    halves = [given.to(dtype).double() for dtype in (torch.float16, torch.bfloat16)]
-    return not torch.equal(result, given.double()) and any(torch.equal(result, h) for h in halves)
+def _went_through_half(source: Tensor, result: Tensor) -> bool:
+    """Whether `result` is `source`, rounded on the way, as by `t.half().float()`."""
+    halves = [source.to(dtype).double() for dtype in (torch.float16, torch.bfloat16)]
+    return not torch.equal(result, source.double()) and any(torch.equal(result, h) for h in halves)
 
 
 def spare_integers(site: str, given: Tensor, reduced: Tensor) -> Tensor:
@@ -88,7 +88,7 @@ def check_dtype(dtype: object) -> torch.dtype | None:
 
 
 def cast_floats(site: str, tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
-    """A cast may round, but it may not turn a finite value into an infinite or a clamped one."""
+    """Cast floats to `dtype`. Raises if a finite value would become infinite or be clamped."""
     if dtype is None or not tensor.is_floating_point():
         return tensor
     largest = torch.finfo(dtype).max

@@ -52,7 +52,7 @@ def write_failure(folder: Path, error: BaseException) -> AccessError:
 
 
 class PartWriter:
-    """Holds this rank's lock on the folder from its creation until `release`."""
+    """Writes one part's files. It holds this rank's lock on the folder until `release`."""
 
     def __init__(self, folder: Path, opening: Opening) -> None:
         from filelock import FileLock, Timeout
@@ -84,7 +84,7 @@ class PartWriter:
         being_written.add(self.id)
 
     def write_shard(self, name: str, shard: Encoded) -> BinaryIO:
-        """Returns the file still open, so that another thread can pass it to `add_shard`."""
+        """Write a shard, and return its open file for another thread to pass to `add_shard`."""
         with contextlib.ExitStack() as on_error:
             file = on_error.enter_context(open(self.folder / name, "xb"))
             file.writelines(shard.pieces)
@@ -163,7 +163,7 @@ def make_folder(folder: Path) -> None:
 
 
 def replace_file(path: Path, contents: bytes, patience: float) -> None:
-    """Readers see the old contents or the new, whenever the writer dies.
+    """Replace a file so that readers see the old contents or the new, whenever the writer dies.
 
     Windows refuses to replace a file that a reader has open, so this keeps trying for `patience`
     seconds before it raises the `PermissionError`.
@@ -291,7 +291,7 @@ class Writer:
 
     @contextlib.contextmanager
     def _noting_failure(self) -> Iterator[None]:
-        """After a failure, jobs still pass through the threads, so that nobody waits for ever."""
+        """Note an error and go on. Jobs still pass the threads, so that nobody waits for ever."""
         try:
             yield
         except BaseException as error:

@@ -56,7 +56,7 @@ class Rows(Dataset[Tensor]):
 
 
 class Dump(Recording):
-    """What `load` returns. It reads like a capture, and loads a tensor when it is asked for."""
+    """A dump that `load` has opened. It reads like a capture, and loads tensors on demand."""
 
     def __init__(
         self, entries: dict[str, list[Entry]], manifests: list[Manifest], is_of_one_rank: bool
@@ -190,7 +190,7 @@ def load(folder: str | os.PathLike[str], rank: int | None = None, *, partial: bo
 
 
 def load_ranks(folder: Path, rank: int | None, partial: bool, peers_are_done: bool) -> Dump:
-    """`peers_are_done` says that other ranks' files may be taken as evidence about `rank`."""
+    """Open one rank or all. With `peers_are_done`, other ranks' files are evidence on `rank`."""
     try:
         listing = list_folder(folder)
     except OSError as error:
@@ -236,15 +236,15 @@ def entries_of(folder: Path, manifest: Manifest) -> list[Entry]:
             f"{str(path)!r} counts {manifest.records} records, but its shards hold "
             f"{len(entries)}. Restore the file, or dump again."
         )
-    kept: list[Entry] = []
+    good_entries: list[Entry] = []
     start = 0
     del entries[manifest.records :]
     for failed in manifest.failed:
         if not start <= failed.start <= failed.stop:
             raise damaged(path, "its list of failed passes is out of order")
-        kept += entries[start : failed.start]
+        good_entries += entries[start : failed.start]
         start = failed.stop
-    return kept + entries[start:]
+    return good_entries + entries[start:]
 
 
 def _losses(manifests: Manifests, sites: Mapping[Part, set[str]]) -> Iterator[str]:
@@ -254,10 +254,10 @@ def _losses(manifests: Manifests, sites: Mapping[Part, set[str]]) -> Iterator[st
             yield f"{part.manifest_name!r} is empty, as after a power cut. Restore the file."
     real = [each for each in manifests.values() if each and not each.is_false_start]
     unfinished: list[Manifest] = []
-    for _, own in itertools.groupby(real, lambda each: each.part.rank):
+    for _, parts in itertools.groupby(real, lambda each: each.part.rank):
         pending: list[Manifest] = []
         covered: set[str] = set()
-        for each in own:  # A resume, or an append to the same sites, makes good what came before.
+        for each in parts:  # A resume, or an append to the same sites, makes good what came before.
             covered = sites[each.part] | (covered if each.resumes else set())
             pending = [before for before in pending if covered.isdisjoint(sites[before.part])]
             pending += [] if each.state == CLOSED else [each]

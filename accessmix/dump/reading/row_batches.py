@@ -34,7 +34,7 @@ class RowBatches(IterableDataset[Batch]):
     """Batches of a dump's rows. Its length is the number of batches that this rank gets."""
 
     def __init__(self, entries: Entries, dims: int, order: RowOrder, is_whole: bool) -> None:
-        """`is_whole` says that neither the dump nor `order` is a share that the user asked for."""
+        """Batch `entries`. `is_whole` says that neither they nor `order` are a chosen share."""
         self._entries, self._dims, self._order, self._is_whole = entries, dims, order, is_whole
         # A DataLoader's workers have their own copies of this object, but share this tensor.
         with torch.inference_mode(False):
@@ -53,7 +53,7 @@ class RowBatches(IterableDataset[Batch]):
         self._own_order()
 
     def _own_order(self) -> RowOrder:
-        """Accelerate splits what a loader gives, and says so in no other way than by calling."""
+        """The order to read in: all rows if Accelerate is the caller, as it splits them itself."""
         callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
         if rank_and_ranks()[1] > 1 and "accelerate.data_loader" in callers:
             if not self._is_whole:
@@ -110,7 +110,7 @@ def _in_order(sites: dict[str, _Site], windows: Iterator[Window]) -> Iterator[Ba
 
 
 def _shuffled(sites: dict[str, _Site], windows: Iterator[Window]) -> Iterator[Batch]:
-    """A thread reads the next window while this one is handed out."""
+    """Shuffled batches. A thread reads the next window while this one is handed out."""
 
     def read_next() -> tuple[Window, Batch] | None:
         window = next(windows, None)
@@ -173,7 +173,7 @@ def _why_not_aligned(ours: list[Entry], theirs: list[Entry], dims: int) -> str |
 
 
 def default_buffer(entries: Entries, name: str, dims: int) -> int:
-    """It depends on all the sites aligned with `name`, so any choice of them has the same order."""
+    """How many rows to mix. It depends on all aligned sites, so any choice has the same order."""
     widths = [
         math.prod(calls[0].shape[dims:]) * calls[0].dtype.itemsize
         for calls in entries.values()
@@ -185,7 +185,7 @@ def default_buffer(entries: Entries, name: str, dims: int) -> int:
 
 
 def rank_share(rank: int | None, ranks: int | None, is_of_one_rank: bool) -> tuple[int, int]:
-    """This is settled in the training process, since a spawned worker has no process group."""
+    """The rank and the ranks, settled in the training process, as a spawned worker has no group."""
     if ranks is None and rank is None:
         return (0, 1) if is_of_one_rank else rank_and_ranks()
     if ranks is None or (rank is None and ranks != 1):

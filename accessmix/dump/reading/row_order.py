@@ -41,11 +41,11 @@ class RowOrder:
     ranks: int
 
     def _count(self, rank: int) -> int:
-        """Of a rank's rows. The first ranks have one more, if the rows don't divide evenly."""
+        """The number of a rank's rows. The first ranks have one more if they don't divide."""
         return self.rows // self.ranks + (rank < self.rows % self.ranks)
 
     def batches(self, rank: int) -> int:
-        """All ranks have equally many, or training would hang; but none is ever empty."""
+        """A rank's number of batches: the same on all, or training would hang, but none empty."""
         if self.drop_last:
             return self.rows // self.ranks // self.size
         return min(-(-self._count(0) // self.size), self._count(rank))
@@ -58,8 +58,10 @@ class RowOrder:
         return first + min(batch * self.size, count - later)
 
     def windows(self, epoch: int, turn: int, worker: int, workers: int) -> Iterator[Window]:
-        """`turn` counts this reader's iterations. Readers can't agree on it, so it changes only
-        the order within a reader's share. Each row then comes once, whatever the others count.
+        """The windows of one worker of this rank, in one iteration.
+
+        `turn` counts this reader's iterations. Readers can't agree on it, so it changes only the
+        order within a reader's share. Each row then comes once, whatever the others count.
         """
         if self.ranks == workers == 1:
             epoch, turn = epoch + turn, 0
@@ -70,21 +72,23 @@ class RowOrder:
                 start, end = self._start(batch), self._start(batch + 1)
                 yield Window([(start, end)], [end - start], None)
             return
-        own = _share(range(batches), worker, workers)
+        share = _share(range(batches), worker, workers)
         # The windows are equally large, as a small last one would be mixed from few chunks.
-        count = -(-len(own) // max(self.buffer // self.size, 1))
+        count = -(-len(share) // max(self.buffer // self.size, 1))
         if not count:
             return
         length = max(min(self.buffer, self.rows // self.ranks) // CHUNKS_IN_A_WINDOW, 1)
         chunks = _Chunks(self.rows, length, self._generator(epoch, "chunks"))
-        first = self._start(own.start)
-        is_last = own.stop == batches  # That worker also has the rows that `drop_last` leaves out.
+        first = self._start(share.start)
+        is_last = (
+            share.stop == batches
+        )  # That worker also has the rows that `drop_last` leaves out.
         rows = (
-            self._start(0) + self._count(self.rank) if is_last else self._start(own.stop)
+            self._start(0) + self._count(self.rank) if is_last else self._start(share.stop)
         ) - first
         again = _Chunks(rows, length, self._generator(epoch, (turn, first))) if turn else None
         for number in range(count):
-            chosen = _share(own, number, count)
+            chosen = _share(share, number, count)
             starts = [self._start(batch) for batch in range(chosen.start, chosen.stop + 1)]
             sizes = [end - start for start, end in itertools.pairwise(starts)]
             generator = self._generator(epoch, (turn, starts[0], "rows") if turn else starts[0])
@@ -95,7 +99,7 @@ class RowOrder:
             yield Window(runs if again is None else sorted(runs), sizes, mixed)
 
     def _generator(self, epoch: int, purpose: object) -> torch.Generator:
-        """Seed 0 in epoch 1 is to differ from seed 1 in epoch 0, so the two are not added."""
+        """A generator for one purpose. Seed and epoch aren't added, so 0 + 1 differs from 1 + 0."""
         seed = random.Random(f"{self.seed} {epoch} {purpose}").getrandbits(63)
         return torch.Generator().manual_seed(seed)
 

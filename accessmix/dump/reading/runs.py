@@ -86,14 +86,14 @@ class RunReader:
     def _check_sums(self, data: Tensor, stored: Tensor, pieces: list[tuple[int, int, int]]) -> None:
         counts = torch.tensor([count * self._vectors for _, _, count in pieces], device="cpu")
         seeds = torch.tensor([self._entries[call].seed for call, _, _ in pieces], device="cpu")
-        found = vector_sums(data, len(stored), seeds.repeat_interleave(counts))
-        if not torch.equal(found, stored):
-            first_wrong = (found != stored).nonzero()[0]
+        sums = vector_sums(data, len(stored), seeds.repeat_interleave(counts))
+        if not torch.equal(sums, stored):
+            first_wrong = (sums != stored).nonzero()[0]
             piece = int(torch.searchsorted(counts.cumsum(0), first_wrong, right=True))
             raise mismatch(self._entries[pieces[piece][0]])
 
     def _check_blocks(self, file: io.FileIO, call: int, start: int, end: int) -> None:
-        """A CRC is slow, and many short runs lie in one block, so each is checked only once."""
+        """Check the blocks of a run, each only once: a CRC is slow, and short runs share blocks."""
         entry = self._entries[call]
         if call not in self._checked:
             self._checked[call] = bytearray(math.ceil(entry.nbytes / BLOCK_BYTES))

@@ -124,7 +124,7 @@ class BatchDumping(Dumping):
 
 
 class Rehearsal(BatchDumping):
-    """It keeps in memory what it would write."""
+    """A dump of batches that keeps in memory what it would write."""
 
     def _new_writer(self) -> Writer:
         self.records: list[SiteTensor] = []
@@ -257,7 +257,7 @@ _MASK_NAMES = ("attention_mask", "attn_mask", "padding_mask")
 
 
 def hugging_face_model(root: nn.Module) -> Any:
-    """The outermost one, which may be inside a wrapper such as PEFT's, or None."""
+    """The outermost Hugging Face model, which may be in a wrapper such as PEFT's, or None."""
     return next(filter(_is_hugging_face, root.modules()), None)
 
 
@@ -266,7 +266,7 @@ def _is_hugging_face(module: nn.Module) -> bool:
 
 
 def _parameters(module: nn.Module) -> tuple[list[str], bool]:
-    """The names that its `forward` has, and whether it takes any other too."""
+    """The names that a module's `forward` has, and whether it takes any other too."""
     try:
         parameters = inspect.signature(module.forward).parameters
     except (TypeError, ValueError):  # A forward may have no signature.
@@ -275,7 +275,7 @@ def _parameters(module: nn.Module) -> tuple[list[str], bool]:
 
 
 def default_forward(model: nn.Module, keys: BatchKeys) -> Callable[[nn.Module, Any], object]:
-    """Of the mask and the kept keys, it leaves out only those that can't bear on the values."""
+    """The call of the model on a batch. It omits only masks and kept keys that change no value."""
     root = bare_model(model)
     names, takes_any = _parameters(root)
     unknown = [] if takes_any else [key for key in keys.keys if key not in names]

@@ -52,16 +52,16 @@ def resume(
     _resumes[folder] += 1
     key, verdict = f"accessmix/resume/{folder.name}/{_resumes[folder]}/", "other"
     try:
-        held = _part_to_resume(folder, settings)
-        if held is not None:
-            _skip_batches(folder, batches, held.progress, keys, records_of)
+        manifest = _part_to_resume(folder, settings)
+        if manifest is not None:
+            _skip_batches(folder, batches, manifest.progress, keys, records_of)
         elif ranks > 1 and folder.is_dir():
             parts = (read_manifest(folder, part) for part in list_folder(folder).manifests)
             peer = next((each.part.rank for each in parts if each and each.records), None)
             if peer is not None and default_store().get(f"{key}{peer}") != b"same":
                 raise AccessError(f"Can't resume {str(folder)!r}: rank {peer} has refused to.")
         verdict = "same"
-        return held
+        return manifest
     finally:
         if ranks > 1:
             default_store().set(f"{key}{rank}", verdict)
@@ -73,16 +73,16 @@ def _part_to_resume(folder: Path, settings: dict[str, Any]) -> Manifest | None:
         return None
     rank, ranks = rank_and_ranks()
     listing = list_folder(folder)
-    held = last_part(read_parts(folder, listing, rank), rank)
-    if held is not None:
-        _check_settings(folder, held, settings, ranks)
+    manifest = last_part(read_parts(folder, listing, rank), rank)
+    if manifest is not None:
+        _check_settings(folder, manifest, settings, ranks)
     else:
         # The ranks of this run may have started already, each with settings of its own.
         for part in listing.manifests:
             other = read_manifest(folder, part) if part.ranks != ranks else None
             if other is not None and not other.is_false_start:
                 _check_settings(folder, other, settings, ranks)
-    return held
+    return manifest
 
 
 def _check_settings(folder: Path, held: Manifest, settings: dict[str, Any], ranks: int) -> None:
@@ -102,7 +102,7 @@ def _check_settings(folder: Path, held: Manifest, settings: dict[str, Any], rank
 
 
 def after(progress: Progress, batch: object) -> Progress:
-    """Dumps hold this checksum, so the way in which it is computed can't change."""
+    """`progress` after one more batch. Dumps hold this checksum: never change how it is made."""
     # They are sorted, since a dict's order may come from a set's, which differs between processes.
     parts = [f"{leaf.key} {_checksum(leaf.tensor)}" for leaf in nested.leaves(batch)]
     others = []
@@ -134,7 +134,7 @@ def _checksum(tensor: Tensor) -> int:
 def _skip_batches(
     folder: Path,
     batches: Iterator[Any],
-    held: Progress,
+    goal: Progress,
     keys: BatchKeys,
     records_of: Callable[[Any], list[SiteTensor]],
 ) -> None:
@@ -142,35 +142,35 @@ def _skip_batches(
     seen = Progress()
     last: list[Any] = []
     first: list[Any] = []
-    for batch in itertools.islice(batches, held.batches):
+    for batch in itertools.islice(batches, goal.batches):
         seen = after(seen, batch)
         real = None
         # If it can't be read, it is another batch, and the checksum says so.
         with contextlib.suppress(AccessError):
             real = keys.real_tokens(batch)
-        if seen.batches == 1 and real is not None and held.batches > 1:
+        if seen.batches == 1 and real is not None and goal.batches > 1:
             first.append(batch)
         # A batch that is all padding has no values to compare.
         last = [batch] if real is None or real.any() else [*last, batch]
-    if seen.batches < held.batches:
+    if seen.batches < goal.batches:
         raise AccessError(
-            f"Can't resume {str(folder)!r}: it holds {held.batches} batches, but the loader gave "
+            f"Can't resume {str(folder)!r}: it holds {goal.batches} batches, but the loader gave "
             f"only {seen.batches}. Pass the whole loader, from its first batch on, {_START_AGAIN}."
         )
-    if seen != held:
+    if seen != goal:
         raise AccessError(
-            f"Can't resume {str(folder)!r}: the loader's first {held.batches} batches are not "
+            f"Can't resume {str(folder)!r}: the loader's first {goal.batches} batches are not "
             "those that it holds, so some examples would be dumped twice and others never. Give "
             f"the loader the same data, batch size and seed as before, {_START_AGAIN}."
         )
     for batch in first:  # It shows where the tokens lie, which a later batch may leave open.
         records_of(batch)
-    again = [record for batch in last for record in records_of(batch)]
-    if held.batches and (cause := _difference(_stored(folder), again)):
+    rerun = [record for batch in last for record in records_of(batch)]
+    if goal.batches and (cause := _difference(_stored(folder), rerun)):
         raise AccessError(
             f"Can't resume {str(folder)!r}: its last batch was run again, and {cause}. Resume with "
             "the model, reduce and mask that it had, or dump to another folder. If the results are "
-            f"random, pass the batches after the first {held.batches} with append=True."
+            f"random, pass the batches after the first {goal.batches} with append=True."
         )
 
 
@@ -179,10 +179,10 @@ def _stored(folder: Path) -> list[Entry]:
     return [entry for each in manifests if each is not None for entry in entries_of(folder, each)]
 
 
-def _difference(stored: list[Entry], again: list[SiteTensor]) -> str | None:
+def _difference(stored: list[Entry], rerun: list[SiteTensor]) -> str | None:
     # Within a site, the calls keep their order.
-    before = sorted(stored[-len(again) :], key=lambda entry: entry.site)
-    now = sorted(again, key=lambda record: record.site)
+    before = sorted(stored[-len(rerun) :], key=lambda entry: entry.site)
+    now = sorted(rerun, key=lambda record: record.site)
     if [entry.site for entry in before] != [record.site for record in now]:
         return "other sites fired, or not as often"
     for entry, record in zip(before, now, strict=True):

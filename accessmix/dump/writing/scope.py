@@ -44,7 +44,7 @@ from accessmix.errors import AccessError, check_flag
 
 
 class Dumping(Scope):
-    """What `dump` returns."""
+    """The scope that `dump` returns, which writes its sites to a folder while it is open."""
 
     def __init__(
         self,
@@ -83,7 +83,7 @@ class Dumping(Scope):
         return Writer(self._folder, self._new_part)
 
     def _abandon(self) -> None:
-        """Python is exiting, and nobody has said that the dump is whole."""
+        """Close the dump as failed, as Python is exiting and nobody has said that it is whole."""
         self._final_state = FAILED
         self._close(strict=False)
 

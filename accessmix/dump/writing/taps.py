@@ -112,7 +112,7 @@ class Passes:
         self._in_batch = True
 
     def end_batch(self, writes: Sequence[Callable[[int], None]]) -> None:
-        """`writes` are for the records that belong to the batch itself, and to no pass."""
+        """Commit the batch, with the `writes` of the records that belong to it and to no pass."""
         for write in writes:
             write(self._whole)
             self._whole += 1
@@ -142,7 +142,7 @@ class CopyRecord(SiteRecord):
     integers: TensorRecord | None = None
     """The site's own tensor, if it holds integers that `reduce` may have rounded."""
     shape: tuple[int, ...] | None = None
-    """That of the site's own tensor, if `reduce` was applied to it."""
+    """The shape of the site's own tensor, if `reduce` was applied to it."""
 
     def __init__(self, route: Route, key: str, copies: list[FieldRecord]) -> None:
         super().__init__(route, key)

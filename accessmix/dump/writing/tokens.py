@@ -52,8 +52,9 @@ class BatchKeys:
         has_decoder: bool,
         time_first: bool,
     ) -> None:
-        """`has_decoder` says that the model has two sequences, as one for translation does.
-        `time_first` says that some of its layers put the time first.
+        """Check the options `mask` and `keep`.
+
+        `has_decoder` says that the model has two sequences, as one for translation does.
         """
         if not (mask is None or _is_key(mask) or callable(mask)):
             raise AccessError(
@@ -84,8 +85,8 @@ class BatchKeys:
         """The batch's mask, as booleans on the CPU."""
         if self.mask is None:
             return None
-        found = self.mask(batch) if callable(self.mask) else _value_at(batch, self.mask, "mask")
-        mask, name = _as_tensor(found, "The mask"), self.mask if isinstance(self.mask, str) else ""
+        value = self.mask(batch) if callable(self.mask) else _value_at(batch, self.mask, "mask")
+        mask, name = _as_tensor(value, "The mask"), self.mask if isinstance(self.mask, str) else ""
         as_it_is = name != MASK or mask.dim() != 4
         real, is_wrong = positions.real_tokens(Tokens(mask, name), as_it_is)
         # An additive mask has zeros at the real tokens, and labels may be shifted or not.
@@ -192,7 +193,7 @@ class TokenRows:
         self._widths = positions.feature_sizes(self._survey.tree.root)
         self._open_calls = OpenCalls()
         self._layouts: dict[str, str] = {}
-        """By name, what an earlier batch has shown. It decides where sizes are equal by chance."""
+        """Each name's layout in an earlier batch, which decides where sizes are equal by chance."""
         self._places: dict[str, tuple[str, positions.Widths]] = {}
 
     def watch(self, routes: RouteSet, matches: list[Match]) -> None:
@@ -209,8 +210,8 @@ class TokenRows:
     def check_tokens(self, record: CopyRecord) -> None:
         """Refuse a mask that the model has taken for other tokens than those at the site."""
         record.copies[0].calls = calls = self._open_calls.calls
-        given = [mask for call in calls for mask in call.arguments.named.values()]
-        if not any(mask is self._given.get(self._keys.mask) for mask in given if mask is not None):
+        masks = [mask for call in calls for mask in call.arguments.named.values()]
+        if not any(mask is self._given.get(self._keys.mask) for mask in masks if mask is not None):
             return
         own = self._survey.towers.tokens_at(record.copies[0], self._given)
         is_readable = isinstance(own.mask, Tensor) and own.mask.dim() in (2, 4)
@@ -233,11 +234,11 @@ class TokenRows:
         return tensor if real.all() else tensor.index_select(0, real.flatten().nonzero()[:, 0])
 
     def _layout(self, name: str, tensor: Tensor, record: CopyRecord) -> str:
-        said, widths = self._place(record)
+        axes, widths = self._place(record)
         shape, (rows, length) = tuple(tensor.shape), self._real.shape
         before, is_unreduced = record.shape or (), record.shape is None
-        allowed = {BATCH_FIRST, TIME_FIRST if said in (EITHER, TIME_FIRST) else BATCH_FIRST}
-        if len(shape) == 4 or (said == BY_HEAD and shape[1:2] == (before or shape)[1:2]):
+        allowed = {BATCH_FIRST, TIME_FIRST if axes in (EITHER, TIME_FIRST) else BATCH_FIRST}
+        if len(shape) == 4 or (axes == BY_HEAD and shape[1:2] == (before or shape)[1:2]):
             allowed.add(BY_HEAD)
         fits = [
             layout
@@ -248,7 +249,7 @@ class TokenRows:
         ]
         if not fits and shape[:1] == (rows * length,):
             # A reduce is taken to have put the rows in the order of the examples.
-            if not is_unreduced or positions.layout_of(shape[:1], (rows, length), said) == FLAT:
+            if not is_unreduced or positions.layout_of(shape[:1], (rows, length), axes) == FLAT:
                 return FLAT
             raise self._misfit(name, tensor, "may have its rows in another order than")
         if not fits or (
@@ -258,9 +259,9 @@ class TokenRows:
         if self._layouts.get(name) in fits or length == 1:
             return self._layouts[name] if self._layouts.get(name) in fits else min(fits)
         # A time-first attention still returns its weights with the batch first.
-        is_square = len(shape) > 2 and shape[2] == length and said != BY_HEAD
-        if is_unreduced and said in fits and len(shape) > 2 and not is_square:
-            fits = [said]
+        is_square = len(shape) > 2 and shape[2] == length and axes != BY_HEAD
+        if is_unreduced and axes in fits and len(shape) > 2 and not is_square:
+            fits = [axes]
         # The texts may be as long as a pooled tensor is wide.
         features = before[2:] if len(before) > 2 else self._widths
         may_be_pooled = len(shape) == 2 and tensor.is_floating_point() and length in features

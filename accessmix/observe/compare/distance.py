@@ -19,14 +19,14 @@ _RTOL_OF_8_BITS = 0.25
 
 
 def usual_rtol(tensor: Tensor) -> float:
-    """It is 0 for integers and booleans, which are not rounded."""
+    """The relative error that rounding may cause in `tensor`; 0 for integers and booleans."""
     if tensor.is_floating_point() or tensor.is_complex():
         return _RTOL.get(tensor.dtype.to_real(), _RTOL_OF_8_BITS)
     return _RTOL[torch.bfloat16] if tensor.is_quantized else 0.0
 
 
 class Distance(NamedTuple):
-    """All but `nonfinite` are of the elements that are finite on both sides."""
+    """How far two tensors are apart. The numbers cover the elements that are finite in both."""
 
     abs_error: float
     rel_error: float
@@ -38,14 +38,14 @@ class Distance(NamedTuple):
     """What is wrong with the other elements. It is empty if they are equal infinities."""
 
     def is_within(self, rtol: float, atol: float) -> bool:
-        """The first test sees a few wrong elements, and the second many that are slightly off."""
+        """Whether neither a few elements are wrong, nor many slightly off."""
         # Rounding takes the worst element about twice as far as it takes the whole tensor.
         worst_is_near = self.abs_error <= atol + 2 * rtol * self.absmax
         return worst_is_near and self.rms_error <= atol + rtol * self.rms
 
 
 def distance(a: Tensor, b: Tensor) -> Distance:
-    """`a` is the reference, and `b` has its shape."""
+    """How far `b` is from the reference `a`, which has the same shape."""
     is_complex = a.is_complex() or b.is_complex()
     a, b = _flat(a, is_complex), _flat(b, is_complex)
     whole = _distance(a, b, floor=-math.inf)
@@ -56,12 +56,12 @@ def distance(a: Tensor, b: Tensor) -> Distance:
 
 
 def _distance(a: Tensor, b: Tensor, floor: float) -> Distance:
-    """Of two flat tensors, without the elements at which both are at `floor` or below."""
+    """The distance of two flat tensors, except where both are at `floor` or below."""
     norm_a = norm_b = norm_error = abs_error = absmax = 0.0
     count, cosines = 0, []
-    bad = {"NaN in a": 0, "NaN in b": 0, "infinite in a alone": 0, "infinite in b alone": 0}
+    faults = {"NaN in a": 0, "NaN in b": 0, "infinite in a alone": 0, "infinite in b alone": 0}
     for piece_a, piece_b in zip(a.split(_PIECE), b.split(_PIECE), strict=True):
-        x, y, error = _finite_parts(piece_a.cpu(), piece_b.cpu(), floor, bad)
+        x, y, error = _finite_parts(piece_a.cpu(), piece_b.cpu(), floor, faults)
         if not len(x):
             continue
         count += len(x)
@@ -72,7 +72,7 @@ def _distance(a: Tensor, b: Tensor, floor: float) -> Distance:
         norm_error = math.hypot(norm_error, _norm(error))
         if size_x and size_y:
             cosines.append((float((x / size_x).dot(y / size_y)), size_x, size_y))
-    nonfinite = ", ".join(f"{number} {what}" for what, number in bad.items() if number)
+    nonfinite = ", ".join(f"{number} {what}" for what, number in faults.items() if number)
     if nonfinite and not count:
         return Distance(math.nan, math.nan, math.nan, math.nan, math.nan, math.nan, nonfinite)
     cosine = sum(c * (size_x / norm_a) * (size_y / norm_b) for c, size_x, size_y in cosines)
@@ -96,9 +96,9 @@ def _flat(tensor: Tensor, as_complex: bool) -> Tensor:
 
 
 def _finite_parts(
-    a: Tensor, b: Tensor, floor: float, bad: dict[str, int]
+    a: Tensor, b: Tensor, floor: float, faults: dict[str, int]
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Both pieces and their difference, in float64. What is left out is counted in `bad`."""
+    """Both pieces and their difference, in float64. What is left out is counted in `faults`."""
     x, y = a.double(), b.double()
     if not (a.is_floating_point() or b.is_floating_point()):
         # Large integers that differ may be the same float64.
@@ -110,21 +110,21 @@ def _finite_parts(
     if not keep.all():
         unequal = (x != y) & ~is_masked
         for side, values in (("a", x), ("b", y)):
-            bad[f"NaN in {side}"] += int(values.isnan().sum())
-            bad[f"infinite in {side} alone"] += int((values.isinf() & unequal).sum())
+            faults[f"NaN in {side}"] += int(values.isnan().sum())
+            faults[f"infinite in {side} alone"] += int((values.isinf() & unequal).sum())
         x, y = x[keep], y[keep]
     return x, y, y - x
 
 
 def _is_masked(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """A mask holds -inf or its dtype's lowest number, whose size would hide every error."""
+    """Where `values` hold a mask: -inf or the lowest number, whose size would hide any error."""
     if not dtype.is_floating_point or dtype.itemsize == 1:
         return values == -math.inf
     return values <= 0.99 * torch.finfo(dtype).min
 
 
 def _may_hold_a_mask(flat: Tensor) -> bool:
-    """Whether it has elements so far below 0 that they dwarf all others."""
+    """Whether `flat` has elements so far below 0 that they dwarf all others."""
     can_hold_one = flat.is_floating_point() and flat.itemsize > 1
     if not (can_hold_one and (flat <= -MASK_DEPTH).any()):
         return False
@@ -139,6 +139,6 @@ def _may_hold_a_mask(flat: Tensor) -> bool:
 
 
 def _norm(values: Tensor) -> float:
-    """Scaled, as the squares of very large or very small values would leave float64's range."""
+    """The norm, computed scaled, as the squares of extreme values would leave float64's range."""
     scale = float(values.abs().max())
     return scale * float((values / scale).norm()) if 0 < scale < math.inf else scale

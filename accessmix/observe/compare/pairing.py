@@ -57,7 +57,7 @@ class Run:
         return len(self._calls[site])
 
     def numbers(self, site: str) -> list[tuple[int, int]] | None:
-        """For each call: its `generate`, from 0, and its number. Only a capture knows them."""
+        """Each call's `generate`, from 0, and its number. Only a capture knows them."""
         if not isinstance(self._source, ModelRecording):
             return None
         records = cast("Sequence[SiteRecord]", self._calls[site])
@@ -65,7 +65,7 @@ class Run:
         return [(max(generate - 1, 0), number) for generate, number in numbers]
 
     def firings(self) -> list[Firing]:
-        """In the order of execution, which for gradients is that of the backward pass."""
+        """All firings in the order of execution, which for gradients is that of backward."""
         firings = [(site, call) for site in self.sites for call in range(self.count(site))]
         source = self._source
         if isinstance(source, Recording):
@@ -74,26 +74,26 @@ class Run:
 
 
 def _read_dict(source: Mapping[str, object], side: str) -> dict[str, Sequence[object]]:
-    """Name -> calls. A dict or a named tuple has fields, which are named as in a capture."""
-    found: dict[str, list[object]] = {}
+    """The calls under each name. Fields of a dict or a named tuple are named as in a capture."""
+    calls_by_name: dict[str, list[object]] = {}
     for site, value in source.items():
         is_list = isinstance(value, (list, tuple)) and not _fields_of(value)
         calls = list(cast("Sequence[object]", value)) if is_list else [value]
         for call in calls:
             if fields := _fields_of(call):
                 for field, tensor in fields:
-                    found.setdefault(field.name_at(site), []).append(tensor)
+                    calls_by_name.setdefault(field.name_at(site), []).append(tensor)
             elif call is None or hasattr(call, "__array__"):
-                found.setdefault(site, []).append(call)
+                calls_by_name.setdefault(site, []).append(call)
             else:
                 raise _not_a_tensor(value, site, side)
         if not calls:
             raise _not_a_tensor(value, site, side)
-    return dict(found)
+    return dict(calls_by_name)
 
 
 def _as_tensor(value: Any) -> Tensor:
-    """torch takes no array that is reversed, has long doubles, or has another order of bytes."""
+    """`value` as a tensor, even if it is reversed, has long doubles or another byte order."""
     dtype: Any = getattr(value, "dtype", None)
     if hasattr(dtype, "newbyteorder"):
         value = value.astype("d" if dtype.char == "g" else dtype.newbyteorder("="), order="C")
@@ -101,7 +101,7 @@ def _as_tensor(value: Any) -> Tensor:
 
 
 def _fields_of(value: object) -> list[tuple[Field, Tensor]]:
-    """A plain tuple has none here, because it stands for several calls."""
+    """The fields of `value`. A plain tuple has none here, as it stands for several calls."""
     return [(field, t) for field, t in take_apart(value) or () if field.container != TUPLE]
 
 
@@ -119,7 +119,7 @@ class _Call(NamedTuple):
     generate: int
     number: int
     repeat: int
-    """A capture that is opened again counts from 0 again."""
+    """How often this number has come before, as a capture that is reopened counts from 0."""
 
 
 class _Pair(NamedTuple):
@@ -175,11 +175,11 @@ def compare(
     coarsest = max(each.usual_rtol for each in measured) if are_gradients else 0.0
     widening = _WIDER_FOR_GRADIENTS if are_gradients else 1
     rows = []
-    for row, found, usual in measured:
+    for row, gap, usual in measured:
         coarsest = max(coarsest, usual)
-        if found is not None:
+        if gap is not None:
             allowed = (coarsest * widening if usual else 0.0) if rtol is None else rtol
-            row = _judged(row, found, allowed, atol)
+            row = _judged(row, gap, allowed, atol)
         rows.append(row)
     return Report(rows, are_gradients)
 
@@ -201,7 +201,7 @@ def _pairs(a: Run, b: Run, rename: Rename | None) -> list[_Pair]:
 
 
 def _calls(run: Run, site: str, other: Run, partner: str | None) -> list[_Call]:
-    """Those that a run holds. A dump or a dict is taken to hold the calls that its partner has."""
+    """The calls that a run holds. A dump or a dict is taken to hold those of its partner."""
     count, theirs = run.count(site), None if partner is None else other.numbers(partner)
     numbers = run.numbers(site)
     if numbers is None and theirs and theirs != [(0, n) for n in range(len(theirs))]:
@@ -217,7 +217,7 @@ def _calls(run: Run, site: str, other: Run, partner: str | None) -> list[_Call]:
 
 
 def _in_order(a: Run, b: Run, names: dict[str, str]) -> list[_Pair]:
-    """In the order of `a`. A call of `b` alone follows the paired call that it follows in `b`."""
+    """The pairs in `a`'s order. A call of `b` alone follows the pair that it follows in `b`."""
     backwards = {name: site for site, name in names.items()}
     calls_a = {site: _calls(a, site, b, names.get(site)) for site in a.sites}
     calls_b = {site: _calls(b, site, a, backwards.get(site)) for site in b.sites}
@@ -263,13 +263,13 @@ def _measure(pair: _Pair, run_a: Run, run_b: Run) -> _Moments:
     return _Moments(row, distance(a, b), usual)
 
 
-def _judged(row: Row, found: Distance, rtol: float, atol: float) -> Row:
-    status = "close" if found.is_within(rtol, atol) else "differs"
+def _judged(row: Row, gap: Distance, rtol: float, atol: float) -> Row:
+    status = "close" if gap.is_within(rtol, atol) else "differs"
     return row._replace(
-        status="nonfinite" if found.nonfinite else status,
-        abs_error=found.abs_error,
-        rel_error=found.rel_error,
-        cosine=found.cosine,
+        status="nonfinite" if gap.nonfinite else status,
+        abs_error=gap.abs_error,
+        rel_error=gap.rel_error,
+        cosine=gap.cosine,
         rtol=rtol,
-        detail=found.nonfinite,
+        detail=gap.nonfinite,
     )

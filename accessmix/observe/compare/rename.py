@@ -14,7 +14,7 @@ _ENDS_OF_A_SEGMENT = ".:/@" + MARK
 
 
 def partners(a: list[str], b: list[str], rename: Rename | None) -> dict[str, str]:
-    """Site of `a` -> site of `b`, for those that have a partner."""
+    """The partner in `b` of each site of `a` that has one."""
     if rename is None:
         return _matched({site: site for site in a}, b)
     if callable(rename):
@@ -69,10 +69,10 @@ def _renamed(site: str, rename: Mapping[str, str]) -> str:
     segment = f"([^{_ENDS_OF_A_SEGMENT}]*)"
     for old, new in rename.items():
         pattern = segment.join(map(re.escape, old.split("*")))
-        found = re.match(f"{pattern}(?=[{_ENDS_OF_A_SEGMENT}]|$)" if old else "", site)
-        if found and (found.end(), -old.count("*")) > best:
-            best, rest = (found.end(), -old.count("*")), site[found.end() :]
-            pieces = zip(new.split("*"), (*found.groups(), ""), strict=True)
+        match = re.match(f"{pattern}(?=[{_ENDS_OF_A_SEGMENT}]|$)" if old else "", site)
+        if match and (match.end(), -old.count("*")) > best:
+            best, rest = (match.end(), -old.count("*")), site[match.end() :]
+            pieces = zip(new.split("*"), (*match.groups(), ""), strict=True)
             start = "".join(text + filled for text, filled in pieces)
             # The empty path is the root, whose children have no dot before their names.
             if not old and start and rest and rest[0] not in _ENDS_OF_A_SEGMENT:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def error_by_depth(rows: list[Row], first: Row | None, are_gradients: bool) -> Figure:
-    """Each site is drawn once, with the worst of its calls."""
+    """A plot of the relative error along the depth, with the worst call of each site."""
     worst: dict[str, Row] = {}
     for row in rows:
         if row.site not in worst or _badness(row) > _badness(worst[row.site]):
@@ -80,7 +80,7 @@ class Row(NamedTuple):
 
 
 class Report:
-    """Every call of every site, in the order of execution."""
+    """The result of `compare`: every call of every site, in the order of execution."""
 
     def __init__(self, rows: list[Row], are_gradients: bool) -> None:
         self.rows = rows
@@ -114,7 +114,7 @@ class Report:
         raise AccessError("A report is neither true nor false. Test `report.first is None`.")
 
     def plot(self) -> Figure:
-        """The relative error along the depth."""
+        """Plot the relative error along the depth."""
 
         return error_by_depth(self.rows, self.first, self._are_gradients)
 
@@ -158,7 +158,7 @@ class Report:
         return f"The paired sites agree, but {place} is {first.status}."
 
     def _notable(self) -> list[int]:
-        """The first difference among its neighbours, the worst, and an example of each status."""
+        """The rows to show: the first difference, its neighbours, the worst, one per status."""
         rows = self.rows
         if len(rows) <= _SHORT:
             return list(range(len(rows)))

@@ -40,21 +40,21 @@ class _Cause(NamedTuple):
 def summarise(history: History) -> Summary:
     symptoms, fault = find_symptoms(history), history.first_fault()
     causes = _Grouping(history).causes(symptoms)
-    every = [symptom.finding for symptom in symptoms]
+    findings = [symptom.finding for symptom in symptoms]
     if fault is not None:
         nonfinite = _nonfinite(history, fault)
-        every += nonfinite
+        findings += nonfinite
         # The optimiser spreads a NaN, or skips the step. Either way it explains what comes later.
         causes = [cause for cause in causes if cause.step <= fault.where.step]
         causes.insert(0, _Cause(_EVENT, fault.where.step, nonfinite[0]))
     places = {site: place for place, site in enumerate(history.sites())}
-    every.sort(key=lambda f: (KINDS.index(f.kind), f.grad, places.get(f.site, len(places))))
-    every.sort(key=lambda finding: fault is None or finding is not causes[0].finding)
-    return Summary([cause.finding for cause in causes[:MOST_CAUSES]], every)
+    findings.sort(key=lambda f: (KINDS.index(f.kind), f.grad, places.get(f.site, len(places))))
+    findings.sort(key=lambda finding: fault is None or finding is not causes[0].finding)
+    return Summary([cause.finding for cause in causes[:MOST_CAUSES]], findings)
 
 
 def _nonfinite(history: History, fault: Fault) -> list[Finding]:
-    """The first, and then every other site that has had one."""
+    """Findings of NaN or infinity: the first, and then every other site that has had one."""
     site, step, direction = fault.where
     detail = f"NaN or infinity in step {step}. {fault.advice()}"
     found = [Finding("nonfinite", site, direction == "backward", detail)]
@@ -101,28 +101,28 @@ class _Grouping:
         symptoms = sorted(symptoms, key=lambda s: (s.step, s.finding.grad, self._position(s)))
         if not all(symptom.was_always_there for symptom in symptoms):
             symptoms = [symptom for symptom in symptoms if not symptom.is_bystander]
-        found = self._of_the_start([s for s in symptoms if s.was_always_there])
+        candidates = self._of_the_start([s for s in symptoms if s.was_always_there])
         for episode in self._episodes([s for s in symptoms if not s.was_always_there]):
             opening = [s for s in episode if s.step == episode[0].step]
             opening = [s for s in opening if s.finding.grad == episode[0].finding.grad]
             rank = _EVENT if any(map(_is_clear, episode)) else _MILD
-            found.append(_Cause(rank, episode[0].step, self._origin(opening)))
-        distinct = self._without_repeats(sorted(found, key=lambda cause: cause[:2]))
+            candidates.append(_Cause(rank, episode[0].step, self._origin(opening)))
+        distinct = self._without_repeats(sorted(candidates, key=lambda cause: cause[:2]))
         return distinct[: sum(cause.rank != _MILD for cause in distinct) + _MOST_MILD_CAUSES]
 
     def _without_repeats(self, causes: list[_Cause]) -> list[_Cause]:
-        """A site is named once, and so is the same trouble in the same layer of many blocks."""
+        """`causes` with each site once, and the same trouble in one layer of many blocks once."""
         by_site: dict[tuple[str, bool], _Cause] = {}
         for cause in causes:
             by_site.setdefault(cause.finding[1:3], cause)
-        alike: dict[tuple[str, str, bool], list[_Cause]] = {}
+        groups: dict[tuple[str, str, bool], list[_Cause]] = {}
         for cause in by_site.values():
             kind, site, grad, _ = cause.finding
-            alike.setdefault((kind, self._kind_of[site], grad), []).append(cause)
+            groups.setdefault((kind, self._kind_of[site], grad), []).append(cause)
         distinct = []
         for cause in by_site.values():
             kind, site, grad, detail = cause.finding
-            group = alike[kind, self._kind_of[site], grad]
+            group = groups[kind, self._kind_of[site], grad]
             if len(group) <= 2:
                 distinct.append(cause)
             elif cause is group[0]:
@@ -131,7 +131,7 @@ class _Grouping:
         return distinct
 
     def _position(self, symptom: Symptom) -> float:
-        """Along the flow of the signal."""
+        """A symptom's place along the flow of the signal."""
         site = symptom.finding.site
         place = self._places[site]
         return -place if symptom.finding.grad else self._places_of_values.get(site, place)
@@ -153,14 +153,14 @@ class _Grouping:
             gradients = [s for s in gradients if s.finding.kind in drifts]
         elif any(map(_is_clear, values)):
             gradients = [s for s in gradients if -self._position(s) < last - 2]
-        found = []
+        causes = []
         for group in filter(None, [*groups, gradients]):
             clear = [s for s in group if _is_clear(s) and (s.ratio < 1 or self._position(s) < last)]
             rank = _STATE if clear else _MILD
             if clear and clear[0].ratio > 1 and not (group is gradients and has_origin):
                 rank = _LARGE_FROM_THE_START
-            found.append(_Cause(rank, group[0].step, self._origin(group)))
-        return found
+            causes.append(_Cause(rank, group[0].step, self._origin(group)))
+        return causes
 
     def _episodes(self, symptoms: list[Symptom]) -> list[list[Symptom]]:
         episodes: list[list[Symptom]] = []
@@ -175,7 +175,7 @@ class _Grouping:
         return episodes
 
     def _origin(self, group: list[Symptom]) -> Finding:
-        """The first along the flow, passing over any that is slight beside the others."""
+        """The first finding along the flow, passing over any that is slight beside the others."""
         enough = min(_CLEAR_VALUE, math.sqrt(max(map(_strength, group))))
         first = next(symptom for symptom in group if _strength(symptom) >= enough)
         step = -1 if first.finding.grad else 1

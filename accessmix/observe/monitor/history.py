@@ -20,7 +20,7 @@ _WORDS = {"forward": "value", "backward": "gradient", "update": "update"}
 
 Direction = Literal["forward", "backward", "update"]
 Points = dict[tuple[str, bool], dict[int, Point]]
-"""By the name, whether it is of the gradient, and the step."""
+"""Points by their name, whether they are of the gradient, and their step."""
 
 
 class Measurement(NamedTuple):
@@ -31,12 +31,12 @@ class Measurement(NamedTuple):
     step: int
     elements: int
     statistics: Numbers
-    """Those of a `Point`, or `UPDATE_STATISTICS`, or one number that is finite if all is well."""
+    """The numbers of a `Point`, or `UPDATE_STATISTICS`, or one that is finite if all is well."""
     is_parameter: bool = False
     loss_scale: Tensor | None = None
     source: Source | None = None
     call_id: int | None = None
-    """If set, it is a sum over backward passes, which replaces any earlier one of that call."""
+    """The call whose earlier measurement this replaces, if it is a sum over backward passes."""
 
 
 class History:
@@ -45,7 +45,7 @@ class History:
         self.classes: dict[str, str] = {}
         """The name of the class of each site's module."""
         self.integer_sites: set[str] = set()
-        """Those that hold ids, counts or flags, whose size says nothing of a model's health."""
+        """The sites that hold ids, counts or flags, whose size says nothing of a model's health."""
         self.called_again_after: dict[str, str] = {}
         """For a site with several calls in a step, the last new site before its last call."""
         self._newest = ""
@@ -87,7 +87,7 @@ class History:
             return self._points
 
     def _fetch(self) -> Fault | None:
-        """One transfer for each device. Returns the fault that the last measurement shows."""
+        """File what waits, with one transfer per device. Returns the last measurement's fault."""
         waiting, self._waiting = self._waiting, []
         tensors = [each.statistics for each in waiting if isinstance(each.statistics, Tensor)]
         tensors += [each.loss_scale for each in waiting if each.loss_scale is not None]
@@ -102,48 +102,48 @@ class History:
                 self._points[site, True][step] = parts.pooled()
         return fault
 
-    def _file(self, each: Measurement, numbers: list[float], scale: float | None) -> Fault | None:
-        where = NonFinite(each.site, each.step, each.direction)
+    def _file(self, entry: Measurement, numbers: list[float], scale: float | None) -> Fault | None:
+        where = NonFinite(entry.site, entry.step, entry.direction)
         is_finite, is_masked = math.isfinite(numbers[0]), False
-        if each.direction == "update":
-            self._trim(updates := self._updates.setdefault(each.site, {}), each.step)
-            updates[each.step] = numbers
+        if entry.direction == "update":
+            self._trim(updates := self._updates.setdefault(entry.site, {}), entry.step)
+            updates[entry.step] = numbers
         elif len(numbers) > 1:
-            point = Point(each.elements, numbers, scale or 1.0)
+            point = Point(entry.elements, numbers, scale or 1.0)
             is_finite, is_masked = math.isfinite(point.absmax), point.is_masked
-            table = self._parameters if each.is_parameter else self._points
-            points = table.setdefault((each.site, each.direction == "backward"), {})
-            is_value = each.direction == "forward" and not each.is_parameter
-            if (parts := self._parts_for(each, points)) is not None:
-                parts.put(each.call_id, point)
-                self._trim(points, each.step)
-                points[each.step] = point  # `_fetch` pools the parts, once for all of them.
-            elif each.step in points and not each.is_parameter:
-                points[each.step].pool(point)
+            table = self._parameters if entry.is_parameter else self._points
+            points = table.setdefault((entry.site, entry.direction == "backward"), {})
+            is_value = entry.direction == "forward" and not entry.is_parameter
+            if (parts := self._parts_for(entry, points)) is not None:
+                parts.put(entry.call_id, point)
+                self._trim(points, entry.step)
+                points[entry.step] = point  # `_fetch` pools the parts, once for all of them.
+            elif entry.step in points and not entry.is_parameter:
+                points[entry.step].pool(point)
                 if is_value:
-                    self.called_again_after[each.site] = self._newest
+                    self.called_again_after[entry.site] = self._newest
             else:
                 if is_value:
-                    self._newest = each.site
-                self._trim(points, each.step)
-                points[each.step] = point
+                    self._newest = entry.site
+                self._trim(points, entry.step)
+                points[entry.step] = point
         if is_finite:
-            self._first.on_finite(where, each.is_parameter, scale)
-        elif is_masked and each.direction == "forward":
-            self._first.on_minus_infinity(where, each.source)
+            self._first.on_finite(where, entry.is_parameter, scale)
+        elif is_masked and entry.direction == "forward":
+            self._first.on_minus_infinity(where, entry.source)
         else:
-            return self._first.on_nonfinite(where, each.is_parameter, scale, each.source)
+            return self._first.on_nonfinite(where, entry.is_parameter, scale, entry.source)
         return None
 
-    def _parts_for(self, each: Measurement, points: dict[int, Point]) -> Parts | None:
-        """None for all but a gradient that may have several backward passes in this step."""
-        if each.call_id is not None and each.step not in self._parts.setdefault(each.site, {}):
-            self._trim(self._parts[each.site], each.step)
-            self._parts[each.site][each.step] = Parts(points.get(each.step))
-        if each.site not in self._parts or each.direction != "backward" or each.is_parameter:
+    def _parts_for(self, entry: Measurement, points: dict[int, Point]) -> Parts | None:
+        """The parts of a gradient that may have several backward passes in its step, or None."""
+        if entry.call_id is not None and entry.step not in self._parts.setdefault(entry.site, {}):
+            self._trim(self._parts[entry.site], entry.step)
+            self._parts[entry.site][entry.step] = Parts(points.get(entry.step))
+        if entry.site not in self._parts or entry.direction != "backward" or entry.is_parameter:
             return None
-        if (parts := self._parts[each.site].get(each.step)) is not None:
-            self._changed_parts[each.site, each.step] = parts
+        if (parts := self._parts[entry.site].get(entry.step)) is not None:
+            self._changed_parts[entry.site, entry.step] = parts
         return parts
 
     def _trim(self, series: dict[int, Any], new_step: int) -> None:
@@ -173,7 +173,7 @@ class History:
         self._refusals[site] = reason
 
     def drop_gradient(self, site: str, step: int) -> None:
-        """What has arrived of this gradient is only a part of it."""
+        """Forget one step's gradient at `site`, of which only a part has arrived."""
         with self._lock:
             self._waiting = [m for m in self._waiting if m[:3] != (site, "backward", step)]
             self._parts.get(site, {}).pop(step, None)
@@ -191,17 +191,17 @@ class History:
         return sorted(self._first.skipped)
 
     def sites(self, grad: bool = False) -> list[str]:
-        """In the order of the forward pass, for gradients too."""
+        """The measured sites in the order of the forward pass, for gradients too."""
         points = self.fetch()
         return [site for site, is_grad in points if not is_grad and (site, grad) in points]
 
     def parameters(self) -> list[str]:
-        """Those whose statistics are kept. Backward meets them last to first."""
+        """The parameters whose statistics are kept. Backward meets them last to first."""
         self.fetch()
         return [name for name, is_grad in reversed(self._parameters) if not is_grad]
 
     def series(self, site: str, stat: str, grad: bool) -> dict[int, float]:
-        """Step -> value, in order. `site` may be a parameter's name."""
+        """A statistic's value by step, in order. `site` may be a parameter's name."""
         points = self.fetch()
         if (site, False) in self._parameters:
             points = self._parameters
@@ -261,7 +261,7 @@ class History:
     def latest(self) -> dict[str, float]:
         tables = ((self.fetch(), self.names), (self._parameters, BUILT_IN))
         step = max((max(series) for series in self._points.values()), default=None)
-        found = {
+        metrics = {
             f"{'grad_' * grad}{name}/{site}": series[step].get(index)
             for table, names in tables
             for (site, grad), series in table.items()
@@ -271,8 +271,8 @@ class History:
         for site, updates in self._updates.items():
             if step is not None and step in updates:
                 pairs = zip(UPDATE_STATISTICS, updates[step], strict=True)
-                found.update({f"{name}/{site}": value for name, value in pairs})
-        return found
+                metrics.update({f"{name}/{site}": value for name, value in pairs})
+        return metrics
 
 
 def _to_host(tensors: list[Tensor]) -> dict[int, list[float]]:

@@ -46,7 +46,7 @@ class Locator(TorchFunctionMode):
         self.in_backward: Source | None = None
         """The last node of this step that made a broken gradient from finite ones."""
         self._sources = WeakIdKeyDictionary()
-        """By the tensor, and by its storage, through which a view or `.data` may be changed."""
+        """Sources by tensor, and by storage, through which a view or `.data` may be changed."""
 
     def source_of(self, tensor: Tensor) -> Source | None:
         source: Source | None = self._sources.get(tensor) or self._sources.get(_memory_of(tensor))
@@ -99,19 +99,19 @@ class Locator(TorchFunctionMode):
         self, here: Source, state: int, inputs: list[Tensor], before: dict[int, int]
     ) -> Source:
         for tensor in inputs:
-            known = self.source_of(tensor)
-            given = before[id(tensor)] if id(tensor) in before else _state(tensor)
-            if given >= state:
+            source = self.source_of(tensor)
+            input_state = before[id(tensor)] if id(tensor) in before else _state(tensor)
+            if input_state >= state:
                 what = "a parameter" if isinstance(tensor, nn.Parameter) else "an argument"
-                return known or here._replace(note=f"{what} of it was not finite already")
-            if given and known:
-                here = here._replace(note=f"given -inf by {known}")
+                return source or here._replace(note=f"{what} of it was not finite already")
+            if input_state and source:
+                here = here._replace(note=f"given -inf by {source}")
         return here
 
     def _watch_nodes(
         self, last: Node | None, first_node: int, here: Source, broken_by: Source | None
     ) -> None:
-        """One call may add several nodes. Older ones not yet seen are custom or compiled."""
+        """Hook the nodes that one call added. Older ones not yet seen are custom or compiled."""
         waiting = [last]
         while waiting:
             node: Any = waiting.pop()
@@ -126,9 +126,9 @@ class Locator(TorchFunctionMode):
 
     @torch_private.no_graph_from_here
     def _after_node(
-        self, source: Source, made: tuple[Tensor | None, ...], given: tuple[Tensor | None, ...]
+        self, source: Source, results: tuple[Tensor | None, ...], inputs: tuple[Tensor | None, ...]
     ) -> None:
-        if any(map(_state, made)) and not any(map(_state, given)):
+        if any(map(_state, results)) and not any(map(_state, inputs)):
             self.in_backward = source
 
 

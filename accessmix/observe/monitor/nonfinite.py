@@ -14,7 +14,7 @@ class NonFinite(NamedTuple):
     """A site, or the name of a parameter."""
     step: int
     direction: str
-    """"forward", "backward", or "update" for what an optimiser did to a parameter."""
+    """When it arose: "forward", "backward", or an optimiser's "update" of a parameter."""
 
 
 class Source(NamedTuple):
@@ -55,7 +55,7 @@ class Fault(NamedTuple):
 
 
 class FirstFault:
-    """Is told of every measurement, in the order of execution."""
+    """Finds the first fault, from being told of every measurement in the order of execution."""
 
     def __init__(self, history: int) -> None:
         self.skipped: dict[int, None] = {}
@@ -78,7 +78,7 @@ class FirstFault:
         return self._first
 
     def join_steps(self, step: int) -> None:
-        """All from `step` on have turned out to be that one."""
+        """Count all steps from `step` on as that one, which they have turned out to be."""
         self.skipped = {min(each, step): None for each in self.skipped}
         self._masked_since = {site: min(each, step) for site, each in self._masked_since.items()}
         self._scaled_step = min(self._scaled_step, step)
@@ -93,7 +93,7 @@ class FirstFault:
             self._previous, self._new_mask = where, None
 
     def on_minus_infinity(self, where: NonFinite, source: Source | None) -> None:
-        """It is taken for a mask's, unless it is new and the very next site fails."""
+        """Note a -inf. It is taken for a mask's, unless it is new and the next site fails."""
         if self._masked_since.setdefault(where.site, where.step) != where.step:
             self._new_mask = None
         elif self._new_mask is None or self._new_mask.where.step != where.step:
@@ -102,7 +102,7 @@ class FirstFault:
     def on_nonfinite(
         self, where: NonFinite, is_parameter: bool, loss_scale: float | None, source: Source | None
     ) -> Fault | None:
-        """Returns the fault, if it is one."""
+        """Note a NaN or an infinity, and return the fault if it is one."""
         self._note_scale(where.step, loss_scale)
         fault = self._describe(where, is_parameter, source)
         if loss_scale is not None:

@@ -28,13 +28,13 @@ from accessmix.observe.monitor.taps import BackwardContext
 def named_parameters(tree: Tree, within: Iterable[nn.Module]) -> dict[str, nn.Parameter]:
     """The parameters of some modules, under names that leave out wrappers, as paths do."""
     wanted = {id(parameter) for module in within for parameter in module.parameters()}
-    found = {}
+    parameters = {}
     for path, module in tree.modules().values():
         for name, parameter in module.named_parameters(path, recurse=False):
             if id(parameter) in wanted:
                 wanted.remove(id(parameter))
-                found[name] = parameter
-    return found
+                parameters[name] = parameter
+    return parameters
 
 
 class ParameterWatch:
@@ -82,7 +82,7 @@ class ParameterWatch:
             self._hook_trainable()
 
     def _hook_trainable(self) -> None:
-        """A parameter that is frozen or lazy can't be hooked, but it may not stay so."""
+        """Hook the parameters that can be by now. A frozen or lazy one can't, but may change."""
         for name, parameter in list(self._unhooked.items()):
             if not nn.parameter.is_lazy(parameter) and parameter.requires_grad:
                 hook = functools.partial(self._on_gradient, name)
@@ -107,12 +107,12 @@ class ParameterWatch:
 
     def _add(self, name: str, direction: Direction, statistics: Numbers) -> None:
         parameter = self._parameters[name]
-        measured = Measurement(name, direction, self._step, parameter.numel(), statistics, True)
+        measurement = Measurement(name, direction, self._step, parameter.numel(), statistics, True)
         if direction == "backward":
-            measured = self._context.added_to(measured)
+            measurement = self._context.added_to(measurement)
         elif self._context.locator is not None:
-            measured = measured._replace(source=self._context.locator.source_of(parameter))
-        self._history.add(measured)
+            measurement = measurement._replace(source=self._context.locator.source_of(parameter))
+        self._history.add(measurement)
 
     def before_optimizer(self, optimizer: Optimizer, has_closure: bool) -> None:
         self._state.log.drain()
@@ -141,7 +141,7 @@ class ParameterWatch:
 
 
 def _finite_if_all_are(gradient: Tensor) -> Numbers:
-    """One pass over this rank's part of a gradient, with no copy of it."""
+    """A number that is finite if this rank's part of a gradient is, in one pass with no copy."""
     values: Any = gradient.detach()
     values = sharding.local(values)
     values = values.coalesce().values() if values.is_sparse else values

@@ -31,7 +31,7 @@ class PlotData(NamedTuple):
 
 
 def select(history: History, stat: str, grad: bool, log: bool, parameters: bool) -> PlotData:
-    """What is no fault is left out: a mask's depth, and the steps that a scaler skipped."""
+    """The data to plot, without what is no fault: a mask's depth, and a scaler's skipped steps."""
     series = history.all_series(stat, grad, parameters)
     if grad and history.first_fault() is None:
         skipped = set(history.skipped_steps())
@@ -114,14 +114,14 @@ def across_depth(plotted: PlotData, step: int | None) -> Figure:
     if plotted.log:
         drawing.log_scale(axes, list(values.values()))
     _label_outliers(axes, values, layer_kinds(classes), plotted.grad)
-    bad = [place for place, value in enumerate(values.values()) if not math.isfinite(value)]
-    drawing.mark_on_top(axes, bad, "x", ALARM, "non-finite")
+    bad_places = [place for place, value in enumerate(values.values()) if not math.isfinite(value)]
+    drawing.mark_on_top(axes, bad_places, "x", ALARM, "non-finite")
     drawing.legend(axes)
     return figure
 
 
 def _outliers(values: dict[str, float], kinds: Kinds, grad: bool) -> list[str]:
-    """In the order in which the signal flows."""
+    """The sites that are unlike their kind, in the order in which the signal flows."""
     if any(value < 0 for value in values.values()):
         return []  # What changes sign passes near 0 by chance.
     flow = reversed(values) if grad else values
@@ -215,7 +215,7 @@ def _name_bands(axes: Any, kinds: Kinds) -> None:
 
 
 def _name_outlying_rows(axes: Any, plotted: PlotData, rows: list[str], step: int) -> None:
-    """A band's rows have no names, but one that stands out in the last step needs its own."""
+    """Name the rows that stand out in the last step, as a band's rows have no names."""
     values = {site: series[step] for site, series in plotted.series.items() if step in series}
     places = {site: place for place, site in enumerate(rows)}
     outliers = _outliers(values, layer_kinds(plotted.classes), plotted.grad)

@@ -12,11 +12,10 @@ Numbers = Tensor | tuple[float, ...]
 
 BUILT_IN = ("rms", "norm", "mean", "std", "absmax", "zeros")
 MEASURED = 7
-"""A measurement has this many numbers before the custom statistics, in the order that `Point` reads
-them."""
+"""How many numbers a measurement has before the custom statistics, which `Point` reads in order."""
 
 FEWEST_DEAD_UNITS = 0.45
-"""A smaller share of silent units is no sign of a fault, and may be measured as 0."""
+"""The least share of silent units that is a sign of a fault. Less may be measured as 0."""
 
 
 class Point:
@@ -37,7 +36,7 @@ class Point:
         self.silent = measurement[5]
         """The share of units that are 0 in every row."""
         self.is_masked = bool(measurement[6])
-        """Whether its only extreme values are negative, as those of an attention mask are."""
+        """Whether the only extreme values are negative, as those of an attention mask are."""
         self.custom = measurement[MEASURED:]
         self.loss_scale = loss_scale
         """The factor that a gradient scaler has put into a gradient."""
@@ -51,7 +50,7 @@ class Point:
         return self.get(1)
 
     def pool(self, other: Point) -> None:
-        """As if the two tensors were one. Custom statistics are averaged over the calls."""
+        """Add `other` as if the tensors were one. Custom statistics are averaged over calls."""
         if other.count and (
             not self.count or math.isnan(self.silent) or other.silent < self.silent
         ):

@@ -60,7 +60,7 @@ class _Options(NamedTuple):
 
 
 class Monitor(Scope):
-    """What `monitor` returns. It can be read while it is open and after."""
+    """The scope that `monitor` returns. Its statistics can be read while it is open and after."""
 
     def __init__(
         self, model: nn.Module, selectors: list[Selector], options: _Options, strict: bool
@@ -74,9 +74,9 @@ class Monitor(Scope):
         self._meters: list[Meter] = []
         self._step = -1
         self._passes = 0
-        """Those with a graph, since an optimiser last stepped."""
+        """The passes with a graph, since an optimiser last stepped."""
         self._first_step = self._first_training_step = 0
-        """Those of this opening. The second comes after any passes without a graph."""
+        """This opening's first step, and its first after any passes without a graph."""
         self._optimizer_holds_model = False
         self._stop_following: Callable[[], object] = tuple
         self._arrivals = Arrivals()
@@ -84,7 +84,7 @@ class Monitor(Scope):
         self._steps: Steps | None = None
 
     def __getstate__(self) -> dict[str, object]:
-        """A copy can be read, but has no model to watch."""
+        """The state of a copy, which can be read, but has no model to watch."""
         return {
             "_history": self._read(),
             "_options": self._options._replace(stats={}),
@@ -256,7 +256,7 @@ class Monitor(Scope):
 
     @property
     def nonfinite_source(self) -> Source | None:
-        """The function, file and line that made it. None if there is none, or it was compiled."""
+        """The function, file and line of the first NaN or infinity; None if none or compiled."""
         if not self._options.locate_nonfinite:
             raise AccessError("This monitor doesn't follow functions. Pass locate_nonfinite=True.")
         fault = self._read().first_fault()
@@ -273,7 +273,7 @@ class Monitor(Scope):
         return self._read().skipped_steps()
 
     def series(self, site: str, stat: str = "rms", grad: bool = False) -> Tensor:
-        """One value for each monitored step in the history, on the CPU."""
+        """A statistic at `site`, on the CPU: one value for each monitored step in the history."""
         values = list(self._read().series(site, stat, grad).values())
         return torch.tensor(values, dtype=torch.float32, device="cpu")
 
@@ -292,7 +292,7 @@ class Monitor(Scope):
     def plot_over_time(
         self, stat: str = "rms", *, grad: bool = False, log: bool = True, parameters: bool = False
     ) -> Figure:
-        """One line for each site, and one panel for each kind of layer."""
+        """Plot a line for each site, and one panel for each kind of layer."""
         return plots.over_time(plots.select(self._read(), stat, grad, log, parameters))
 
     def plot_depth(
@@ -304,13 +304,13 @@ class Monitor(Scope):
         step: int | None = None,
         parameters: bool = False,
     ) -> Figure:
-        """One step, by default the last: a line for each kind of layer, with outliers labelled."""
+        """Plot one step, by default the last: a line per kind of layer, with outliers named."""
         return plots.across_depth(plots.select(self._read(), stat, grad, log, parameters), step)
 
     def plot_heatmap(
         self, stat: str = "rms", *, grad: bool = False, log: bool = True, parameters: bool = False
     ) -> Figure:
-        """Steps across, and sites down, in one band for each kind of layer."""
+        """Plot the steps across, and sites down, in one band for each kind of layer."""
         return plots.heatmap(plots.select(self._read(), stat, grad, log, parameters))
 
 

@@ -29,10 +29,10 @@ _PIECE = 2**19
 _FEWEST_ROWS = 16  # With fewer, a healthy unit is often silent by chance.
 _WORTH_REMEMBERING = 2**15
 _WORTH_A_LOOK = 2**17
-"""Only from this size on are the first elements read, to choose a short cut."""
+"""The size from which on a tensor's first elements are read, to choose a short cut."""
 _BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
 _FORMATS = {torch.int32: ("ii", "ff"), torch.int64: ("qq", "dd")}
-"""For `struct`: two such integers, and two floats of their size."""
+"""The `struct` formats of two such integers, and of two floats of their size."""
 
 
 class _Moments(NamedTuple):
@@ -69,11 +69,11 @@ class Meter:
         return torch.cat([built_in, _measure_custom(floats, self._custom, route, key)])
 
     def forget(self) -> None:
-        """`torch.utils.swap_tensors` refuses a tensor to which there is a weak reference."""
+        """Drop the weak references to tensors, which `torch.utils.swap_tensors` refuses."""
         self._recent.clear()
 
     def _measure_once(self, tensor: Tensor, floats: Tensor) -> Numbers:
-        """An identity passes its tensor on, and a sum gives one gradient to both of its terms."""
+        """Measure a tensor unless it just was, as when an identity or a sum passes one on."""
         if type(tensor) is not Tensor or not is_dense(tensor) or tensor.is_inference():
             return measure_built_in(floats, self._of_values)
         base = torch_private.base_of(tensor)
@@ -114,7 +114,7 @@ def as_floats(tensor: Tensor) -> Tensor:
 
 
 def measure_built_in(floats: Tensor, of_values: bool = False) -> Numbers:
-    """`floats` comes from `as_floats`, and is not empty."""
+    """The built-in statistics of `floats`, which comes from `as_floats` and is not empty."""
     measured = _measure_on_cpu(floats, of_values) if _can_work_in_pieces(floats) else None
     return _measure_anywhere(floats) if measured is None else measured
 
@@ -125,13 +125,13 @@ def _can_work_in_pieces(tensor: Tensor) -> bool:
 
 
 def _row_dimensions(tensor: Tensor) -> list[int]:
-    """All but that of the units, which are an image's channels, and otherwise the last."""
+    """All dimensions but that of the units, which is an image's channels, or else the last."""
     units = 1 if tensor.dim() > 3 else tensor.dim() - 1
     return [dimension for dimension in range(tensor.dim()) if dimension != units]
 
 
 def _silent_share(peaks: Tensor, count: int) -> Tensor:
-    """From each unit's largest size. It is NaN where there are too few rows to tell."""
+    """The share of silent units, from each one's peak; NaN if there are too few rows to tell."""
     share = (peaks == 0).to(peaks.dtype).mean()
     # The test is made on tensors, so that a compiled graph needs no guard on the batch's size.
     rows = peaks.new_ones(()) * (count // peaks.numel())
@@ -139,12 +139,12 @@ def _silent_share(peaks: Tensor, count: int) -> Tensor:
 
 
 def _scale(absmax: Tensor) -> Tensor:
-    """Without it, the squares of exploding or vanishing values would leave float32's range."""
+    """A divisor that keeps the squares of exploding or vanishing values in float32's range."""
     return torch.where(absmax.isfinite() & (absmax > 0), absmax, 1.0)
 
 
 def rms_of(floats: Tensor) -> Tensor:
-    """On the CPU, torch's `norm` loses digits on a large tensor, and its `mean` doesn't."""
+    """The root mean square, by `mean`: on the CPU, `norm` loses digits on a large tensor."""
     scale = _scale(floats.abs().amax())
     return (floats / scale).square().mean().sqrt() * scale
 
@@ -190,7 +190,7 @@ _scratch = _Scratch()
 
 
 def _measure_on_cpu(tensor: Tensor, of_values: bool) -> tuple[float, ...] | None:
-    """One trip through memory, a cache-sized piece at a time. None if that would lose precision."""
+    """Measure in one trip through memory, in cache-sized pieces; None if that loses precision."""
     count = tensor.numel()
     total = squares = zeros = total_size = absmax = 0.0
     pieces = _pieces(tensor)
@@ -230,9 +230,9 @@ def _measure_on_cpu(tensor: Tensor, of_values: bool) -> tuple[float, ...] | None
 
 
 def _least_and_most(bits: Tensor) -> tuple[float, float]:
-    """Of floats with no sign, which sort as their bits do. If one has a sign, so has the first.
+    """The least and the most of floats with no sign, which sort as their bits do.
 
-    Integers are compared faster, as none is NaN.
+    If one has a sign, so has the first. Integers are compared faster, as none is NaN.
     """
     least, most = torch.aminmax(bits)
     integers, floats = _FORMATS[bits.dtype]
@@ -240,13 +240,13 @@ def _least_and_most(bits: Tensor) -> tuple[float, float]:
 
 
 def _first_elements(piece: Tensor) -> list[float]:
-    """Empty if the piece can't be read as it is."""
+    """A piece's first elements; none if it can't be read as it is."""
     # `dot` is less precise with gaps, and the bits of a view that negates have the wrong sign.
     return piece[:16].tolist() if piece.is_contiguous() and not piece.is_neg() else []
 
 
 def _pieces(tensor: Tensor) -> Sequence[Tensor]:
-    """In the order of memory, so that a transposed or channels-last tensor needs no copy."""
+    """Flat pieces in memory's order, so a transposed or channels-last tensor needs no copy."""
     if not tensor.is_contiguous():
         tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
     flat = tensor.flatten()

@@ -19,7 +19,7 @@ from accessmix.observe.monitor.history import History
 from accessmix.observe.monitor.point import FEWEST_DEAD_UNITS, Point
 
 Sizes = Mapping[str, float]
-"""All are positive and finite."""
+"""A size for each site. All are positive and finite."""
 
 OUTLYING_VALUE, OUTLYING_GRADIENT = 10.0, 100.0
 DRIFT = 1e4
@@ -52,7 +52,7 @@ def unlike_their_kind(sizes: Sizes, kinds: Kinds, grad: bool) -> dict[str, float
     """
     factor = OUTLYING_GRADIENT if grad else OUTLYING_VALUE
     chains = [chain for chain in _chains(sizes, kinds, grad) if len(chain) > 1]
-    found: dict[str, float] = {}
+    outliers: dict[str, float] = {}
     unlike_the_rest = []
     for chain in chains:
         series = [sizes[site] for site in chain]
@@ -61,7 +61,7 @@ def unlike_their_kind(sizes: Sizes, kinds: Kinds, grad: bool) -> dict[str, float
             unlike_the_rest.append(chain)
         for index in range(1 + starts_apart, len(chain)):
             if usual := _beyond(series[index], series[max(index - _PEERS, 0) : index], factor):
-                found[chain[index]] = usual
+                outliers[chain[index]] = usual
     # Either the first of a chain is off, or there is a jump after it. A jump shows in most chains.
     is_jump = 2 * len(unlike_the_rest) > len(chains)
     not_yet_risen = {chain[0] for chain in unlike_the_rest if sizes[chain[0]] < sizes[chain[1]]}
@@ -74,16 +74,16 @@ def unlike_their_kind(sizes: Sizes, kinds: Kinds, grad: bool) -> dict[str, float
         if risen := [site for site in above if site not in not_yet_risen]:
             # A jump near the loss shows in few chains, but lifts the whole of the next block.
             blames_second = True
-            found.setdefault(risen[0], sizes[risen[0]] * size / usual)
+            outliers.setdefault(risen[0], sizes[risen[0]] * size / usual)
         elif len(rest) == 1 and not is_jump and not grad:
             # Two sites have no majority, so it is the larger if that is large, or else the smaller.
             blames_second = (usual > size) == (max(usual, size) > 1)
-        found.update({rest[0]: size} if blames_second else {first: usual})
-    return found
+        outliers.update({rest[0]: size} if blames_second else {first: usual})
+    return outliers
 
 
 def _above_the_block_before(sizes: Sizes, first: str, second: str) -> list[str]:
-    """Of the block's worth of sites from `first` to `second`, those far above the block before."""
+    """The sites from `first` to `second`, a block's worth, that are far above the block before."""
     sites = list(sizes)
     start, end = sites.index(first) + 1, sites.index(second) + 1
     largest = max(sizes[site] for site in sites[max(min(2 * start - end, start - 1), 0) : start])
@@ -91,11 +91,14 @@ def _above_the_block_before(sizes: Sizes, first: str, second: str) -> list[str]:
 
 
 def unlike_the_sites_before(sizes: Sizes, kinds: Kinds, grad: bool) -> dict[str, float]:
-    """A coarser test, which needs no repeated blocks: for an embedding, a head or a small model."""
+    """The sites that are far from those just before: a test that needs no repeated blocks.
+
+    It is coarser, and serves an embedding, a head or a small model.
+    """
     sites, series = list(sizes), list(sizes.values())
-    found = {}
+    outliers = {}
     if series and not grad and series[0] > _LARGE_INPUT:
-        found[sites[0]] = 1.0
+        outliers[sites[0]] = 1.0
     for index, size in enumerate(series):
         before = series[max(index - _NEIGHBOURS, 0) : index]
         others = before or ([] if grad else series[1 : 1 + _NEIGHBOURS])
@@ -105,25 +108,25 @@ def unlike_the_sites_before(sizes: Sizes, kinds: Kinds, grad: bool) -> dict[str,
         usual = max(before) if before else statistics.median_low(others)
         rise = _SUDDEN_RISE_OF_GRADIENT if grad else _SUDDEN_RISE
         if size > rise * usual and (grad or size > _LARGE_VALUE):
-            found[sites[index]] = usual
+            outliers[sites[index]] = usual
         elif before and size * DRIFT < min(before):
-            found[sites[index]] = min(before)
+            outliers[sites[index]] = min(before)
     for chain in _chains(sizes, kinds, grad):
         # What repeats from block to block is the architecture. A rise leaves the later blocks
         # large, so there it is the rise that has to repeat.
-        rises = [site for site in chain if sizes[site] > found.get(site, math.inf)]
+        rises = [site for site in chain if sizes[site] > outliers.get(site, math.inf)]
         for site, peer in zip(chain, [*chain[1:2], *chain], strict=False):
             is_alike = site != peer and not _beyond(sizes[site], [sizes[peer]], OUTLYING_GRADIENT)
             if len(rises) > 1 if site in rises else is_alike:
-                found.pop(site, None)
-    return found
+                outliers.pop(site, None)
+    return outliers
 
 
 def far_from_the_start(
     sizes: Sizes, kinds: Kinds, grad: bool, outlying: Mapping[str, float]
 ) -> dict[str, float]:
     """The sites at which the signal has grown or faded, since the first layer of their kind."""
-    found = {}
+    drifts = {}
     backwards = list(sizes)[::-1]
     largest = itertools.accumulate(map(sizes.__getitem__, backwards), max)
     largest_from = dict(zip(backwards, largest, strict=True))
@@ -136,8 +139,8 @@ def far_from_the_start(
             # peers to tell, it has faded only if it is small at all the later sites too.
             recovers = sizes[site] < start < OUTLYING_GRADIENT * largest_from[site]
             if _beyond(sizes[site], [start], DRIFT) and not (grad and recovers and not has_peers):
-                found[site] = start
-    return found
+                drifts[site] = start
+    return drifts
 
 
 KINDS = ("nonfinite", "dead", "vanishing", "exploding", "spike", "outlying")
@@ -184,7 +187,7 @@ ACTIVATION = re.compile(r"(?i)[eip]lu|activation|swish|mish")
 class Symptom(NamedTuple):
     finding: Finding
     step: int
-    """When it began."""
+    """The step in which the symptom began."""
     ratio: float
     """The size against what was to be expected. It is 0 for what is dead."""
     was_always_there: bool
@@ -220,8 +223,8 @@ class _Track:
 
 
 def find_symptoms(history: History) -> list[Symptom]:
-    """All but NaN and infinity."""
-    kinds, found = layer_kinds(history.classes), []
+    """All symptoms in `history`, apart from NaN and infinity."""
+    kinds, symptoms = layer_kinds(history.classes), []
     for grad in (False, True):
         tracks = _tracks(history, grad)
         dead = {s.finding.site: s for s in _dead(tracks, kinds, history.classes)}
@@ -237,8 +240,8 @@ def find_symptoms(history: History) -> list[Symptom]:
         for site, symptom in at_start.items():
             matters = symptom.ratio > 1 or (not grad and symptom.ratio < 0.01)
             if matters and not (site in by_depth and by_depth[site].was_always_there):
-                found.append(symptom)
-        found += [*dead.values(), *by_depth.values()]
+                symptoms.append(symptom)
+        symptoms += [*dead.values(), *by_depth.values()]
         largest: dict[int, float] = {}
         for track in tracks.values():
             for step, size in zip(track.steps, track.sizes, strict=True):
@@ -247,12 +250,12 @@ def find_symptoms(history: History) -> list[Symptom]:
             known = by_depth.get(site) or dead.get(site)
             change = _jump(track, largest) or _growth(track, largest[track.steps[0]])
             if change and not (known and known.step == change.step):
-                found.append(change)
-    return found
+                symptoms.append(change)
+    return symptoms
 
 
 def _tracks(history: History, grad: bool) -> dict[str, _Track]:
-    """In the order in which the signal flows. What follows the first NaN is left out."""
+    """Each site's track, in the order of the signal's flow, without what follows the first NaN."""
     points, fault = history.fetch(), history.first_fault()
     ignored = set(history.skipped_steps()) if grad else set()
     sites = history.sites()
@@ -281,7 +284,7 @@ def _tracks(history: History, grad: bool) -> dict[str, _Track]:
 
 
 def _is_mask(site: str, points: dict[int, Point]) -> bool:
-    """A mask for a batch without padding is all zeros, so only its name gives it away."""
+    """Whether a site holds a mask. With no padding that is all zeros, so only its name tells."""
     return site.lower().endswith("mask") or any(point.is_masked for point in points.values())
 
 
@@ -315,7 +318,7 @@ def _all_zero(track: _Track, cls: str) -> Symptom | None:
 
 
 def _silent_units(track: _Track, neighbours: list[_Track]) -> Symptom | None:
-    """A sparse layer is healthy if it always was so, and its neighbours are alike."""
+    """A symptom for units that are always 0, unless it was ever so and neighbours are alike."""
     shares = [point.silent for point in track.points]
     others = [share for other in neighbours if (share := other.points[-1].silent) >= 0]
     usual = min(next((share for share in shares if share >= 0), 1.0), max(others, default=1.0))
@@ -339,7 +342,7 @@ def _misfits(
         **unlike_their_kind(sizes, kinds, grad),
     }
     drifted = far_from_the_start(sizes, kinds, grad, outlying)
-    found = {}
+    symptoms = {}
     largest_before = dict(zip(sizes, itertools.accumulate(sizes.values(), max), strict=True))
     for site, size in sizes.items():
         track = tracks[site]
@@ -363,8 +366,8 @@ def _misfits(
             continue
         start = 0 if at_start else _onset(track, size, usual)
         when = f"in step {track.steps[0]}" if at_start else f"from step {track.steps[start]} on"
-        found[site] = track.symptom(kind, start, ratio, f"{detail}, {when}")
-    return found
+        symptoms[site] = track.symptom(kind, start, ratio, f"{detail}, {when}")
+    return symptoms
 
 
 def _kind_of_misfit(ratio: float, grad: bool) -> str:
@@ -373,7 +376,7 @@ def _kind_of_misfit(ratio: float, grad: bool) -> str:
 
 
 def _onset(track: _Track, size: float, usual: float) -> int:
-    """Since when the site has been nearer to its present size than to the usual one."""
+    """The index since which the site has been nearer to its present size than to the usual one."""
     middle = math.sqrt(size) * math.sqrt(usual)
 
     def is_off(index: int) -> bool:
@@ -422,7 +425,7 @@ def _jump(track: _Track, largest: dict[int, float]) -> Symptom | None:
 
 
 def _growth(track: _Track, largest_at_start: float) -> Symptom | None:
-    """A run that diverges slowly, and in all blocks alike, shows in no other way."""
+    """A symptom for a slow divergence of all blocks alike, which shows in no other way."""
     start, end = max(track.sizes[:_RECENT]), track.recent_size()
     if not start or end < max(_GROWTH * start, 10 * largest_at_start):
         return None

@@ -55,29 +55,30 @@ class Arrival:
         self.kept: weakref.ref[_Sum] | None = None
 
     def add(self, gradient: Tensor) -> tuple[Tensor | None, bool]:
-        """The sum so far, or None if a part is lost; and whether it may be one of several.
+        """Add one backward pass's gradient.
 
+        Returns the sum so far, or None if a part is lost; and whether it may be one of several.
         Statistics don't add up, so a gradient is kept if its graph can run again. It is kept on the
         graph's node, so that it is freed together with the graph.
         """
         if self.has_come:
-            kept = None if self.kept is None else self.kept()
-            if kept is None:
+            total = None if self.kept is None else self.kept()
+            if total is None:
                 return None, True
-            kept.tensor = kept.tensor + gradient.detach()
-            return kept.tensor, True
+            total.tensor = total.tensor + gradient.detach()
+            return total.tensor, True
         self.has_come = True
         node: Any = torch_private.running_node() if torch_private.retains_graph() else None
         if node is not None:
             if node.name().endswith("CopySlices") and node.next_functions[0][0] is not None:
                 node = node.next_functions[0][0]  # A view's gradient may come past its change.
-            kept = node.metadata[self] = _Sum(gradient.detach().clone())
-            self.kept = weakref.ref(kept)
+            total = node.metadata[self] = _Sum(gradient.detach().clone())
+            self.kept = weakref.ref(total)
         return gradient, node is not None
 
 
 class Arrivals(OrderedDict[int, Arrival]):
-    """By the id of the call, oldest first."""
+    """The expected gradients, by the id of the call, oldest first."""
 
     def forget_until(self, step: int) -> None:
         while self and next(iter(self.values())).step <= step:
@@ -85,11 +86,11 @@ class Arrivals(OrderedDict[int, Arrival]):
 
 
 class LossScale:
-    """Follows the scalers of the thread that opens it."""
+    """The loss's scale, from the gradient scalers of the thread that opens it."""
 
     def __init__(self) -> None:
         self.factor: Tensor | None = None
-        """That of the step under way. It stays on its device, so that nothing waits for it."""
+        """The scale of the step under way. It stays on its device, so nothing waits for it."""
         self.thread = threading.get_ident()
 
     def open(self) -> None:
@@ -166,7 +167,7 @@ class Steps(CallTap[PassRecord]):
         self.has_run = False
         """Whether any site has fired since the optimiser's last step."""
         self.follows_optimizer = False
-        """If not, each call of the tap's module begins a step."""
+        """Whether the optimiser's steps count. If not, each call of the tap's module is one."""
         # What the optimiser's passes are like. Any other is an evaluation, and part of no step.
         self.needs_graph = self.needs_training_mode = False
 
@@ -187,7 +188,10 @@ class Steps(CallTap[PassRecord]):
         return self._is_due
 
     def is_measured(self) -> bool:
-        """Ask it whenever a site fires. The model's own pass may run a part without gradients."""
+        """Whether to measure a site that has just fired.
+
+        Ask it for every firing. The model's own pass may run a part without gradients.
+        """
         self.has_run = True
         return self._is_measured.get() and (
             not self.needs_graph or _has_graph() or self._is_in_pass.get()
@@ -226,7 +230,7 @@ class _Measure(Tap[Any]):
 
 
 class StatisticsRecord(SiteRecord):
-    """It must not be given the tensor itself, which a compiled graph would then return."""
+    """One firing's statistics. It must not hold the tensor, which a graph would then return."""
 
     is_integer = False
     source: Source | None = None

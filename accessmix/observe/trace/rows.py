@@ -33,14 +33,14 @@ class Row:
     path: str
     """The selector of the call's output, such as `blocks.3` or `blocks.3@softmax`."""
     module: nn.Module = field(repr=False)
-    """For a function, the module that called it."""
+    """The module that was called, or that called the function."""
     depth: int
     parameters: int
-    """With its children's. A tied weight counts where `named_parameters()` first lists it."""
+    """How many the module and its children have. A tied weight counts only at its first name."""
     inputs: list[torch.Size]
     input_dtypes: list[torch.dtype]
     input_keys: list[str]
-    """What follows `:input.` in a selector."""
+    """The key of each input, which follows `:input.` in a selector."""
     outputs: list[torch.Size] = field(default_factory=list)
     output_dtypes: list[torch.dtype] = field(default_factory=list)
     output_keys: list[str] = field(default_factory=list)
@@ -58,7 +58,7 @@ def columns(value: object) -> tuple[list[torch.Size], list[torch.dtype], list[st
 
 _LAST_NUMBER = re.compile(r"(.*?)(0|[1-9][0-9]{0,8})([^0-9]*)", re.DOTALL)
 _LEAST_ALIKE = 4
-"""Fewer are left apart, unless they are blocks in a row, as folding hides their order."""
+"""The fewest like calls that are folded, as that hides their order. Blocks in a row always are."""
 
 
 class Line(NamedTuple):
@@ -67,7 +67,7 @@ class Line(NamedTuple):
     site: str
     first: Row
     last: Row
-    """Its shapes differ from the first's where they grow from call to call."""
+    """The last row, whose shapes differ from the first's where they grow from call to call."""
     times: int = 1
     """How many rows it stands for, within one of those that the line above it stands for."""
 
@@ -77,21 +77,21 @@ Call = list[Row]
 
 
 def folded(rows: Sequence[Row]) -> list[Line]:
-    """`rows` are one call after another, each with all that is inside it."""
+    """The table's lines for `rows`, which are one call after another, with all inside each."""
     return _lines([list(rows)] * 2, "", "")
 
 
 def _lines(versions: list[list[Row]], path: str, selector: str) -> list[Line]:
-    """`versions` are the first and the last of the repeats. `selector` is shown for `path`."""
+    """The lines for the first and last `versions` of a repeat. `selector` is shown for `path`."""
     firsts, lasts = (_calls(rows) for rows in versions)
     lines = []
     for group in _groups(firsts):
         first, last = firsts[group[0]], lasts[group[-1]]
-        own = _selector([firsts[index][0].path for index in group])
+        site = _selector([firsts[index][0].path for index in group])
         if path and _is_under(first[0].path, path):
-            own = selector + own[len(path) :]
-        lines.append(Line(own, first[0], last[0], len(group)))
-        lines += _lines([first[1:], last[1:]], first[0].path, own)
+            site = selector + site[len(path) :]
+        lines.append(Line(site, first[0], last[0], len(group)))
+        lines += _lines([first[1:], last[1:]], first[0].path, site)
     return lines
 
 
@@ -166,13 +166,13 @@ def _sizes(call: Call) -> tuple[int, ...]:
 
 
 def _template(path: str) -> Hashable:
-    found = _LAST_NUMBER.fullmatch(path)
-    return (found[1], found[3]) if found else path
+    match = _LAST_NUMBER.fullmatch(path)
+    return (match[1], match[3]) if match else path
 
 
 def _number(path: str) -> int | None:
-    found = _LAST_NUMBER.fullmatch(path)
-    return int(found[2]) if found else None
+    match = _LAST_NUMBER.fullmatch(path)
+    return int(match[2]) if match else None
 
 
 def _runs(paths: list[str]) -> Iterator[range]:
@@ -223,7 +223,7 @@ def describe_all(
     keys: list[str],
     last_shapes: list[torch.Size] | None = None,
 ) -> str:
-    """A size that is another in `last_shapes` is shown as a range."""
+    """Tensors' keys, dtypes and shapes as text. A size that differs in `last_shapes` is a range."""
     described = []
     for shape, last, dtype, key in zip(shapes, last_shapes or shapes, dtypes, keys, strict=True):
         sizes = [f"{a}" if a == b else f"{a}..{b}" for a, b in zip(shape, last, strict=True)]
@@ -233,7 +233,7 @@ def describe_all(
 
 
 class Trace(Sequence[Row]):
-    """The rows, in order of entry. Print it for a table."""
+    """The result of `trace`: a row for each call, in order of entry. Print it for a table."""
 
     def __init__(self, rows: list[Row], not_called: list[str]) -> None:
         self._rows = rows
@@ -289,10 +289,10 @@ class Trace(Sequence[Row]):
     def _cells(self, depth: int | None = None, fold: bool = True) -> Iterator[tuple[str, ...]]:
         rows = [row for row in self._rows if depth is None or row.depth <= depth]
         lines = folded(rows) if fold else [Line(row.path, row, row) for row in rows]
-        seen = set()
+        shown_paths = set()
         for (site, row, last, times), branch in zip(lines, _branches(lines), strict=True):
             name = f"{row.function}()" if row.function else printable(type(row.module).__name__)
-            parameters = "(again)" if row.path in seen else f"{row.parameters:,}"
+            parameters = "(again)" if row.path in shown_paths else f"{row.parameters:,}"
             yield (
                 branch + printable(site),
                 name if times == 1 else f"{name} \N{MULTIPLICATION SIGN}{times}",
@@ -301,7 +301,7 @@ class Trace(Sequence[Row]):
                 parameters if row.parameters else "",
                 ", ".join(map(printable, row.registered)),
             )
-            seen.add(row.path)
+            shown_paths.add(row.path)
 
     def _footer(self, fold: bool = True) -> str:
         paths = fold_paths(self.not_called) if fold else self.not_called

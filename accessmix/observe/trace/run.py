@@ -63,9 +63,9 @@ class FollowNames(Observer[SiteRecord]):
     def observe(self, route: Route, key: str, tensor: Tensor) -> None:
         if not self.calls.stack:  # The traced method itself has registered it.
             return
-        own = [row for row in self.calls.stack if row.module is route.module]
+        rows = [row for row in self.calls.stack if row.module is route.module]
         # Outside its own call, as from a method that its parent called, the name needs its path.
-        row, name = (own[-1], key) if own else (self.calls.stack[-1], route.site(key))
+        row, name = (rows[-1], key) if rows else (self.calls.stack[-1], route.site(key))
         if name not in row.registered:
             row.registered.append(name)
 
@@ -97,7 +97,7 @@ class FollowFunctions(Observer[SiteRecord]):
         (row.input_keys if is_input else row.output_keys).append(key)
 
     def drop_needless_numbers(self) -> None:
-        """`@softmax` says as much as `@softmax.0`, if the module never makes a second such call."""
+        """Shorten `@softmax.0` to `@softmax` if the module never makes a second such call."""
         repeated = {path.rpartition(".")[0] for path in self._latest if not path.endswith(".0")}
         for row in self.calls.rows:
             if row.function is not None and row.path.rpartition(".")[0] not in repeated:
@@ -134,12 +134,12 @@ class _Tracing(Scope):
 
 def _parameter_counts(modules: list[tuple[str, nn.Module]]) -> Counter[str]:
     counts: Counter[str] = Counter()
-    seen = set()
+    ids = set()
     for path, module in modules:
         names = path.split(".") if path else []
         for parameter in module.parameters(recurse=False):
-            if id(parameter) not in seen and not nn.parameter.is_lazy(parameter):
-                seen.add(id(parameter))
+            if id(parameter) not in ids and not nn.parameter.is_lazy(parameter):
+                ids.add(id(parameter))
                 for end in range(len(names) + 1):
                     counts[".".join(names[:end])] += parameter.numel()
     return counts
@@ -211,7 +211,7 @@ def _method_of(model: nn.Module, name: str) -> Callable[..., object]:
 
 
 def _function_selectors(tree: Tree, modules: bool | Sites) -> list[Selector]:
-    """All tensors of all function calls of `modules`."""
+    """Selectors of all tensors of all function calls of `modules`."""
     if modules is False:
         return []
     selectors = []
