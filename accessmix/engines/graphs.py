@@ -20,6 +20,8 @@ from accessmix import torch_private
 from accessmix.core.state import here
 from accessmix.errors import AccessError
 
+T = TypeVar("T")
+_objects: weakref.WeakValueDictionary[str, object] = weakref.WeakValueDictionary()
 _library = torch.library.Library("accessmix", "FRAGMENT")
 
 # An operator that claims to change this tensor is never dropped as dead code.
@@ -103,11 +105,6 @@ def drain_when_run() -> None:
     """Deliver the records of earlier passes, in a loop that may never leave compiled code."""
     if torch.compiler.is_dynamo_compiling():
         torch.ops.accessmix.drain(effect)
-
-
-T = TypeVar("T")
-
-_objects: weakref.WeakValueDictionary[str, object] = weakref.WeakValueDictionary()
 
 
 def number_of(value: object) -> str:

@@ -39,8 +39,10 @@ class RefuseShards(Observer[SiteRecord]):
 def refuse_local_shards(model: nn.Module, routes: Iterable[Route]) -> None:
     """Refuse shards that have fired, in a model that was parallelised while the scope was open."""
     layout = layout_of(model)
-    for route in routes if layout else ():
-        if layout and route.fired and layout.may_shard(route.module, route.kind):
+    if layout is None:
+        return
+    for route in routes:
+        if route.fired and layout.may_shard(route.module, route.kind):
             raise _refusal(route.site(next(iter(route.fired))))
 
 

@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset
 
 from accessmix.errors import AccessError
 from accessmix.model import adapters
+from accessmix.model.positions import MASK
 from accessmix.model.probing import restoring_state
 from accessmix.model.towers import PACKED_MASK
 from accessmix.training.attached.connection import Connection
@@ -77,7 +78,6 @@ def _first_examples(data: Any) -> list[Example]:
     return [example for example in examples if isinstance(example, Mapping)]
 
 
-MASK = "attention_mask"
 _KEYS = ("input_ids", "labels", "position_ids")
 
 

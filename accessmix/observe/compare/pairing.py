@@ -130,7 +130,7 @@ class _Pair(NamedTuple):
     call: _Call
 
 
-class _Moments(NamedTuple):
+class _OpenRow(NamedTuple):
     """A row whose tolerance is still open, as that may depend on other rows."""
 
     row: Row
@@ -241,26 +241,26 @@ def _in_order(a: Run, b: Run, names: dict[str, str]) -> list[_Pair]:
     return merged
 
 
-def _measure(pair: _Pair, run_a: Run, run_b: Run) -> _Moments:
+def _measure(pair: _Pair, run_a: Run, run_b: Run) -> _OpenRow:
     firing = pair.a or pair.b
     assert firing is not None
     row = Row(firing[0], pair.call.number, "close", site_b=pair.b[0] if pair.b else None)
     row = row._replace(generate=pair.call.generate)
     if pair.a is None or pair.b is None:
-        return _Moments(row._replace(status="only in a" if pair.a else "only in b"))
+        return _OpenRow(row._replace(status="only in a" if pair.a else "only in b"))
     a, b = run_a.read(*pair.a), run_b.read(*pair.b)
     if isinstance(a, str) and isinstance(b, str):
-        return _Moments(row._replace(status="no gradient", detail=a))
+        return _OpenRow(row._replace(status="no gradient", detail=a))
     if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
         side, reason = ("a", a) if isinstance(a, str) else ("b", b)
-        return _Moments(row._replace(status="one gradient", detail=f"In {side}: {reason}"))
+        return _OpenRow(row._replace(status="one gradient", detail=f"In {side}: {reason}"))
     usual = max(usual_rtol(a), usual_rtol(b))
     if not same_shape(a, b):
         shapes = f"{list(shape_of(a))} in a, {list(shape_of(b))} in b"
-        return _Moments(row._replace(status="shape", detail=shapes), None, usual)
+        return _OpenRow(row._replace(status="shape", detail=shapes), None, usual)
     if a.is_meta or b.is_meta:
         raise AccessError(f"{row.site!r} is on the meta device, which has no values to compare.")
-    return _Moments(row, distance(a, b), usual)
+    return _OpenRow(row, distance(a, b), usual)
 
 
 def _judged(row: Row, gap: Distance, rtol: float, atol: float) -> Row:

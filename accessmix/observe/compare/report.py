@@ -16,9 +16,6 @@ from accessmix.observe.layer_kinds import kinds_to_draw
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 
 def error_by_depth(rows: list[Row], first: Row | None, are_gradients: bool) -> Figure:
     """A plot of the relative error along the depth, with the worst call of each site."""

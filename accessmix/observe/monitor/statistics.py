@@ -35,7 +35,7 @@ _FORMATS = {torch.int32: ("ii", "ff"), torch.int64: ("qq", "dd")}
 """The `struct` formats of two such integers, and of two floats of their size."""
 
 
-class _Moments(NamedTuple):
+class _CacheEntry(NamedTuple):
     base: TensorWeakRef
     state: tuple[object, ...]
     statistics: tuple[float, ...]
@@ -47,7 +47,7 @@ class Meter:
     def __init__(self, custom: Custom, of_values: bool) -> None:
         self._custom = custom
         self._of_values = of_values
-        self._recent: deque[_Moments] = deque(maxlen=8)
+        self._recent: deque[_CacheEntry] = deque(maxlen=8)
 
     def measure(self, tensor: Tensor, route: Route, key: str) -> Numbers:
         """The numbers from which a `Point` is made."""
@@ -87,7 +87,7 @@ class Meter:
                     return known.statistics
         statistics = measure_built_in(floats, self._of_values)
         if isinstance(statistics, tuple):
-            self._recent.append(_Moments(TensorWeakRef(base), state, statistics))
+            self._recent.append(_CacheEntry(TensorWeakRef(base), state, statistics))
         return statistics
 
 

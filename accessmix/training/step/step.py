@@ -64,7 +64,9 @@ class Step:
         """Whether a backward pass may leave the weights' gradients for later, as in a pipeline."""
         self.is_open = False
         """Whether a training pass has run since the last step ended."""
-        self.is_traced = self.was_loaded = False
+        self.is_traced = False
+        """Whether a graph has been traced for a training pass."""
+        self.was_loaded = False
         """Whether state has been loaded since the last training pass."""
         self._assignments: dict[str, Tensor] = {}
         self._forecasts: Forecasts = {}
