@@ -19,6 +19,7 @@ from accessmix.pgd import pgd
 from accessmix.stored import pickles
 from accessmix.training.attach import attach
 from accessmix.training.step.losses import AuxLosses
+from accessmix.training.teachers.dump_teacher import dump_teacher
 from accessmix.training.teachers.teacher import Teacher
 from accessmix.training.terms.term import Schedule, Term
 from accessmix.training.with_aux_losses import WithAuxLosses
@@ -43,6 +44,7 @@ __all__ = [
     "configure",
     "dump",
     "dump_batches",
+    "dump_teacher",
     "edit",
     "gather",
     "heads",

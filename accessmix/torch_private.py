@@ -545,6 +545,7 @@ def _traced_memory_id() -> int | None:
 CALL_OVERRIDE = "_compiled_call_impl"
 CALL_WITH_HOOKS = "_call_impl"
 REPLICATE = "_replicate_for_data_parallel"
+PARAMETERS = "_parameters"
 CAN_INTERCEPT_CALLS = hasattr(nn.Module, CALL_OVERRIDE) and hasattr(nn.Module, CALL_WITH_HOOKS)
 
 # Wrappers that site paths see through: class name -> the child that holds the wrapped module.
@@ -579,6 +580,19 @@ def count_forward_hooks(module: nn.Module) -> int:
 
 def has_global_forward_hooks() -> bool:
     return len(nn.modules.module._global_forward_hooks) > 0
+
+
+def has_global_hooks() -> bool:
+    """Whether any hook is registered for the calls of all modules."""
+    forward = torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks
+    backward = torch_module._global_backward_hooks or torch_module._global_backward_pre_hooks
+    return bool(forward or backward)
+
+
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    """The dicts of all hooks that a call of `module` runs, by their handles' ids."""
+    forward = [module._forward_pre_hooks, module._forward_hooks]
+    return [*forward, module._backward_pre_hooks, module._backward_hooks]
 
 
 def module_registration_hooks() -> dict[int, Callable[..., object]]:
@@ -628,6 +642,10 @@ class KeepsOwnEntries(nn.Module):
         """Take the loaded entries. They have the right shapes, but some may be missing."""
         raise NotImplementedError
 
+    def has_any_shape(self, key: str) -> bool:
+        """Whether `load_entries` takes this entry in other shapes than it has now."""
+        return key.startswith(self.optional_entries)
+
     def before_load(self, keys: list[str], prefix: str) -> bool:
         """Whether entries are expected, if these are the keys of the module and its children."""
         return True
@@ -648,7 +666,7 @@ class KeepsOwnEntries(nn.Module):
         ]
         unexpected_keys += [prefix + key for key in given if key not in state]
         wrong = [key for key in state if key in given and given[key].shape != state[key].shape]
-        wrong = [key for key in wrong if not key.startswith(self.optional_entries)]
+        wrong = [key for key in wrong if not self.has_any_shape(key)]
         errors += [f"size mismatch for {prefix}{key}." for key in wrong]
         if not wrong:
             self.load_entries(given)
@@ -745,6 +763,16 @@ def is_fsdp_root(module: nn.Module) -> bool:
     """Whether `module` is sharded and ran with no sharded module around it."""
     get_state = getattr(type(module), "_get_fsdp_state", None)
     return get_state is not None and bool(get_state(module)._is_root)
+
+
+def fsdp_layout(module: Any) -> tuple[Any, Any] | None:
+    """The mesh and the offload policy of a sharded module, if it has parameters of its own."""
+    group = module._get_fsdp_state()._fsdp_param_group
+    return None if group is None else (group.mesh_info.mesh, group.offload_policy)
+
+
+def fsdp_state_id(module: Any) -> int:
+    return id(module._get_fsdp_state())
 
 
 def parameters_of_ddp(ddp: nn.Module) -> list[nn.Parameter]:

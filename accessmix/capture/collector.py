@@ -168,6 +168,10 @@ class Collector:
         self.optional += positions if optional else ()
         return positions
 
+    def add_like(self, selector: Selector, other: int) -> int:
+        """Add a selector that may have gaps, or yield nothing, if the one at `other` may."""
+        return self.add_selectors([selector], other in self.with_gaps, other in self.optional)[0]
+
     def selectors_at(self, positions: tuple[int, ...]) -> list[Selector]:
         return [self.selectors[position] for position in positions]
 

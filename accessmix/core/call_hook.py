@@ -25,7 +25,7 @@ from accessmix.core.functions.watch import run_watched
 from accessmix.core.module_call import signature_of
 from accessmix.core.sites.tree import ROUTES_ATTRIBUTE, only_holds_modules
 from accessmix.core.state import here
-from accessmix.core.taps import Route
+from accessmix.core.taps import EDIT, EDIT_GRADIENT, Route
 from accessmix.engines.bytecode import IN_TORCH
 from accessmix.engines.function_mode import run_with
 from accessmix.engines.graphs import raise_when_run
@@ -318,6 +318,22 @@ def _edits_before_hooks(module: nn.Module, table: RouteTable) -> Routes:
 def hook_of(module: nn.Module) -> CallHook | None:
     hook: CallHook | None = module.__dict__.get(HOOK_ATTRIBUTE)
     return hook
+
+
+def is_edited(module: nn.Module, at_inputs: bool = True) -> bool:
+    """Whether this thread has an edit of values or gradients open at one of the module's sites."""
+    hook = hook_of(module)
+    if hook is None:
+        return False
+    table = hook.tables.table
+    routes = (*table.outputs, *table.functions, *table.names, *(table.inputs if at_inputs else ()))
+    return any([route.tap.stage in (EDIT, EDIT_GRADIENT) for route in routes])
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether anything but a scope has put a `forward` on the instance."""
+    hook, forward = hook_of(module), module.__dict__.get("forward")
+    return forward is not None and (hook is None or hook.forward is None or hook.has_extras)
 
 
 def _new_hook(module: nn.Module) -> CallHook:

@@ -10,10 +10,10 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import CheckpointFunction
 
@@ -300,8 +300,8 @@ def _enter_hooks(enter: Function, hooks: saved_tensors_hooks) -> object:
     hooks that only move tensors, so all unpack in their forward's context.
     """
     unpack = hooks.unpack_hook
-    is_torchs = str(getattr(unpack, "__module__", "")).startswith("torch.")
-    if is_torchs or torch.compiler.is_dynamo_compiling():
+    is_known = str(getattr(unpack, "__module__", "")).startswith(("torch.", "accessmix."))
+    if is_known or torch.compiler.is_dynamo_compiling():
         return enter(hooks)
     context = RecomputeContext(here.state)
     hooks.unpack_hook = _Recompute(unpack, context, is_reentrant=False)  # type: ignore[assignment]
@@ -327,3 +327,22 @@ def _overrides() -> list[Override]:
 
 
 patch = AttributePatch(_overrides, made_for=lambda: DEEPSPEEDS in sys.modules)
+
+
+class OnCopiesOfBuffers:
+    """Gives layers copies of their buffers, so a recomputed batch norm doesn't update twice."""
+
+    def __init__(self, parts: list[Any]) -> None:
+        self._parts = [part for part in parts if isinstance(part, nn.Module)]
+        self._originals: list[tuple[dict[str, Tensor | None], dict[str, Tensor | None]]] = []
+
+    def __enter__(self) -> None:
+        for layer in {layer for part in self._parts for layer in part.modules()}:
+            buffers = torch_private.own_buffers(layer)
+            self._originals.append((buffers, dict(buffers)))
+            buffers.update({name: b.clone() for name, b in buffers.items() if b is not None})
+
+    def __exit__(self, *_: object) -> None:
+        while self._originals:
+            buffers, originals = self._originals.pop()
+            buffers.update(originals)

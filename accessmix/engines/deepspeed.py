@@ -192,9 +192,7 @@ def _overwrite_optimisers_copy(parameter: Any, values: Tensor) -> None:
     if is_partitioned(parameter):
         # DeepSpeed can't set the whole copy if the parts are uneven, so each rank sets its own.
         precise, write = utils.safe_get_local_fp32_param(parameter), utils.safe_set_local_fp32_param
-        start = len(precise) * torch.distributed.get_rank(parameter.ds_process_group)
-        values = values.flatten()[start : start + len(precise)]
-        values = nn.functional.pad(values, (0, len(precise) - len(values)))
+        values = part_for(parameter, values)
     else:
         precise, write = utils.safe_get_full_fp32_param(parameter), utils.safe_set_full_fp32_param
     values = values.to(precise.device)

@@ -9,12 +9,14 @@ because Dynamo may turn an integer into a symbol once it has seen two values of 
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from accessmix import torch_private
 from accessmix.core.state import here
@@ -118,3 +120,22 @@ def find(kind: type[T], number: str) -> T:
     value = _objects[number]
     assert isinstance(value, kind)
     return value
+
+
+def allows_chunks() -> bool:
+    """Whether a loss may run a backward pass of its own. No transform or export can follow one."""
+    if torch.compiler.is_dynamo_compiling():
+        return not is_exporting()
+    is_traced = torch.compiler.is_compiling() or torch_private.is_jit_tracing()
+    return not is_traced and torch_private.transform_level() is None
+
+
+def _as_it_is(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+@contextlib.contextmanager
+def graph_of_its_own() -> Iterator[None]:
+    """Record a graph that is used at once, and that a checkpoint around it has no part in."""
+    with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, _as_it_is):
+        yield

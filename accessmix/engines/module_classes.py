@@ -86,10 +86,9 @@ def inside_engine(module: nn.Module) -> nn.Module:
 
 def engine_hooks(module: nn.Module) -> tuple[int, bool]:
     """How many of the module's forward hooks are an engine's, and if one is a parallel style's."""
-    hooks = [getattr(hook, "func", hook) for hook in torch_private.forward_hooks(module)]
-    files = [str(getattr(hook, "__module__", "")) for hook in hooks]
-    count = sum(file.startswith(("torch.distributed.", "deepspeed.")) for file in files)
-    return count, any(file.startswith("torch.distributed.tensor.") for file in files)
+    hooks = torch_private.forward_hooks(module)
+    is_parallel = any(_file_of(hook).startswith("torch.distributed.tensor.") for hook in hooks)
+    return sum(map(is_engines, hooks)), is_parallel
 
 
 def is_helper(module: nn.Module) -> bool:
@@ -103,3 +102,17 @@ def is_helper(module: nn.Module) -> bool:
 def inside_replicas(module: nn.Module) -> nn.Module:
     """The model inside DDP, which is the one wrapper that doesn't pass attributes on."""
     return module.module if isinstance(module, nn.parallel.DistributedDataParallel) else module
+
+
+def has_users_hooks(module: nn.Module) -> bool:
+    """Whether a call of `module` runs any hook that is no engine's."""
+    hooks = [hook for table in torch_private.hook_tables(module) for hook in table.values()]
+    return torch_private.has_global_hooks() or not all([is_engines(hook) for hook in hooks])
+
+
+def is_engines(hook: object) -> bool:
+    return _file_of(hook).startswith(("torch.distributed.", "deepspeed."))
+
+
+def _file_of(hook: object) -> str:
+    return str(getattr(getattr(hook, "func", hook), "__module__", ""))

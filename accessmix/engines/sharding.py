@@ -8,20 +8,22 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from accessmix import torch_private
 from accessmix.engines import deepspeed
-from accessmix.engines.tensors import is_on_mesh
+from accessmix.engines.module_classes import is_engines
+from accessmix.engines.tensors import elements, is_on_mesh, whole
 from accessmix.torch_private import own_parameters
 
 T = TypeVar("T")
 NO_FURTHER_PASS = "ZeRO-3 would free the parameters that this pass still needs"
-_RUN_INSIDE = "_accessmix_run_inside"
+_RUN_INSIDE, _FETCH = "_accessmix_run_inside", "_accessmix_fetch"
 
 
 def is_sharded(module: nn.Module) -> bool:
@@ -124,10 +126,181 @@ def replacing_parameters(model: nn.Module, replace: Callable[[Tensor], Tensor]) 
 
 
 def runnable(model: nn.Module) -> contextlib.AbstractContextManager[None]:
-    """Let a model that `zero.Init` has built run without gradients, even if it has no engine."""
+    """Let a model with empty parameters run without gradients, even if it has no engine."""
     if has_empty_parameters(model) and not any(map(deepspeed.gathers_for_itself, model.modules())):
-        return replacing_parameters(model, filled)
+        return _filled_on_read(model)
     return contextlib.nullcontext()
+
+
+class _FilledParameters(dict[str, Any]):
+    """Stands in for a module's table of parameters, and gathers each that is read."""
+
+    def __init__(self, parameters: Mapping[str, Any]) -> None:
+        super().__init__(parameters)
+        self.in_call: dict[str, Tensor] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        parameter = self.in_call.get(name, super().__getitem__(name))
+        return filled(parameter) if is_empty(parameter) else parameter
+
+
+@contextlib.contextmanager
+def _filled_on_read(model: nn.Module) -> Iterator[None]:
+    """A block is gathered whole for its call, as the ranks may use other experts inside it."""
+    tables = {id(each): _FilledParameters(own_parameters(each)) for each in model.modules()}
+
+    def gather(block: nn.Module, *_: object) -> None:
+        for table in [tables[id(module)] for module in block.modules()]:
+            table.in_call = {name: table[name] for name in table}
+
+    def free(block: nn.Module, *_: object) -> None:
+        for module in block.modules():
+            tables[id(module)].in_call = {}
+
+    with contextlib.ExitStack() as stack:
+        for module in model.modules():
+            stack.enter_context(attribute_set(module, torch_private.PARAMETERS, tables[id(module)]))
+        for block in blocks_of(model):
+            stack.enter_context(block.register_forward_pre_hook(gather))
+            stack.enter_context(block.register_forward_hook(free))
+        yield
+
+
+def blocks_of(model: nn.Module) -> list[nn.Module]:
+    """The outermost items of the model's lists that are modules with layers of their own."""
+    blocks: list[nn.Module] = []
+    for child in model.children():
+        is_block = isinstance(model, (nn.ModuleList, nn.Sequential)) and bool(
+            list(child.children())
+        )
+        is_block = is_block and not isinstance(child, (nn.ModuleList, nn.ModuleDict))
+        blocks += [child] if is_block else blocks_of(child)
+    return blocks
+
+
+def laid_out_as(own: Tensor, source: Tensor) -> Tensor:
+    """The part of `source` that corresponds to `local(own)`. All ranks have to call it."""
+    if is_on_mesh(own):
+        from torch.distributed.tensor import distribute_tensor
+
+        layout = [
+            (getattr(t, "device_mesh", None), getattr(t, "placements", ())) for t in (own, source)
+        ]
+        if layout[0] == layout[1]:
+            return local(source)
+        return distribute_tensor(
+            elements(filled(source)), *layout[0], src_data_rank=None
+        ).to_local()
+    if not is_empty(own):
+        return elements(filled(source))
+    if local(source).shape == local(own).shape and not is_on_mesh(source):
+        return local(source)
+    return deepspeed.part_for(own, elements(filled(source)))
+
+
+def as_entry(own: Tensor, part: Tensor) -> Tensor:
+    """What a `state_dict()` holds for values that are laid out as `local(own)`. It shares them."""
+    if not is_on_mesh(own):
+        return part
+    from torch.distributed.tensor import DTensor
+
+    mesh, placements = own.device_mesh, own.placements  # type: ignore[attr-defined]
+    return DTensor.from_local(part, mesh, placements, shape=own.shape, stride=own.stride())
+
+
+def as_whole_entry(own: Tensor, part: Tensor) -> Tensor:
+    """`as_entry`, in a form that any number of ranks can load. All ranks have to call it."""
+    return deepspeed.joined(own, part) if is_empty(own) else as_entry(own, part)
+
+
+def needs_gathering(way: Sequence[nn.Module]) -> bool:
+    """Whether the last module of `way`, in which each holds the next, may be sharded."""
+    holders = [*way[:-1], *way[-1].modules()]
+    return any([is_sharded(each) for each in holders]) or has_empty_parameters(way[-1])
+
+
+@torch_private.eager_only
+def whole_parameters(way: Sequence[nn.Module]) -> dict[str, Tensor]:
+    """The parameters of the last module of `way` by name, whole, and leading back to the shards.
+
+    A layer that runs once for each chunk of a rank's tokens can't gather in each call, because the
+    ranks have other numbers of chunks. So they all gather here, once, in a call of the engine's.
+    """
+    layer, found = way[-1], {}
+    by_holder: dict[nn.Module, list[str]] = {}
+    for name, parameter in layer.named_parameters(remove_duplicate=False):
+        path = name.split(".")[:-1]
+        inside = [layer.get_submodule(".".join(path[: end + 1])) for end in range(len(path))]
+        owner, holders = [layer, *inside][-1], [m for m in (*way, *inside) if is_sharded(m)]
+        trains = parameter.requires_grad and torch.is_grad_enabled()
+        if is_empty(parameter) and not (trains and deepspeed.gathers_for_itself(owner)):
+            found[name] = filled(parameter)
+        elif is_empty(parameter):
+            by_holder.setdefault(owner, []).append(name)
+        elif holders and is_on_mesh(parameter) and not torch.is_grad_enabled():
+            mesh = parameter.device_mesh  # type: ignore[attr-defined]
+            found[name] = whole(parameter.detach().to(mesh.device_type))  # It may be offloaded.
+        elif holders and (is_on_mesh(parameter) or holders[-1] in (layer, *inside)):
+            by_holder.setdefault(holders[-1], []).append(name)
+        else:  # The module around the layer is in its call, or has kept what it gathered.
+            found[name] = parameter
+    for holder, names in by_holder.items():
+        found.update(zip(names, _copies_from_call(holder, layer, names), strict=True))
+    return found
+
+
+def _copies_from_call(holder: nn.Module, layer: nn.Module, names: list[str]) -> Sequence[Tensor]:
+    """The engine takes the copies for the outputs of `holder`, and reduces their gradients."""
+
+    def forward() -> tuple[Tensor, ...]:
+        return tuple(layer.get_parameter(name).clone() for name in names)
+
+    if is_sharded(holder):
+        from torch.distributed.fsdp import register_fsdp_forward_method
+
+        with attribute_set(holder, _FETCH, forward):
+            register_fsdp_forward_method(holder, _FETCH)
+            return getattr(holder, _FETCH)()  # type: ignore[no-any-return]
+    with attribute_set(holder, "forward", forward), _only_hooks(holder, is_engines):
+        return getattr(holder, torch_private.CALL_WITH_HOOKS)()  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def attribute_set(module: nn.Module, name: str, value: object) -> Iterator[None]:
+    attributes = vars(module)
+    before = {name: attributes[name]} if name in attributes else {}
+    try:
+        attributes[name] = value
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(before)
+
+
+@contextlib.contextmanager
+def _only_hooks(module: nn.Module, is_wanted: Callable[[object], bool]) -> Iterator[None]:
+    tables = [(table, dict(table)) for table in torch_private.hook_tables(module)]
+    try:
+        for table, hooks in tables:
+            for key in [key for key in hooks if not is_wanted(hooks[key])]:
+                del table[key]
+        yield
+    finally:
+        for table, hooks in tables:
+            table.clear()
+            table.update(hooks)
+
+
+@torch_private.eager_only
+def call_with(layer: nn.Module, parameters: Mapping[str, Tensor], tensor: Tensor) -> Any:
+    """Call `layer` on its `whole_parameters`, with no engine taking part."""
+    with contextlib.ExitStack() as stack:
+        for path, module in layer.named_modules():
+            stack.enter_context(_only_hooks(module, lambda hook: not is_engines(hook)))
+            names = {name: f"{path}.{name}".lstrip(".") for name in own_parameters(module)}
+            own = {name: parameters.get(whole_name) for name, whole_name in names.items()}
+            stack.enter_context(attribute_set(module, torch_private.PARAMETERS, own))
+        return layer(tensor)
 
 
 def with_parameters_of(modules: list[nn.Module], function: Callable[[], T]) -> T:

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
-from accessmix.errors import AccessError, check_number
+from accessmix.engines.vocabulary import Classes, classes_of
+from accessmix.errors import AccessError, check_count, check_number, listed
 from accessmix.losses.maths import (
     Loss,
     check_dim,
@@ -38,34 +43,165 @@ class Hint(ReadyTokenLoss):
         return (student - teacher).square().mean(-1)
 
 
+class TopClasses(NamedTuple):
+    """A teacher's likeliest classes, in the place of its logits."""
+
+    numbers: Tensor
+    """`[..., k]`, the likeliest first."""
+    log_probabilities: Tensor
+    """`[..., k + 1]`. The last is that of all other classes together."""
+    temperature: float
+
+    @staticmethod
+    def of(logits: Tensor, count: int, temperature: float) -> TopClasses:
+        classes = Classes(logits.shape[-1])
+        log_p = _log_probabilities(classes, widen(logits), temperature)
+        numbers = classes.top(log_p, count)
+        return TopClasses(numbers, _with_rest(classes, log_p, numbers), temperature)
+
+
 class SoftTargets(ReadyTokenLoss):
     """`T^2 * KL(softmax(teacher / T) || softmax(student / T))` of logits `[..., classes]`.
 
     Summed over the classes, averaged over the tokens. A class that the teacher rules out, with -inf
     or a very low logit, adds 0; one that only the student rules out makes the loss infinite. Hinton
     et al. 2015, "Distilling the Knowledge in a Neural Network", arXiv:1503.02531.
+
+    Args:
+        divergence: "forward" is the formula above, and "reverse" is `KL(student || teacher)`.
+            "jsd" is `beta * KL(teacher || m) + (1 - beta) * KL(student || m)`, with
+            `m = beta * teacher + (1 - beta) * student`. Agarwal et al. 2024, "On-Policy
+            Distillation of Language Models", arXiv:2306.13649. All are times `T^2`.
+        beta: The teacher's part in "jsd", between 0 and 1. By default it is 0.5.
+        top_k: Compare the teacher's k likeliest classes, and one more that holds all the rest.
+        classes: Compare the first n classes of both, whose vocabularies may be padded differently.
     """
 
-    def __init__(self, temperature: float = 1.0, dim: int | None = None) -> None:
+    is_over_classes = True
+    divergence = "forward"
+    beta = 0.5
+    top_k: int | None = None
+    classes: int | None = None
+
+    def __init__(
+        self,
+        temperature: float = 1.0,
+        dim: int | None = None,
+        *,
+        divergence: str = "forward",
+        beta: float | None = None,
+        top_k: int | None = None,
+        classes: int | None = None,
+    ) -> None:
         super().__init__(dim)
-        self.temperature = check_number(temperature, "temperature")
-        if self.temperature <= 0:
-            raise AccessError(f"temperature must be above 0, not {self.temperature}.")
+        self.temperature = check_temperature(temperature)
+        if divergence not in _DIVERGENCES:
+            raise AccessError(f"divergence must be {listed(_DIVERGENCES)}, not {divergence!r}.")
+        if divergence != "forward":
+            self.divergence = divergence
+        if beta is not None:
+            self.beta = check_number(beta, "beta")
+            if divergence != "jsd" or not 0 < self.beta < 1:
+                raise AccessError(
+                    f"beta is for divergence='jsd', and lies between 0 and 1, but it is {beta} "
+                    f"with {divergence!r}. For either end, write 'forward' or 'reverse'."
+                )
+        if top_k is not None:
+            self.top_k = check_count(top_k, "top_k", least=1)
+        if classes is not None:
+            self.classes = check_count(classes, "classes", least=2)
 
-    def per_token(self, student: Tensor, teacher: Tensor) -> Tensor:
-        if student.shape[-1:] == (1,):
+    def check_shapes(self, tensors: Sequence[Any]) -> None:
+        student, teacher = tensors
+        sizes = (student.shape[-1], teacher.shape[-1])
+        if student.shape[:-1] != teacher.shape[:-1] or (
+            self.classes is None and sizes[0] != sizes[1]
+        ):
+            fix = (
+                "Give the term a head that maps the first onto the second. If one vocabulary is "
+                "only padded further, set classes to the size of the tokenizer's."
+            )
+            raise mismatch(self, "two tensors of one shape", student, teacher, fix)
+        if self.classes is not None and self.classes > min(sizes):
+            raise mismatch(
+                self, f"{self.classes} classes or more", student, teacher, "Lower classes."
+            )
+        if getattr(teacher, "refusal", "") and self.classes not in (None, sizes[1]):
+            raise AccessError(
+                f"The teacher's top classes were stored out of {sizes[1]}, so they can't be "
+                f"compared over {self.classes}. Pass classes={self.classes} to dump_teacher too."
+            )
+        if sizes[0] == 1:
             warn_of_constant(self, "there is one class. Put the classes last, and give 2 or more.")
-        log_q, log_p = self._log_probabilities(student), self._log_probabilities(teacher)
-        p = log_p.exp()
-        # Where p is 0 the ratio may be infinite or NaN, and multiplying it by 0 would give NaN.
-        log_ratio = torch.where(p == 0, 0.0, log_p - log_q)
-        return (p * log_ratio).sum(-1) * self.temperature**2
 
-    def _log_probabilities(self, logits: Tensor) -> Tensor:
-        if self.temperature < 1:
-            # The division would overflow a row that is all `finfo.min`. Softmax ignores a shift.
-            logits = logits - logits.detach().amax(-1, keepdim=True)
-        return (logits / self.temperature).log_softmax(-1)
+    def per_token(self, student: Tensor, teacher: Any) -> Tensor:
+        classes, both = classes_of(student, teacher)
+        log_q, log_p = [
+            self._over_first(classes, each) if isinstance(each, Tensor) else each for each in both
+        ]
+        if isinstance(log_p, TopClasses):
+            numbers, log_p = self._top_of_stored(log_p)
+        elif self.top_k is not None and self.top_k < (self.classes or classes.count):
+            numbers = classes.top(log_p, self.top_k)
+            log_p = _with_rest(classes, log_p, numbers)
+        else:
+            return classes.sum(self._by_class(log_p, log_q)) * self.temperature**2
+        log_q = _with_rest(classes, log_q, numbers)
+        return self._by_class(log_p, log_q).sum(-1) * self.temperature**2
+
+    def _over_first(self, classes: Classes, logits: Tensor) -> Tensor:
+        logits = logits if self.classes is None else classes.first(logits, self.classes)
+        return _log_probabilities(classes, logits, self.temperature)
+
+    def _top_of_stored(self, top: TopClasses) -> tuple[Tensor, Tensor]:
+        stored, count = top.numbers.shape[-1], self.top_k
+        if count is None or count > stored or self.temperature != top.temperature:
+            raise AccessError(
+                f"The teacher's dump holds its top {stored} classes at the temperature "
+                f"{top.temperature:g}. Write SoftTargets({top.temperature:g}, top_k={stored}), or "
+                "dump it again."
+            )
+        kept, others = top.log_probabilities.split([count, stored + 1 - count], -1)
+        return top.numbers[..., :count], torch.cat([kept, others.logsumexp(-1, True)], -1)
+
+    def _by_class(self, log_p: Tensor, log_q: Tensor) -> Tensor:
+        if self.divergence == "forward":
+            return _relative_entropies(log_p, log_q)
+        if self.divergence == "reverse":
+            return _relative_entropies(log_q, log_p)
+        # At -inf on both sides, the mixture's gradient would be NaN.
+        log_p, log_q = [each.clamp(min=torch.finfo(each.dtype).min / 2) for each in (log_p, log_q)]
+        log_m = torch.logaddexp(log_p + math.log(self.beta), log_q + math.log1p(-self.beta))
+        return torch.lerp(log_q.exp() * (log_q - log_m), log_p.exp() * (log_p - log_m), self.beta)
+
+
+_DIVERGENCES = ("forward", "reverse", "jsd")
+
+
+def check_temperature(temperature: object) -> float:
+    number = check_number(temperature, "temperature")
+    if number <= 0:
+        raise AccessError(f"temperature must be above 0, not {number}.")
+    return number
+
+
+def _log_probabilities(classes: Classes, logits: Tensor, temperature: float) -> Tensor:
+    if temperature < 1:
+        # The division would overflow a row that is all `finfo.min`. Softmax ignores a shift.
+        logits = logits - classes.largest(logits)
+    return classes.log_softmax(logits if temperature == 1 else logits / temperature)
+
+
+def _with_rest(classes: Classes, log_p: Tensor, numbers: Tensor) -> Tensor:
+    """The log-probabilities of the classes `numbers`, and then that of all others together."""
+    rest = classes.logsumexp(classes.without(log_p, numbers))
+    return torch.cat([classes.at(log_p, numbers), rest[..., None]], -1)
+
+
+def _relative_entropies(log_p: Tensor, log_q: Tensor) -> Tensor:
+    p = log_p.exp()
+    # Where p is 0 the ratio may be infinite or NaN, and multiplying it by 0 would give NaN.
+    return p * torch.where(p == 0, 0.0, log_p - log_q)
 
 
 class Cosine(ReadyTokenLoss):

@@ -111,7 +111,7 @@ def warn_of_constant(loss: object, cause: str) -> None:
         )
 
 
-def mismatch(loss: object, need: str, first: Tensor, second: Tensor, fix: str) -> AccessError:
+def mismatch(loss: object, need: str, first: Any, second: Any, fix: str) -> AccessError:
     return AccessError(
         f"{type(loss).__name__} needs {need}, but got the shapes {list(first.shape)} and "
         f"{list(second.shape)}. {fix}"

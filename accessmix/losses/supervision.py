@@ -11,6 +11,7 @@ from torch import Tensor
 
 from accessmix import torch_private
 from accessmix.engines import graphs
+from accessmix.engines.vocabulary import classes_of, has_sharded_classes
 from accessmix.errors import AccessError, check_count, check_flag, check_number
 from accessmix.losses.maths import (
     Loss,
@@ -36,6 +37,8 @@ class DeepSupervision(TokenLoss):
     positions then have to be in the mask. In a term, a model's own `labels` are by default shifted
     as the model's own loss shifts them.
     """
+
+    is_over_classes = True
 
     def __init__(
         self,
@@ -64,7 +67,8 @@ class DeepSupervision(TokenLoss):
             warn_of_constant(self, "there is one class. Give the head 2 outputs or more.")
 
     def mean(self, tensors: Sequence[Any], real: Tensor | None) -> Tensor:
-        assert real is not None  # It leaves out the targets that are ignored.
+        if real is None:  # These are the real tokens of a chunk.
+            return token_mean(self.per_token(widen(tensors[0]), tensors[1].long()), None)
         logits, real = rows(widen(tensors[0])), real.reshape(-1)
         target = torch.where(real, tensors[1].reshape(-1).long(), 0)
         return token_mean(self.per_token(_without_gradient_at_padding(logits, real), target), real)
@@ -74,6 +78,9 @@ class DeepSupervision(TokenLoss):
         # It would skip a -100 that isn't our ignore_index, so negative classes are made too large.
         classes = logits.shape[-1]
         target = torch.where(target < 0, classes, target)
+        if has_sharded_classes(logits):
+            target = checked(target, target >= classes, _NO_CLASS)
+            return _sharded_cross_entropy(logits, target, self.label_smoothing)
         if target.is_cpu and torch.compiler.is_compiling():
             target = checked(target, target >= classes, _NO_CLASS)
         try:
@@ -82,6 +89,13 @@ class DeepSupervision(TokenLoss):
             )
         except IndexError:
             raise AccessError(_NO_CLASS) from None
+
+
+def _sharded_cross_entropy(logits: Tensor, target: Tensor, smoothing: float) -> Tensor:
+    classes, (own,) = classes_of(logits)
+    log_q = classes.log_softmax(own)
+    losses = -classes.at(log_q, target[:, None])[:, 0]
+    return losses.lerp(-classes.sum(log_q) / classes.count, smoothing) if smoothing else losses
 
 
 _NO_CLASS = (

@@ -9,7 +9,10 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from accessmix.engines.checkpoint import OnCopiesOfBuffers
 from accessmix.errors import AccessError, check_count
+from accessmix.losses import chunks
+from accessmix.losses.chunks import materialized
 from accessmix.losses.maths import (
     Loss,
     check_dim,
@@ -53,6 +56,8 @@ class TokenLoss(Loss):
     ignore_index: int | None = None
     """The label whose positions don't count. If it is set, the second argument holds labels."""
     argument_names: ClassVar[tuple[str, ...]] = ()
+    is_over_classes: ClassVar[bool] = False
+    """Whether it takes logits, whose classes may be spread over ranks."""
     needs_dim: ClassVar[bool] = True
     """Whether the mean depends on which dimension holds the features."""
 
@@ -75,7 +80,7 @@ class TokenLoss(Loss):
 
     def __call__(self, *given: Any, mask: Tensor | None = None, **named: Any) -> Tensor:
         if given and isinstance(given[0], AlignedArguments):
-            return self.mean(*given[0])
+            return self._mean_in_chunks(*given[0])
         names = self.argument_names
         tensors = [*given, *[named[name] for name in names[len(given) :] if name in named]]
         if len(tensors) > len(names) + (mask is None) or len(tensors) != len(given) + len(named):
@@ -91,7 +96,29 @@ class TokenLoss(Loss):
             tensors = [tensors[0], *[each.roll(-self.shift, axis) for each in tensors[1:]]]
         if self.ignore_index is not None:
             real = both(real, tensors[1].long() != self.ignore_index)
-        return self.mean(tensors, real)
+        return self._mean_in_chunks(tensors, real)
+
+    def _mean_in_chunks(self, tensors: Sequence[Any], real: Tensor | None) -> Tensor:
+        """`mean`, which sees a few tokens at a time if an argument is large and lazy."""
+        is_ready = self.is_ready()
+        if not (is_ready and self.is_over_classes):
+            tensors = [materialized(t) if getattr(t, "refusal", "") else t for t in tensors]
+        if not chunks.are_needed(tensors, even_if_whole=is_ready and self.is_over_classes):
+            return self.mean([materialized(each) for each in tensors], real)
+
+        def sum_of_rows(rows: list[Any], kept: Tensor | None) -> Tensor:
+            return self.mean(rows, kept) * (len(rows[0]) if kept is None else kept.sum())
+
+        total = chunks.sum_over_tokens(
+            sum_of_rows, tensors, real, is_ready, OnCopiesOfBuffers([self])
+        )
+        return total / (
+            max(tensors[0].shape[:-1].numel(), 1) if real is None else real.sum().clamp(min=1)
+        )
+
+    def is_ready(self) -> bool:
+        """Whether its values come from this library's code alone."""
+        return type(self).per_token.__module__.startswith("accessmix.")
 
     def read_mask(self, tensor: Tensor, mask: Tensor | None) -> Tensor | None:
         return read_mask(self, tensor, mask)
@@ -99,7 +126,7 @@ class TokenLoss(Loss):
     def check_shapes(self, tensors: Sequence[Any]) -> None:
         first = tensors[0]
         for other in tensors[1:]:
-            if isinstance(other, Tensor) and other.shape[: first.dim() - 1] != first.shape[:-1]:
+            if hasattr(other, "shape") and other.shape[: first.dim() - 1] != first.shape[:-1]:
                 need = "arguments with the same positions"
                 raise mismatch(self, need, first, other, "Keep other tensors on the loss itself.")
 
@@ -139,9 +166,12 @@ class ReadyTokenLoss(TokenLoss):
             raise mismatch(self, "two tensors of one shape", tensors[0], tensors[1], fix)
 
     def mean(self, tensors: Sequence[Any], real: Tensor | None) -> Tensor:
-        if not type(self).per_token.__module__.startswith("accessmix."):
+        if not self.is_ready():
             return super().mean([widen(each) for each in tensors], real)
-        return token_mean(self.per_token(*[tokens(each, real) for each in tensors]), real)
+        return token_mean(
+            self.per_token(*[tokens(t, real) if isinstance(t, Tensor) else t for t in tensors]),
+            real,
+        )
 
 
 def both(first: Tensor | None, second: Tensor | None) -> Tensor | None:

@@ -56,6 +56,17 @@ def output_layer(model: Any) -> nn.Module | None:
     return layer if isinstance(layer, nn.Module) else None
 
 
+def backbone_of(model: Any) -> nn.Module | None:
+    """The part of a transformers model whose first output is the last hidden state."""
+    if not is_transformers_model(model):
+        return None
+    has_decoder = getattr(model.config, "is_encoder_decoder", False) or model.base_model is model
+    # OPT's head calls the decoder inside its backbone.
+    is_skipped = [name for name, _ in model.base_model.named_children()] == ["decoder"]
+    backbone = model.get_decoder() if has_decoder or is_skipped else model.base_model
+    return None if backbone is model or backbone is None else Tree(backbone).root
+
+
 def few_tokens(model: nn.Module, rows: int, length: int) -> Tensor:
     """Token ids for a probe: low, which any vocabulary has, but not the lowest, often padding."""
     tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
@@ -88,14 +99,14 @@ def run_on(run: Callable[..., Any], model: Any, tokens: Tensor, **inputs: object
 
 
 @dataclass(frozen=True)
-class _Result:
+class StepResult:
     """What an earlier step returned."""
 
     number: int
 
 
 @dataclass(frozen=True)
-class _Path:
+class ModelPath:
     """A module or a tensor of the model."""
 
     names: tuple[str, ...]
@@ -108,7 +119,7 @@ class _Path:
 
 
 @dataclass(frozen=True)
-class _Step:
+class WayStep:
     number: int
     action: Any
     """A module's path, a function, or a tensor method's name. None can't be replayed."""
@@ -116,12 +127,19 @@ class _Step:
     kwargs: tuple[tuple[str, Any], ...] = ()
     is_in_place: bool = False
 
+    def paths(self) -> list[ModelPath]:
+        """The modules and the tensors of the model that the step uses."""
+        values = [self.action, *self.args, *[value for _, value in self.kwargs]]
+        for value in list(values):
+            values += list(value) if isinstance(value, (tuple, list)) else []
+        return [value for value in values if isinstance(value, ModelPath)]
+
     def apply(self, model: nn.Module, results: dict[int, Any], call: Call) -> Any:
         args = _filled(self.args, model, results)
         kwargs = dict(_filled(self.kwargs, model, results))
         if self.is_in_place:  # The caller's tensor has to stay as it is.
             args = (args[0].clone(), *args[1:])
-        if isinstance(self.action, _Path):
+        if isinstance(self.action, ModelPath):
             module = self.action.find(model)
             takes_one = len(args) == 1 and isinstance(args[0], Tensor) and not kwargs
             return call(module, args[0]) if takes_one else module(*args, **kwargs)
@@ -134,23 +152,23 @@ class _Step:
 def _filled(value: Any, model: nn.Module, results: dict[int, Any]) -> Any:
     if isinstance(value, (tuple, list)):
         return type(value)([_filled(item, model, results) for item in value])
-    if isinstance(value, _Result):
+    if isinstance(value, StepResult):
         return results[value.number]
-    if isinstance(value, _Path):
+    if isinstance(value, ModelPath):
         tensors = [each for each in results.values() if isinstance(each, Tensor) and each.dim()]
         return value.find(model).to(tensors[-1].device)
     return value
 
 
-def _plain_call(module: nn.Module, tensor: Tensor) -> Any:
+def plain_call(module: nn.Module, tensor: Tensor) -> Any:
     return module(tensor)
 
 
-Part = tuple[_Step, ...] | str
+Part = tuple[WayStep, ...] | str
 """Steps, of which the first stands for the input; or why they couldn't be read."""
 
 
-def _replay(part: Part, model: nn.Module, value: Tensor, call: Call) -> Tensor:
+def replay(part: Part, model: nn.Module, value: Tensor, call: Call) -> Tensor:
     if isinstance(part, str):
         raise AccessError(part)
     results = {part[0].number: value}
@@ -168,22 +186,40 @@ class WayToLogits:
 
     from_block: Part
     through_layer: Part
+    """The functions just before the output layer, the layer, and all that follows it."""
     after_layer: Part
+    from_backbone: Part
     last_block: tuple[str, ...]
-
-    def from_last_block(self, model: nn.Module, hidden: Tensor, call: Call) -> Tensor:
-        return _replay(self.from_block, model, hidden, call)
-
-    def through_output_layer(self, model: nn.Module, hidden: Tensor, call: Call) -> Tensor:
-        """Run the functions just before the output layer, the layer, and all that follows it."""
-        return _replay(self.through_layer, model, hidden, call)
+    backbone: tuple[str, ...]
+    """The path of the module that returns the last hidden state."""
+    layer: tuple[str, ...] | None
+    """The output layer's path, if the logits can be made from its result alone."""
+    classes: int
 
     def after_output_layer(self, model: nn.Module, raw: Tensor) -> Tensor:
-        return _replay(self.after_layer, model, raw, _plain_call)
+        return replay(self.after_layer, model, raw, plain_call)
+
+    def before_layer(self, part: Part) -> Part | None:
+        """The steps of `part` that make the output layer's input, if that is all that it takes."""
+        if self.layer is None or isinstance(part, str):
+            return None
+        for place, step in enumerate(part):
+            if isinstance(step.action, ModelPath) and step.action.names == self.layer:
+                takes_last = place > 0 and step.args == (StepResult(part[place - 1].number),)
+                return part[:place] if takes_last and not step.kwargs else None
+        return None
+
+    def parameters_after_layer(self, model: nn.Module) -> list[Tensor]:
+        """The model's tensors that the steps after the output layer read."""
+        steps = () if isinstance(self.after_layer, str) else self.after_layer
+        found = [each.find(model) for step in steps for each in step.paths()]
+        return [
+            t for each in found for t in ([each] if isinstance(each, Tensor) else each.parameters())
+        ]
 
 
 class _RecordedStep(NamedTuple):
-    step: _Step
+    step: WayStep
     needs: list[int]
     value: Any
     autocast: torch.autocast
@@ -196,11 +232,12 @@ class _Recording(TorchFunctionMode):
         super().__init__()
         self.model = model
         self.steps: list[_RecordedStep] = []
-        self.known: dict[int, tuple[Tensor, int | None, _Result | _Path]] = {}
+        self.known: dict[int, tuple[Tensor, int | None, StepResult | ModelPath]] = {}
         """By id: the tensor, its version when it was made, and where it comes from."""
         self.open_calls: list[Any] = []
         self.last_block: int | None = None
         self.layer_output: int | None = None
+        self.backbone_output: int | None = None
         self.kinds_of_blocks: set[tuple[tuple[str, ...], str]] = set()
         self.blocks: list[tuple[str, ...]] = []
         self.has_read_numbers = False
@@ -223,11 +260,19 @@ class _Recording(TorchFunctionMode):
         holders = {(), *[path[:length] for path in ends for length in range(len(path))]}
         for path, module in modules.items():
             if path in blocks or path not in holders or module is layer:
-                enter = functools.partial(self._enter, None if path in blocks else _Path(path))
+                enter = functools.partial(self._enter, None if path in blocks else ModelPath(path))
                 leave = functools.partial(self._leave, path, path in blocks, module is layer)
                 hook = module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
                 stack.enter_context(hook)
                 stack.enter_context(module.register_forward_hook(leave))
+
+        def note_backbone(_: object, __: object, output: object) -> None:
+            first = [leaf.tensor for leaf in nested.find(output, ())]
+            source = self.known.get(id(first[0]), (None,) * 3)[2] if first else None
+            self.backbone_output = source.number if isinstance(source, StepResult) else None
+
+        if (backbone := backbone_of(self.model)) is not None:
+            stack.enter_context(backbone.register_forward_hook(note_backbone))
 
         def note_own_tensors(*_: object) -> None:  # Sharded ones are gathered by now.
             for path, module in modules.items():
@@ -237,7 +282,7 @@ class _Recording(TorchFunctionMode):
                 )
                 for name, tensor in (*vars(module).items(), *own):
                     if isinstance(tensor, Tensor):
-                        self.known[id(tensor)] = (tensor, None, _Path((*path, name)))
+                        self.known[id(tensor)] = (tensor, None, ModelPath((*path, name)))
 
         stack.enter_context(self.model.register_forward_pre_hook(note_own_tensors))
 
@@ -276,7 +321,7 @@ class _Recording(TorchFunctionMode):
         elif action in _CASTS and isinstance(result, Tensor):
             finish = self._begin(*_as_cast(args[0], result), {})
         elif _changes_nothing(action, args, result):
-            finish = self._begin(_same, args[:1], {})
+            finish = self._begin(unchanged, args[:1], {})
         if name == "__setitem__" or nested.tensors(result):
             finish(args[0] if name == "__setitem__" else result)
         return result
@@ -295,16 +340,16 @@ class _Recording(TorchFunctionMode):
             number, device = len(self.steps), first.device.type
             is_in_place = version != torch_private.version(first)
             dtype, is_on = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
-            step = _Step(number, action, described[0], described[1], is_in_place)
+            step = WayStep(number, action, described[0], described[1], is_in_place)
             copy = value.clone() if isinstance(value, Tensor) and (needs or not action) else None
             self.steps.append(
                 _RecordedStep(step, needs, copy, torch.autocast(device, dtype, is_on))
             )
             if isinstance(value, Tensor):
-                self.known[id(value)] = (value, torch_private.version(value), _Result(number))
+                self.known[id(value)] = (value, torch_private.version(value), StepResult(number))
             elif isinstance(value, (tuple, list)):
                 for index, item in enumerate(value):
-                    self._begin(operator.getitem, (_Result(number), index), {})(item)
+                    self._begin(operator.getitem, (StepResult(number), index), {})(item)
 
         return finish
 
@@ -315,12 +360,12 @@ class _Recording(TorchFunctionMode):
             return items if isinstance(value, list) else tuple(items)
         if isinstance(value, Tensor) and id(value) in self.known:
             tensor, version, value = self.known[id(value)]
-            if isinstance(value, _Result) and version != torch_private.version(tensor):
+            if isinstance(value, StepResult) and version != torch_private.version(tensor):
                 needs.append(-1)  # It has been changed through a view.
-        if isinstance(value, _Result):
+        if isinstance(value, StepResult):
             needs.append(value.number)
         elif not isinstance(
-            value, (_Path, int, float, str, slice, torch.dtype, NoneType, EllipsisType)
+            value, (ModelPath, int, float, str, slice, torch.dtype, NoneType, EllipsisType)
         ):
             needs.append(-1)
         return value
@@ -359,16 +404,17 @@ class _Recording(TorchFunctionMode):
         for start in range(self.last_block or 0, self.layer_output or 0):
             steps = self.steps_from(start)
             modules = [
-                each.step.number for each in steps[1:] if isinstance(each.step.action, _Path)
+                each.step.number for each in steps[1:] if isinstance(each.step.action, ModelPath)
             ]
             if modules[:1] == [self.layer_output]:
                 through_layer = steps
                 break
         from_block = self.steps_from(self.last_block if has_blocks else None)
-        return [from_block, through_layer, self.steps_from(self.layer_output)]
+        from_backbone = self.steps_from(self.backbone_output)
+        return [from_block, through_layer, self.steps_from(self.layer_output), from_backbone]
 
 
-def _same(tensor: Tensor) -> Tensor:
+def unchanged(tensor: Tensor) -> Tensor:
     return tensor
 
 
@@ -402,10 +448,10 @@ def _passes(steps: list[_RecordedStep], check: _Recording, value: Tensor, call: 
     return ours.shape == theirs.shape and torch.allclose(ours, theirs, 1e-5, 1e-6)
 
 
-def _without_cast(step: _Step) -> _Step:
+def _without_cast(step: WayStep) -> WayStep:
     """`step` with no cast, as dtypes and devices may change, and modules' callers see to them."""
     if step.action in ("to", "contiguous"):
-        return _Step(step.number, _same, step.args[:1])
+        return WayStep(step.number, unchanged, step.args[:1])
     return step
 
 
@@ -428,17 +474,33 @@ def read_way(model: nn.Module, root: nn.Module | None = None) -> WayToLogits:
             ) from None
         sharding.gather_around(model, root)
         parts: list[Part] = []
-        starts = ("last block's output", "output layer's input", "output layer's output")
-        calls = (_plain_call, check.recall, _plain_call)
+        starts = (
+            "last block's output",
+            "output layer's input",
+            "output layer's output",
+            "last hidden state",
+        )
+        calls = (plain_call, check.recall, plain_call, check.recall)
         for start, steps, again, call in zip(
             starts, made.parts(), check.parts(), calls, strict=True
         ):
             if steps and again and _passes(steps, check, again[0].value, call):
-                first = _Step(steps[0].step.number, None)
+                first = WayStep(steps[0].step.number, None)
                 parts.append((first, *[_without_cast(each.step) for each in steps[1:]]))
             else:
                 parts.append(
                     f"The logits of {name} can't be made from its {start} alone. Write a module "
                     "that makes them, and pass it as `head=`."
                 )
-    return WayToLogits(parts[0], parts[1], parts[2], made.blocks[-1] if made.blocks else ())
+    paths = {key: split_path(path) for key, (path, _) in Tree(model).modules().items()}
+    layer = None if isinstance(parts[2], str) else made.steps[made.layer_output or 0].step.action
+    return WayToLogits(
+        parts[0],
+        parts[1],
+        parts[2],
+        parts[3],
+        made.blocks[-1] if made.blocks else (),
+        paths.get(id(backbone_of(model)), ()),
+        None if layer is None else layer.names,
+        made.logits.shape[-1],
+    )

@@ -9,6 +9,7 @@ from torch import nn
 
 from accessmix.core.sites.selectors import split_path
 from accessmix.core.sites.tree import Tree
+from accessmix.engines.module_classes import inside_engine, inside_replicas
 from accessmix.engines.tensors import is_on_mesh
 from accessmix.errors import AccessError
 from accessmix.model import labels, logits, positions
@@ -91,3 +92,18 @@ class Survey:
         layer = None if model is None else logits.output_layer(model)
         if layer is not None and id(Tree(layer).root) in self.tree.match(split_path(path)):
             self.output_layers[path] = self.read_way_to_logits(path)
+
+
+def module_at(model: nn.Module, path: tuple[str, ...]) -> nn.Module:
+    """The module as its parent calls it, with any wrapper around it."""
+    module = inside_replicas(model)
+    if path[:1] != ("module",):
+        module = inside_engine(module)
+    for name in path:
+        module = getattr(module, name)
+    return module
+
+
+def way_to(model: nn.Module, path: tuple[str, ...]) -> list[nn.Module]:
+    """The modules from `model` down to the one at `path`, as their parents call them."""
+    return [module_at(model, path[:end]) for end in range(len(path) + 1)]

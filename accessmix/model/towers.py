@@ -43,6 +43,11 @@ class Arguments(NamedTuple):
     has_cache: bool
 
 
+def cache_of(inputs: Mapping[str, object]) -> object:
+    """The cache among a call's arguments, under the name that transformers has, or had, for it."""
+    return inputs.get("past_key_values") if inputs.get("cache") is None else inputs["cache"]
+
+
 def describe(inputs: dict[str, object]) -> Arguments:
     named = {k: v for k, v in inputs.items() if k in _KEPT or k.endswith(PADDING_MASK)}
     tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
@@ -58,7 +63,7 @@ def describe(inputs: dict[str, object]) -> Arguments:
         tuple(first[0].shape) if first else (),
         first[0] if first and len(inputs) == 1 else None,
         memory[0] if memory and memory[0] is not first[0] else None,
-        inputs.get("past_key_values") is not None or any(has_prefix),
+        cache_of(inputs) is not None or any(has_prefix),
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -26,7 +27,7 @@ from accessmix.training.step import losses
 from accessmix.training.step.losses import AuxLosses, PassLosses
 from accessmix.training.step.state import SavedState
 from accessmix.training.step.step import Step
-from accessmix.training.teachers.teachers import Arguments
+from accessmix.training.teachers.arguments import Arguments
 from accessmix.training.terms.bound_term import BoundTerms
 from accessmix.training.terms.config import read_terms
 from accessmix.training.terms.evaluator import Evaluator, bind, materialize
@@ -143,6 +144,7 @@ class WithAuxLosses(Pickled, torch_private.FollowsConversions, Front):
     def converting(self, function: devices.Conversion, recurse: bool) -> Iterator[None]:
         step = torch_private.own_buffers(self).get("step")
         if recurse:
+            self._note_if_sharded()
             self._step.evaluator.follow(function)
         yield
         if step is not None:
@@ -210,9 +212,13 @@ class WithAuxLosses(Pickled, torch_private.FollowsConversions, Front):
         return output, PassLosses(AuxLosses(total, parts, main_weight), *evaluated[1:])
 
     @torch_private.no_graph_from_here
-    def _check_settings(self) -> None:
+    def _note_if_sharded(self) -> None:
         if sharding.is_sharded(self):
-            self._step.evaluator.teachers.in_sharded_wrapper = True
+            self._step.evaluator.teachers.sharded_wrapper = weakref.ref(self)
+
+    @torch_private.no_graph_from_here
+    def _check_settings(self) -> None:
+        self._note_if_sharded()
         if self._step.is_scheduled() and "step" not in torch_private.own_buffers(self):
             raise AccessError(
                 "A schedule was set on a term later, and this model saves no steps. Give one term "

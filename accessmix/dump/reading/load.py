@@ -34,6 +34,7 @@ from accessmix.dump.files.shard import Entry, read_index, read_tensor, verify
 from accessmix.dump.files.writer import being_written
 from accessmix.dump.reading.row_batches import RowBatches, aligned_rows, default_buffer, rank_share
 from accessmix.dump.reading.row_order import RowOrder
+from accessmix.dump.reading.runs import RunReader
 from accessmix.errors import AccessError, check_count, check_flag, listed
 
 
@@ -111,6 +112,10 @@ class Dump(Recording):
                     f"{site!r} has the shape {list(entry.shape)}. Lower dims from {dims}."
                 )
         return Rows(self._entries[site], dims)
+
+    def _reader_of(self, site: str) -> RunReader:
+        """A reader of runs of a site's rows, which are counted through all of its calls."""
+        return RunReader(self._entries[self._resolve(site)], dims=1)
 
     def batches(
         self,

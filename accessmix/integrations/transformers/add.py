@@ -122,7 +122,9 @@ def _place(trainer: Any, connection: Connection) -> None:
         for module in connection.terms.children():
             module.to(trainer.args.device)
     for teacher in connection.evaluator.teachers.separate_models():
-        if not getattr(teacher, "hf_device_map", None):
+        if not (
+            getattr(teacher, "hf_device_map", None) or TrainerEngine(trainer).shards_teachers()
+        ):
             teacher.to(trainer.args.device)
 
 

@@ -49,6 +49,11 @@ class AttachedTerms(
             **state.entries_of(self.owning_step.parts_with_state()),
         }
 
+    def has_any_shape(self, key: str) -> bool:
+        step = self.owning_step
+        is_in_parts = step is not None and step.evaluator.teachers.is_in_parts(key)
+        return super().has_any_shape(key) or is_in_parts
+
     def saved_entries(self) -> dict[str, Tensor]:
         has_state = self.owning_step is None or self.owning_step.has_state()
         return self.state_entries() if has_state and not self.is_hidden else {}
@@ -59,7 +64,7 @@ class AttachedTerms(
                 k: entries.get(k, t).clone() for k, t in self.state_entries().items()
             }
         elif entries:
-            state.load_entries(self.owning_step.parts_with_state(), entries)
+            self.owning_step.load_entries(entries)
             self.owning_step.set_count(int(entries.get(COUNT, self.owning_step.count)))
             self.owning_step.after_load()
 

@@ -30,7 +30,7 @@ from accessmix.training.step import losses
 from accessmix.training.step.gradients import CallIds
 from accessmix.training.step.losses import AuxLosses, PassLosses, Row
 from accessmix.training.step.step import Step
-from accessmix.training.teachers.teachers import Arguments, copy_arguments
+from accessmix.training.teachers.arguments import Arguments, copy_arguments
 from accessmix.training.terms.criteria import Number
 from accessmix.training.terms.selection import PassTensors, by_site
 from accessmix.training.terms.term import Batch
@@ -173,6 +173,7 @@ class PassScope(Scope):
         assert isinstance(record, _PassRecord)
         if self.is_evaluating:
             return
+        self._step.evaluator.selection.logit_sites.refuse_late_edits()
         record.calls = self._open_calls.calls
         if self._calls:
             if self._counts(self._calls[0]):

@@ -14,11 +14,13 @@ from torch.overrides import TorchFunctionMode
 
 from accessmix import torch_private
 from accessmix.core.sites import functions, nested
-from accessmix.engines import tensor_parallel
+from accessmix.engines import graphs, tensor_parallel
 from accessmix.engines.function_mode import changing_state
 from accessmix.engines.graphs import unless_traced
 from accessmix.engines.tensors import is_on_mesh, replicated, whole
+from accessmix.engines.vocabulary import has_sharded_classes, taken_apart
 from accessmix.losses import TokenLoss
+from accessmix.losses.chunks import LazyLogits
 from accessmix.training import devices
 
 OnReplica = Callable[[Tensor], None]
@@ -35,12 +37,16 @@ def call(
     args: tuple[object, ...],
     run: Callable[..., object],
     on_replica: OnReplica | None = None,
+    keeps_classes: bool = False,
 ) -> object:
     """Call the head or loss `function` through `run(*args)`. Given a DTensor, it returns one."""
     is_flat = all([isinstance(each, Tensor) for each in args])  # That spares a slower search.
     sharded: list[Any] = [t for t in (args if is_flat else nested.tensors(args)) if is_on_mesh(t)]
     if not sharded:
         return run(*args)
+    if keeps_classes and has_sharded_classes(args[0]) and unless_traced(graphs.allows_chunks):
+        result = run(*[_as_own_columns(each) for each in args])
+        return replicated(result, like=sharded[0])  # type: ignore[arg-type]
     if needs_plain_tensors(function) and not _keeps_shards(function, sharded[0]):
         result = run(*_mapped(whole, args))
         # The next head may be a parallel one, which would take a plain tensor for a shard.
@@ -50,6 +56,14 @@ def call(
         return run(*args)
     finally:
         changing_state(torch_private.pop_function_mode)
+
+
+def _as_own_columns(value: Any) -> Any:
+    """Logits whose classes are sharded, in the form in which a loss over classes leaves them so."""
+    if not has_sharded_classes(value):
+        return value if isinstance(value, LazyLogits) else _mapped(whole, value)
+    own, as_logits = taken_apart(value)
+    return LazyLogits(own, value.shape[-1], finish=as_logits, needs_chunks=True)
 
 
 def is_ours(function: object) -> bool:

@@ -25,6 +25,13 @@ class TrainerEngine:
         self.owns_optimizer: bool = trainer.is_deepspeed_enabled
         """Whether the engine steps copies of the parameters, and saves and loads the model."""
 
+    def shards_teachers(self) -> bool:
+        """Whether the teachers will be sharded, which takes them to the device in parts."""
+        state = self._trainer.accelerator.state
+        return self.shards_modules or (
+            self.owns_optimizer and state.deepspeed_plugin.zero_stage == 3
+        )
+
     def why_unserved(self) -> str | None:
         trainer, accelerator = self._trainer, self._trainer.accelerator
         parallelism = getattr(accelerator, "parallelism_config", None)

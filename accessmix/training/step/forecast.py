@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from accessmix.model.positions import MASK
 from accessmix.model.probing import leaving_no_trace, restoring_state
 from accessmix.training.step import batches
-from accessmix.training.teachers.teachers import Arguments
+from accessmix.training.teachers.arguments import Arguments
 from accessmix.training.terms import pairing
 from accessmix.training.terms.criteria import Number
 from accessmix.training.terms.evaluator import Evaluator

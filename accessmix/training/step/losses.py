@@ -21,7 +21,7 @@ from accessmix.training.step.forecast import Key, Tally, key_of
 from accessmix.training.step.step import Step
 from accessmix.training.step.totals import ROWS, PassTallies
 from accessmix.training.step.weighing import Weights
-from accessmix.training.teachers.teachers import Arguments
+from accessmix.training.teachers.arguments import Arguments
 from accessmix.training.terms import criteria
 from accessmix.training.terms.criteria import Number
 from accessmix.training.terms.gates import Gates, gate_of
@@ -193,7 +193,7 @@ def _values(
         gradients is not None
         and (last := _measured(step, name, paired, weights, tensors)) is not None
     ):
-        site = paired.evaluations[last].calls.site
+        site = paired.evaluations[last].calls.source
         measures[last] = functools.partial(
             gradients.meter.measured_copy, name, site, tensors.call_ids
         )
@@ -247,9 +247,9 @@ def _measured(
     order = {record.site: index for index, record in enumerate(tensors.records)}
     last, site = None, ""
     for index, each in enumerate(paired.evaluations):
-        is_later = last is None or order[each.calls.site] >= order[site]
+        is_later = last is None or order[each.calls.source] >= order[site]
         if is_later and weights.of_site(each.position):
-            last, site = index, each.calls.site
+            last, site = index, each.calls.source
     other = None if last is None else step.evaluator.selection.trains_after(name, site, tensors)
     if other is None:
         return last

@@ -6,6 +6,7 @@ would broadcast in every pass.
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,6 +19,7 @@ from accessmix import torch_private
 from accessmix.engines.tensors import elements
 from accessmix.errors import AccessError
 from accessmix.training.step.step import Step
+from accessmix.training.teachers.moving_average import MovingAverage
 
 WEIGHT = "weight:"
 """The start of the keys of weights that were set. A checkpoint from before those were saved, or of
@@ -45,6 +47,13 @@ def load_entries(parts: Mapping[str, HasState], entries: Mapping[str, Tensor]) -
             part.load({entry: entries.get(_key(name, entry), own[entry]) for entry in own})
 
 
+class _Whole:
+    """A moving average, as one whose state is gathered."""
+
+    def __init__(self, average: MovingAverage) -> None:
+        self.state, self.load = functools.partial(average.state, is_whole=True), average.load
+
+
 class SavedState(torch_private.KeepsOwnEntries):
     optional_entries = WEIGHT
 
@@ -53,7 +62,15 @@ class SavedState(torch_private.KeepsOwnEntries):
         self._step, self._has_all_keys = step, has_all_keys
 
     def state_entries(self) -> dict[str, Tensor]:
-        return entries_of(self._step.parts_with_state())
+        parts = self._step.parts_with_state()
+        if self._has_all_keys:  # They may be saved on one rank, and loaded on any number.
+            parts |= {
+                n: _Whole(part) for n, part in parts.items() if isinstance(part, MovingAverage)
+            }
+        return entries_of(parts)
+
+    def has_any_shape(self, key: str) -> bool:
+        return super().has_any_shape(key) or self._step.evaluator.teachers.is_in_parts(key)
 
     def saved_entries(self) -> dict[str, Tensor]:
         """The entries to save. Terms with no other state save only the weights that were set."""
@@ -62,7 +79,7 @@ class SavedState(torch_private.KeepsOwnEntries):
         return {key: weight for key, weight in self.state_entries().items() if weight[0]}
 
     def load_entries(self, entries: dict[str, Tensor]) -> None:
-        load_entries(self._step.parts_with_state(), entries)
+        self._step.load_entries(entries)
         self._step.after_load()
 
 

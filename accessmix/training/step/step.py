@@ -22,7 +22,7 @@ from accessmix.training.step.batches import MAIN
 from accessmix.training.step.forecast import Tally
 from accessmix.training.step.gradients import Gradients
 from accessmix.training.step.totals import ROWS, Forecasts, PassTallies, Totals
-from accessmix.training.teachers.teachers import Arguments
+from accessmix.training.teachers.arguments import Arguments
 from accessmix.training.terms.criteria import Number
 from accessmix.training.terms.evaluator import Evaluator
 from accessmix.training.terms.term import Batch, Count, read_count
@@ -259,7 +259,9 @@ class Step:
             return True
         has_any = any(p.grad is not None for module in (terms, net) for p in module.parameters())
         return (
-            has_any or self.evaluator.teachers.in_sharded_wrapper or sharding.hides_gradients(net)
+            has_any
+            or self.evaluator.teachers.sharded_wrapper is not None
+            or sharding.hides_gradients(net)
         )
 
     def _drop_if_discarded(self) -> None:
@@ -376,6 +378,10 @@ class Step:
         parts |= {f"teacher:{name}": each for name, each in evaluator.teachers.averages().items()}
         weighted = [name for name in evaluator.all_names() if name not in shares]
         return parts | {state.WEIGHT + n: evaluator.term(n).saved_weight for n in weighted}
+
+    def load_entries(self, entries: Mapping[str, Tensor]) -> None:
+        self.evaluator.teachers.shard()  # The entries may be those of shards.
+        state.load_entries(self.parts_with_state(), entries)
 
     def after_load(self) -> None:
         self.was_loaded = True

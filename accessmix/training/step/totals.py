@@ -21,7 +21,7 @@ from accessmix.training.parallel import ranks
 from accessmix.training.step import batches
 from accessmix.training.step.batches import MAIN, CountFailed, describe
 from accessmix.training.step.forecast import Forecast, Key, Tally, count_by_passes
-from accessmix.training.teachers.teachers import Arguments
+from accessmix.training.teachers.arguments import Arguments
 from accessmix.training.terms import criteria
 from accessmix.training.terms.criteria import Number
 from accessmix.training.terms.evaluator import Evaluator

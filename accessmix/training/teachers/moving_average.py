@@ -12,10 +12,10 @@ from accessmix import torch_private
 from accessmix.core.sites.tree import ATTACHED_CHILD, Tree
 from accessmix.engines import sharding
 from accessmix.engines.module_classes import inside_engine
-from accessmix.engines.tensors import elements
+from accessmix.engines.tensors import is_on_mesh
 from accessmix.errors import AccessError, listed
 from accessmix.training.parallel import ranks
-from accessmix.training.parallel.teachers import refuse_copy, refuse_sharded_average
+from accessmix.training.parallel.teachers import refuse_copy
 from accessmix.training.teachers.teacher import Teacher, read_decay
 
 
@@ -52,10 +52,6 @@ def _once_each(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in tensors.items() if first_names[id(tensor)] == name}
 
 
-def _whole(tensor: Tensor, like: Tensor) -> Tensor:
-    return elements(sharding.filled(tensor)).to(like.device, like.dtype)
-
-
 class MovingAverage:
     group: ranks.Group = None
     """The ranks that hold the same teacher."""
@@ -70,7 +66,6 @@ class MovingAverage:
             self._has_started = torch.tensor(False, device="cpu")
         self._wide: dict[str, Tensor] = {}
         """The averages of half-precision weights, in which a step of 0.001 would be rounded off."""
-        refuse_sharded_average(teacher)
         self._pairs(student)
 
     @property
@@ -105,8 +100,8 @@ class MovingAverage:
             self._wide.clear()  # They may be of weights that the student has replaced since.
         for _, own, students in [pair for group in self._pairs(student) for pair in group]:
             if self._is_copy:
-                own.copy_(_whole(students, own))
-            if training:
+                sharding.local(own).copy_(sharding.laid_out_as(own, students))
+            if training and sharding.local(own).shape == own.shape and not is_on_mesh(own):
                 ranks.take_from_first(own.detach(), self.group)
 
     @torch.no_grad()
@@ -116,11 +111,10 @@ class MovingAverage:
             if not own.is_floating_point():
                 continue  # A quantised weight isn't trained.
             average = self._average(name, own)
-            average.lerp_(_whole(students, average), 1 - self.decay)
-            if average is not own:
-                own.copy_(average)
+            average.lerp_(sharding.laid_out_as(own, students).to(average), 1 - self.decay)
+            self._round_into(own, name)
         for _, own, students in buffers:
-            own.copy_(_whole(students, own))
+            own.copy_(sharding.laid_out_as(own, students))
             # Each rank has running statistics of its own. DDP keeps those of the first, too.
             ranks.take_from_first(own, self.group)
 
@@ -130,29 +124,41 @@ class MovingAverage:
         for name, own, students in self._pairs(student)[0]:
             if id(students) in parameters and own.is_floating_point():
                 average = self._average(name, own)
-                average.add_(_whole(students, average), alpha=sign * (1 - self.decay))
-                if average is not own:
-                    own.copy_(average)
+                share = sharding.laid_out_as(own, students).to(average)
+                average.add_(share, alpha=sign * (1 - self.decay))
+                self._round_into(own, name)
+
+    def _round_into(self, own: Tensor, name: str) -> None:
+        if name in self._wide:
+            sharding.local(own).copy_(self._wide[name])
 
     def _average(self, name: str, own: Tensor) -> Tensor:
+        """This rank's part of the average of one parameter."""
+        part = sharding.local(own)
         if not own.is_floating_point() or own.element_size() >= 4:
             self._wide.pop(name, None)
-            return own
-        self._wide[name] = self._wide.get(name, own).detach().to(own.device, torch.float32)
+            return part
+        wide = self._wide.get(name, part)
+        if wide.shape != part.shape:  # The teacher has been sharded since.
+            wide = sharding.laid_out_as(own, wide).clone()
+        self._wide[name] = wide.to(part.device, torch.float32)
         return self._wide[name]
 
-    def state(self) -> dict[str, Tensor]:
-        for name, own in _once_each(_tensors(self.teacher)[0]).items():
-            self._average(name, own)
-        return state_of(self.teacher, self._wide, self._has_started)
+    def state(self, is_whole: bool = False) -> dict[str, Tensor]:
+        """With `is_whole`, any number of ranks can load it, and all have to ask for it."""
+        entry = sharding.as_whole_entry if is_whole else sharding.as_entry
+        parameters = _once_each(_tensors(self.teacher)[0]).items()
+        averages = {name: entry(own, self._average(name, own)) for name, own in parameters}
+        return state_of(self.teacher, averages, self._has_started)
 
     @torch.no_grad()
     def load(self, state: Mapping[str, Tensor]) -> None:
         self._has_started.copy_(state["@has_started"])
         for group in _tensors(self.teacher):
             for name, own in _once_each(group).items():
-                self._average(name, own).copy_(state[name])
-                own.copy_(state[name])
+                part = sharding.laid_out_as(own, state[name])
+                self._average(name, own).copy_(part)
+                sharding.local(own).copy_(part)
 
 
 def state_of(
@@ -164,4 +170,6 @@ def state_of(
 
 
 def _differ(own: Tensor, students: Tensor) -> bool:
-    return not nn.parameter.is_lazy(own) and own.shape != sharding.whole_shape(students)
+    return not nn.parameter.is_lazy(own) and sharding.whole_shape(own) != sharding.whole_shape(
+        students
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ from accessmix.training.terms.config import instantiate_node
 
 UNNAMED = ""
 """The name of a teacher that was given alone."""
-_KEYS = ("model", "inputs", "ema", "adapters")
+_KEYS = ("model", "inputs", "ema", "adapters", "dump")
 
 
 class Teacher(Pickled):
@@ -36,7 +37,10 @@ class Teacher(Pickled):
         ema: After each optimiser step, it keeps this part of its weights and takes the rest from
             the student's. If `model` is the student, a copy of it is made.
         adapters: False runs a PEFT model with its adapters off, at no second copy of the weights.
+        dump: A folder that `dump_teacher` has written, which stands in for the model.
     """
+
+    dump: str | None = None
 
     def __init__(
         self,
@@ -44,6 +48,7 @@ class Teacher(Pickled):
         inputs: Sequence[str] | Mapping[str, str] | str | None = None,
         ema: float | None = None,
         adapters: bool = True,
+        dump: str | os.PathLike[str] | None = None,
     ) -> None:
         if not (model is None or isinstance(model, nn.Module)):
             raise AccessError(f"A teacher's model must be an nn.Module, not {model!r}.")
@@ -53,6 +58,14 @@ class Teacher(Pickled):
         self.adapters = check_flag(adapters, "adapters")
         if self.ema is not None and not self.adapters:
             raise AccessError("With its adapters off a teacher doesn't change. Leave out ema.")
+        if dump is not None:
+            if not isinstance(dump, (str, os.PathLike)):
+                raise AccessError(f"dump must be the path of a folder, not {dump!r}.")
+            if model is not None or ema is not None or not adapters:
+                raise AccessError(
+                    "A dump stands in for the model. Leave out model, ema and adapters."
+                )
+            self.dump = os.path.abspath(os.path.expanduser(dump))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "ema":

@@ -18,6 +18,7 @@ from accessmix.engines import graphs
 from accessmix.errors import AccessError, check_flag, errors_start_with
 from accessmix.heads import ModelHead
 from accessmix.model import adapters
+from accessmix.model.survey import module_at
 from accessmix.training.terms import heads
 from accessmix.training.terms.criteria import criterion_of
 from accessmix.training.terms.term import (
@@ -243,7 +244,7 @@ class BoundTerm(nn.Module):
             if isinstance(link, int):
                 found.append(own if len(self.chain) == 1 else own.get_submodule(str(link)))
             else:
-                found.append(heads.module_at(net, link) if isinstance(link, tuple) else link)
+                found.append(module_at(net, link) if isinstance(link, tuple) else link)
         return found
 
 

@@ -14,8 +14,11 @@ from torch import Tensor, nn
 
 from accessmix import losses
 from accessmix.engines.tensors import whole
+from accessmix.engines.vocabulary import has_sharded_classes
 from accessmix.errors import AccessError
-from accessmix.losses.maths import features_last, tokens
+from accessmix.losses import chunks
+from accessmix.losses.chunks import LazyLogits, materialized
+from accessmix.losses.maths import features_last, tokens, widen
 from accessmix.losses.routing import Routing
 from accessmix.losses.token_loss import AlignedArguments, both
 from accessmix.model import routers
@@ -62,6 +65,9 @@ class Criterion:
     counts_scores = False
     """Whether `value` gives the count too, as that depends on what the site holds."""
 
+    takes_lazy_logits = False
+    takes_sharded_classes = False
+
     def written_dim(self, loss: Any) -> int | None:
         return getattr(loss, "dim", None)
 
@@ -94,8 +100,10 @@ class _TokenLoss(Criterion):
 
     def __init__(self, loss: losses.TokenLoss) -> None:
         self.mask_index, self.needs_dim = len(loss.argument_names) - 1, loss.needs_dim
-        self.keeps_arguments = type(loss).per_token.__module__.startswith("accessmix.")
+        self.keeps_arguments = loss.is_ready()
         self.reads_router = isinstance(loss, losses.RouterZ)
+        self.takes_lazy_logits = True
+        self.takes_sharded_classes = loss.is_over_classes and loss.is_ready()
 
     def value(self, loss: Any, call: Call, tensors: Sequence[Any], at: CountedPositions) -> Any:
         first, *inputs = _with_features_last(tensors[: len(loss.argument_names)], at.dim)
@@ -227,6 +235,10 @@ class _TorchClassLoss(_TorchLoss):
     def __init__(self, function: Callable[..., Tensor], loss: object) -> None:
         super().__init__(function, loss)
         self.is_by_row = True
+        self.takes_lazy_logits = function is F.cross_entropy
+        self.takes_sharded_classes = (
+            self.takes_lazy_logits and _options(loss, ["weight"]).get("weight") is None
+        )
 
     def written_dim(self, loss: Any) -> int:
         return 1
@@ -249,10 +261,34 @@ class _TorchClassLoss(_TorchLoss):
         return of_targets.where(counts.to(weight.device), 0.0).sum()
 
     def value(self, loss: Any, call: Call, tensors: Sequence[Any], at: CountedPositions) -> Any:
+        if isinstance(tensors[0], LazyLogits):
+            if len(tensors) == 2 and chunks.are_needed(tensors):
+                return self._value_in_chunks(loss, *tensors, at)
+            tensors = [materialized(each) for each in tensors]
         if at.real is None or tensors[1].is_floating_point():
             return super().value(loss, call, tensors, at)
         ignored = _options(loss, self.names).get("ignore_index", -100)
         return call(tensors[0], torch.where(at.real, tensors[1].long(), ignored), *tensors[2:])
+
+    def _value_in_chunks(
+        self, loss: Any, logits: LazyLogits, target: Any, at: CountedPositions
+    ) -> Tensor:
+        options, target = _options(loss, self.names), materialized(target)
+        ignored, is_soft = options.get("ignore_index", -100), target.is_floating_point()
+        if target.shape != (logits.shape if is_soft else logits.shape[:-1]):
+            raise mismatch(loss, "logits [tokens, classes] and a target", logits, target, "")
+
+        def sum_of_rows(rows: list[Any], kept: Tensor | None) -> Tensor:
+            if has_sharded_classes(rows[0]) and not is_soft:
+                ready = losses.DeepSupervision(options.get("label_smoothing", 0.0))
+                return ready.per_token(*rows).sum()
+            values = F.cross_entropy(whole(rows[0]), rows[1], **options, reduction="none")
+            return widen(values if kept is None else torch.where(kept, values, 0.0)).sum()
+
+        real = at.real if is_soft else both(target != ignored, at.real)
+        total = chunks.sum_over_tokens(sum_of_rows, [logits, target], real, is_known=True)
+        count = self.count(loss, logits.shape, [target], at)
+        return total if self.averaging == SUM else total / (count + (count == 0))
 
 
 def _options(loss: Any, names: Sequence[str]) -> dict[str, Any]:

@@ -32,7 +32,8 @@ from accessmix.training.terms.masking import Place
 from accessmix.training.terms.pairing import Evaluation
 from accessmix.training.terms.selection import PassTensors, Selection, by_site
 from accessmix.training.terms.term import Batch, Term
-from accessmix.training.terms.value import EvaluationContext, Value, value_of
+from accessmix.training.terms.through_head import EvaluationContext
+from accessmix.training.terms.value import Value, value_of
 
 
 def bind(terms: Mapping[str, Term], net: nn.Module, into: BoundTerms, base_path: str = "") -> None:
@@ -97,6 +98,7 @@ class Evaluator:
 
     def follow(self, convert: devices.Conversion) -> None:
         """Convert what is in no `parameters()`: teachers, and the heads that are only copied."""
+        self.teachers.shard()  # `to_empty()` would otherwise make room for a whole one.
         templates = [head for name in self.all_names() for head in self.term(name).templates]
         for module in [*self.teachers.separate_models(), *templates]:
             devices.follow(module, convert)
@@ -150,19 +152,17 @@ class Evaluator:
         values = []
         for index, evaluation in enumerate(evaluations):
             site = evaluation.calls.site
-            record = tensors.records_by_site[site][evaluation.call]
-            route = record.route
-            layers = _layers_at(
-                self.selection.number, name, site, route.path, route.kind.name, record.key
-            )
+            record = tensors.records_by_site[evaluation.calls.source][evaluation.call]
+            served = evaluation.calls.logits
+            path = record.route.path if served is None else served[0].path
+            kind = record.route.kind.name
+            layers = _layers_at(self.selection.number, name, site, path, kind, record.key)
             if layers[5]:
                 raise AccessError(f"The term {name!r} at {site!r}: {layers[5]}")
             survey.towers.refuse_two_streams(record)
             is_masked = bound.criterion.follows_masks or len(bound.chain) > 0
             tokens = survey.towers.tokens_at(record, given) if is_masked else Tokens()
-            follow = functools.partial(
-                self.selection.shards, name, None, site, route.path, route.kind.name
-            )
+            follow = functools.partial(self.selection.shards, name, None, site, path, kind)
             target = evaluation.inputs[0].value if evaluation.inputs else None
             labels_at = masking.labels_at(bound.term, bound.loss_function(), target, tokens)
             around = EvaluationContext(
@@ -178,6 +178,7 @@ class Evaluator:
                 None if in_step is None else functools.partial(in_step, f"{name}.{site}"),
                 None if only_counts or follow() is None else follow,
                 only_counts,
+                len(evaluations) > 1,
             )
             values.append(value_of(bound, evaluation, around))
         return values

@@ -6,7 +6,7 @@ Multiplying by a weight of 0 would leave a NaN in the gradient, and `where` does
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,8 @@ from accessmix.core.sites import nested
 from accessmix.engines import sharding
 from accessmix.engines.graphs import unless_traced
 from accessmix.engines.module_classes import inside_replicas
+from accessmix.losses.chunks import LazyLogits
+from accessmix.training import devices
 
 Gate = Tensor | None
 """A boolean that lets gradient pass if it is true. None is a gate that is sure to be open."""
@@ -37,11 +39,16 @@ def gate_of(weight: float | Tensor) -> Gate:
     return weight != 0
 
 
-def gated(value: object, gate: Gate) -> object:
-    if gate is not None:
-        for leaf in nested.leaves(value):
-            if leaf.tensor.requires_grad:
-                value = nested.replace(value, leaf.address, _gated(leaf.tensor, gate))
+def gated(value: Any, gate: Gate) -> Any:
+    """`value`, with the gradient of each of its tensors behind `gate`."""
+    if gate is None:
+        return value
+    if isinstance(value, LazyLogits):
+        return value.then(lambda logits: gated(logits, gate))
+    for leaf in nested.leaves(value):
+        if leaf.tensor.requires_grad:
+            own = devices.moved(gate, leaf.tensor.device)
+            value = nested.replace(value, leaf.address, _gated(leaf.tensor, own))
     return value
 
 

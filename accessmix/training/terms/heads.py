@@ -19,11 +19,10 @@ from accessmix.core.sites.selectors import Selector, split_path
 from accessmix.core.sites.tree import Tree
 from accessmix.core.sites.wildcards import has_wildcard
 from accessmix.core.taps import Tap
-from accessmix.engines.module_classes import inside_engine, inside_replicas
 from accessmix.errors import AccessError
 from accessmix.model import adapters, positions
 from accessmix.model.positions import MASK, PADDING_MASK, Tokens
-from accessmix.model.survey import LanguageModel
+from accessmix.model.survey import LanguageModel, module_at
 from accessmix.training import devices
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -44,16 +43,6 @@ def paths_of_head(tree: Tree, selectors: list[Selector]) -> list[tuple[str, ...]
             raise AccessError(f"it must be one module's path, not {selector.text!r}.")
         found.append(split_path(paths[0]))
     return found
-
-
-def module_at(model: nn.Module, path: tuple[str, ...]) -> nn.Module:
-    """The module as its parent calls it, with any wrapper around it."""
-    module = inside_replicas(model)
-    if path[:1] != ("module",):
-        module = inside_engine(module)
-    for name in path:
-        module = getattr(module, name)
-    return module
 
 
 def as_written(chain: Sequence[object], own: Any) -> Any:
@@ -91,6 +80,10 @@ def fitted_to(head: nn.Module, value: object) -> object:
     """`value` on the head's device, and in its dtype."""
     device = devices.input_device(head, devices.device_of(value))
     return _in_dtype_of(head, devices.moved(value, device))
+
+
+def call_fitted(module: nn.Module, value: object) -> Any:
+    return module(fitted_to(module, value))
 
 
 def _in_dtype_of(head: nn.Module, value: object) -> object:

@@ -80,7 +80,7 @@ def read_masks(
     shape: Sequence[int],
     values: Sequence[Any],
     place: Place,
-    like: Tensor,
+    like: Any,
 ) -> MaskReading:
     """The positions that count, from the sources' `values`. `like` is on the loss's device."""
     sources, tokens = term.sources(), place.tokens

@@ -11,6 +11,8 @@ from torch import Tensor
 from accessmix.capture.collector import SiteTensors
 from accessmix.engines.tensors import is_on_mesh
 from accessmix.errors import AccessError, misspelt, nearest
+from accessmix.losses.chunks import materialized
+from accessmix.model.logit_sites import ServedLogits
 from accessmix.training import devices
 from accessmix.training.parallel import meshes
 from accessmix.training.parallel.meshes import OnReplica
@@ -26,6 +28,13 @@ class SiteCalls(NamedTuple):
     """Whether another term, or another input, is given the same tensors."""
     are_shards: bool = False
     """Whether an input's tensors are one rank's shards, under tensor parallelism."""
+    logits: tuple[ServedLogits, str] | None = None
+    """If the tensors are the last hidden states behind the site's logits: how, and their site."""
+
+    @property
+    def source(self) -> str:
+        """The site that the tensors were taken at."""
+        return self.site if self.logits is None else self.logits[1]
 
 
 class Argument(NamedTuple):
@@ -156,7 +165,9 @@ def _through_fn(
 ) -> SiteCalls:
     tensors, are_shards = [], False
     for given in calls.tensors:
-        tensor, shards = given.detach() if entry.detach else given, follow()
+        given = given if entry.fn is None and entry.reduction is None else materialized(given)
+        is_detached = entry.detach and isinstance(given, Tensor)
+        tensor, shards = given.detach() if is_detached else given, follow()
         if shards is None:
             tensors.append(apply(entry.fn, tensor))
             continue

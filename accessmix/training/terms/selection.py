@@ -24,12 +24,14 @@ from accessmix.engines import graphs
 from accessmix.errors import AccessError, add_note, errors_start_with, misspelt, nearest
 from accessmix.heads import ModelHead
 from accessmix.model import adapters, logits, positions, routers, towers
+from accessmix.model.logit_sites import LogitSites, constant_logits, lazy_logits
 from accessmix.model.positions import BATCH_FIRST
 from accessmix.model.survey import Survey
 from accessmix.training.parallel.shards import Plan, Plans, Shards
 from accessmix.training.teachers.teachers import Indices, Teachers
 from accessmix.training.terms import heads, masking, pairing
 from accessmix.training.terms.bound_term import BoundTerm
+from accessmix.training.terms.pairing import SiteCalls
 from accessmix.training.terms.term import Batch, GivenInput, SiteInput
 
 
@@ -139,6 +141,7 @@ class Selection:
         self.teachers = teachers
         self.number = graphs.number_of(self)
         self.survey = Survey(self.collector.model)
+        self.logit_sites = LogitSites(self.survey, self.collector.add_like)
         self._bound = terms
         self.plans = Plans()
         self._terms = {name: bound.term for name, bound in terms.items()}
@@ -157,6 +160,8 @@ class Selection:
     def read_model(self) -> None:
         """Make the probes that the terms need."""
         survey = self.survey
+        self.logit_sites.read_model()
+        self.logit_sites.before_pass()
         for name, bound in self._bound.items():
             if not bound.has_changed:
                 continue
@@ -228,6 +233,8 @@ class Selection:
             _may_match_many(each) for listed in maybe for each in listed
         )
 
+        backbones: dict[int, nn.Module | None] = {}
+
         def add_students(selectors: list[Selector], optional: bool) -> Indices:
             selectors = adapters.in_base_model(tree, selectors)
             for selector in selectors:
@@ -238,7 +245,10 @@ class Selection:
                 if optional:
                     _refuse_unknown_function(tree.resolve(selector))
                     _refuse_unknown_argument(selector, [module for _, module in found])
-            return self.collector.add_selectors(selectors, has_gaps or optional, optional)
+            positions = self.collector.add_selectors(selectors, has_gaps or optional, optional)
+            for selector, position in zip(selectors, positions, strict=True):
+                backbones[position] = self.logit_sites.note(selector, position)
+            return positions
 
         with errors_start_with("sites"):
             sites = student = add_students(term.selectors, term.optional)
@@ -260,7 +270,9 @@ class Selection:
         if bound.criterion.reads_router and not bound.chain:
             further = routers.selectors_for(tree, self.collector.selectors_at(sites))
             student += self.collector.add_selectors(further, optional=True)
-        calls = self.survey.towers.around(module for _, module in self._modules_at(sites))
+        modules = [module for _, module in self._modules_at(sites)]
+        modules += [each for p in sites if (each := backbones[p]) is not None]
+        calls = self.survey.towers.around(modules)
         for selector in calls:
             if selector not in self._watched_calls:
                 (self._watched_calls[selector],) = self.collector.add_selectors([selector])
@@ -274,10 +286,14 @@ class Selection:
 
     def own_positions(self, names: list[str]) -> Indices:
         """The positions of the selectors of the terms' sites, without their inputs."""
-        return tuple([position for name in names for position in self._selectors[name].sites])
+        return self.logit_sites.at(
+            tuple([p for name in names for p in self._selectors[name].sites])
+        )
 
     def student_positions(self, names: list[str]) -> Indices:
-        return tuple([position for name in names for position in self._selectors[name].student])
+        return self.logit_sites.at(
+            tuple([p for name in names for p in self._selectors[name].student])
+        )
 
     def teacher_positions(self, names: list[str]) -> Indices:
         return tuple([position for name in names for position in self._selectors[name].teacher])
@@ -321,14 +337,14 @@ class Selection:
             for index, entry in enumerate(self._terms[name].sources()):
                 positions = selectors.inputs[index]
                 if not (isinstance(entry, SiteInput) and entry.from_teacher):
-                    groups = [self._as_final_logits(student[position]) for position in positions]
-                    inputs.append((entry, pairing.in_order(groups, student_uses)))
+                    found = self._sites_at(positions, student, student_uses)
+                    inputs.append((entry, [self._as_input(each, entry) for each in found]))
                 elif positions[0] in teacher:
                     groups = [teacher[position] for position in positions]
                     inputs.append((entry, pairing.in_order(groups, teacher_uses)))
                 else:
                     inputs.append((GivenInput("", optional=True), []))
-            sites = pairing.in_order([student[p] for p in selectors.sites], student_uses)
+            sites = self._sites_at(selectors.sites, student, student_uses)
             try:
                 inputs = [
                     (
@@ -364,15 +380,44 @@ class Selection:
         plan = _plan_of_shards(self.number, name, source, site, path, kind)
         return None if plan is None else Shards(self._bound[name].number, plan, f"{source} {site}")
 
-    def _as_final_logits(self, group: SiteTensors) -> SiteTensors:
-        return heads.with_final_logits(group, self.survey.output_layers, self.collector.model)
+    def _sites_at(
+        self, positions: Indices, sites: dict[int, SiteTensors], uses: dict[str, int]
+    ) -> list[SiteCalls]:
+        found = []
+        for position in positions:
+            served = self.logit_sites.served.get(position)
+            own = pairing.in_order([sites[position if served is None else served.position]], uses)
+            for each in own:
+                found.append(
+                    each
+                    if served is None
+                    else SiteCalls(served.site, *each[1:4], (served, each.site))
+                )
+        return found
+
+    def _as_input(self, calls: SiteCalls, entry: Any) -> SiteCalls:
+        """`calls`, with the model's final logits if they are those of its output layer."""
+        net = self.collector.model
+        if calls.logits is None:
+            sites = heads.with_final_logits(
+                {calls.site: calls.tensors}, self.survey.output_layers, net
+            )
+            return SiteCalls(calls.site, sites[calls.site], calls.is_shared)
+        model, call = calls.logits[0].model, heads.call_fitted
+        lazy = [
+            constant_logits(net, model, hidden, call)
+            if entry.detach
+            else lazy_logits(net, model, model.way.from_backbone, hidden, call, lambda each: each)
+            for hidden in calls.tensors
+        ]
+        return SiteCalls(calls.site, lazy, False)
 
     def trains_after(self, name: str, site: str, tensors: PassTensors) -> str | None:
         """An input of the term that fires with `site` or later, and passes a gradient back."""
         order = {record.site: index for index, record in enumerate(tensors.records)}
         for index, entry in enumerate(self._terms[name].sources()):
             if isinstance(entry, SiteInput) and not (entry.from_teacher or entry.detach):
-                for position in self._selectors[name].inputs[index]:
+                for position in self.logit_sites.at(self._selectors[name].inputs[index]):
                     for other, calls in tensors.student_sites[position].items():
                         if calls and calls[-1].requires_grad and order[other] >= order[site]:
                             return other

@@ -5,53 +5,37 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.utils.checkpoint import checkpoint
 
-from accessmix import torch_private
-from accessmix.core.taps import TensorRecord
-from accessmix.engines.checkpoint import require_graph
+from accessmix.engines.checkpoint import OnCopiesOfBuffers, require_graph
 from accessmix.engines.tensors import is_on_mesh, replicated, whole
 from accessmix.errors import AccessError, add_note, reworded
-from accessmix.heads import ModelHead
 from accessmix.losses import TokenLoss
+from accessmix.losses.chunks import LazyLogits, materialized
 from accessmix.model import routers
-from accessmix.model.survey import Survey
+from accessmix.model.routers import RouterCall
 from accessmix.training import devices
 from accessmix.training.parallel import meshes
 from accessmix.training.parallel.shards import MAY_BE_A_SHARD, Shards
-from accessmix.training.teachers.teachers import Teachers
-from accessmix.training.terms import gates, heads, masking
+from accessmix.training.terms import gates, masking
 from accessmix.training.terms.bound_term import BoundTerm
 from accessmix.training.terms.criteria import COUNTED, CountedPositions, Number
-from accessmix.training.terms.gates import Gate, Gates
-from accessmix.training.terms.masking import Basis, Place
+from accessmix.training.terms.masking import Basis
 from accessmix.training.terms.pairing import Argument, Evaluation
+from accessmix.training.terms.through_head import (
+    Ending,
+    EvaluationContext,
+    ending_of,
+    site_as_logits,
+    through_link,
+)
 
-
-class EvaluationContext(NamedTuple):
-    """What one evaluation needs to know of the pass and the step."""
-
-    net: nn.Module
-    survey: Survey
-    teachers: Teachers
-    record: TensorRecord
-    records: list[TensorRecord]
-    place: Place
-    ways_to_mask: tuple[tuple[str, ...], ...]
-    """How each layer of each part of the head takes a mask; see `heads.way_to_mask`."""
-    gates: Gates = Gates()
-    measure: Callable[[Tensor], Tensor] | None = None
-    """A function that returns a copy of the site whose gradient is measured."""
-    in_step: Callable[[Tensor], Tensor] | None = None
-    """A function that adds assignments up over the step. A loss that has it must not run twice."""
-    follow_shards: Callable[[], Shards | None] | None = None
-    """A function that makes a follower of the site's shards, under tensor parallelism."""
-    only_counts: bool = False
+T = TypeVar("T")
 
 
 class Value(NamedTuple):
@@ -70,7 +54,8 @@ def value_of(bound: BoundTerm, evaluation: Evaluation, around: EvaluationContext
     term, tensor, site = bound.term, evaluation.tensor, evaluation.calls.site
     where, links = f"The term {bound.name!r} at {site!r}", bound.links(site, around.net)
     must_train = bound.training and torch.is_grad_enabled() and not term.detach
-    if must_train:
+    # The logits have a graph if the output layer trains, which the result is going to show.
+    if must_train and evaluation.calls.logits is None:
         require_graph(
             tensor,
             f"{where} would train nothing in the model: the tensor has no graph. It was "
@@ -79,14 +64,11 @@ def value_of(bound: BoundTerm, evaluation: Evaluation, around: EvaluationContext
         )
     recomputes = term.recompute and around.in_step is None and torch.is_grad_enabled()
 
-    def compute(first: object) -> Value:
-        return _computed(bound, evaluation, around, links, first, recomputes)
-
-    first: Any = _gated(tensor.detach() if term.detach else tensor, around.gates.outside)
+    first: Any = gates.gated(tensor.detach() if term.detach else tensor, around.gates.outside)
     first = first if around.measure is None else around.measure(first)
     hint = "" if around.follow_shards is None else MAY_BE_A_SHARD
     try:
-        value = _recomputed(compute, first, [*links, bound]) if recomputes else compute(first)
+        value = _value(bound, evaluation, around, links, first, recomputes)
     except AccessError as error:
         sources = [each.source for each in evaluation.inputs]
         partners = ", with " + " and ".join(sources) if sources else ""
@@ -114,39 +96,89 @@ def value_of(bound: BoundTerm, evaluation: Evaluation, around: EvaluationContext
     return Value(number, count, value.wrong, value.basis, on_mesh)
 
 
-def _computed(
+def _value(
     bound: BoundTerm,
     evaluation: Evaluation,
     around: EvaluationContext,
     links: list[Any],
-    value: Any,
+    site: Tensor,
     recomputes: bool,
 ) -> Value:
-    term, criterion, loss = bound.term, bound.criterion, bound.loss_function()
-    inside, outside = around.gates
-    shards = None if around.follow_shards is None else around.follow_shards()
+    shards = around.follow_shards
+    ending = ending_of(bound, links, site, around)
+
+    def through_head(
+        tensor: Tensor, follower: Shards | None = None
+    ) -> tuple[Any, RouterCall | None]:
+        return _through_head(bound, evaluation, around, links, ending, tensor, follower, recomputes)
+
+    def compute(tensor: Tensor) -> Value:
+        follower = None if shards is None else shards()
+        value, routed = through_head(tensor, follower)
+        return _through_loss(bound, evaluation, around, value, routed, follower, recomputes)
+
+    if recomputes and ending is None:
+        return _recomputed(compute, site, [*links, bound])
+    if not recomputes or is_dynamo_compiling():
+        return compute(site)
+    # The chunks recompute the last layer and the loss by themselves.
+    lazy, _ = _checkpoint(through_head, site, [*links, bound])
+    return _through_loss(bound, evaluation, around, lazy, None, None, recomputes)
+
+
+def _through_head(
+    bound: BoundTerm,
+    evaluation: Evaluation,
+    around: EvaluationContext,
+    links: list[Any],
+    ending: Ending | None,
+    value: Any,
+    shards: Shards | None,
+    recomputes: bool,
+) -> tuple[Any, RouterCall | None]:
+    criterion, routed = bound.criterion, None
     on_replica = None if shards is None else shards.on_replica
     if shards is not None:
         shards.start(evaluation.tensor)
-
     # The user's head or loss may work in place, so it gets a copy of what is read again.
     may_change = len(links) > 0 or not criterion.keeps_arguments
     value = _copy_if(value, may_change and (evaluation.calls.is_shared or recomputes))
-    if (language_model := around.survey.output_layers.get(evaluation.calls.site)) is not None:
-        value = heads.final_logits(language_model, around.net, value)
-    routed = None
-    if criterion.reads_router and not links:
-        routed = routers.read(around.record, value, around.records, isinstance(loss, TokenLoss))
+    value = site_as_logits(bound, evaluation, value, around)
+    value = materialized(value) if links or criterion.reads_router else value
+    if criterion.reads_router and not links and evaluation.calls.logits is None:
+        only_logits = isinstance(bound.loss_function(), TokenLoss)
+        routed = routers.read(around.record, value, around.records, only_logits)
         value = routed.logits
     for index, link in enumerate(links):
-        through = functools.partial(_through_link, bound, index, link, value, around, on_replica)
+        last = ending if index == len(links) - 1 else None
+        through = functools.partial(
+            through_link, bound, index, link, value, around, on_replica, last
+        )
         value = through() if shards is None else shards.through_link(index, value, through)
-    value = _gated(value, inside) if links else value
+    has_layers = len(links) > 0 or evaluation.calls.logits is not None
+    return gates.gated(value, around.gates.inside) if has_layers else value, routed
+
+
+def _through_loss(
+    bound: BoundTerm,
+    evaluation: Evaluation,
+    around: EvaluationContext,
+    value: Any,
+    routed: RouterCall | None,
+    shards: Shards | None,
+    recomputes: bool,
+) -> Value:
+    term, criterion, loss = bound.term, bound.criterion, bound.loss_function()
+    outside = around.gates.outside
+    on_replica = None if shards is None else shards.on_replica
     arguments = [value]
     for each in evaluation.inputs:
         is_read_again = (each.is_shared or recomputes) and not criterion.keeps_arguments
-        argument = _copy_if(_gated(each.value, outside), is_read_again)
+        argument = _copy_if(gates.gated(each.value, outside), is_read_again)
         arguments.append(_beside(value, argument, each, loss))
+    if not criterion.takes_lazy_logits:
+        arguments = [materialized(each) for each in arguments]
+    value = arguments[0]
     further = [arguments[i + 1] for i, each in enumerate(evaluation.inputs) if each.is_shard]
     if shards is not None and (loss is None or criterion.follows_masks):
         shards.refuse_any(further)
@@ -154,7 +186,7 @@ def _computed(
     at, wrong, basis = CountedPositions(), [], None
     count: Number = 0
     if criterion.follows_masks or criterion.averaging == COUNTED:
-        if not isinstance(value, Tensor):
+        if not isinstance(value, (Tensor, LazyLogits)):
             raise AccessError(f"its head must return a tensor, not a {type(value).__name__}.")
         shape, place, inputs = value.shape, around.place, arguments[1 : len(term.inputs) + 1]
         found = masking.read_masks(term, criterion, loss, shape, arguments[1:], place, value)
@@ -170,54 +202,16 @@ def _computed(
             return criterion.value(loss, lambda *args: gates.call(loss, args, gate), plain, at)
 
         own = tuple(arguments[: len(term.inputs) + 1])
-        call = functools.partial(meshes.call, loss, own, run, on_replica)
+        has_classes_last = criterion.takes_lazy_logits and at.dim in (-1, value.dim() - 1)
+        if not has_classes_last:
+            own = tuple([materialized(each) for each in own])
+        stays_sharded = has_classes_last and criterion.takes_sharded_classes
+        call = functools.partial(meshes.call, loss, own, run, on_replica, stays_sharded)
         value = call() if shards is None else shards.through_last("its loss", value, further, call)
         value, count = (value[0], whole(value[1])) if criterion.counts_scores else (value, count)
     if isinstance(value, Tensor) and is_on_mesh(value) and value.numel() == 1:
         value = replicated(whole(value), like=value)
     return Value(value, count, wrong, basis)
-
-
-def _through_link(
-    bound: BoundTerm,
-    index: int,
-    link: Any,
-    value: Any,
-    around: EvaluationContext,
-    on_replica: meshes.OnReplica | None,
-) -> Any:
-    """Run one part of the head."""
-
-    def call(module: nn.Module, tensor: object, **masks: Tensor) -> Any:
-        tensor = heads.fitted_to(module, tensor)
-        gate = devices.moved(around.gates.outside, devices.device_of(tensor))
-        return meshes.call(
-            module, (tensor,), lambda *plain: gates.call(module, plain, gate, masks), on_replica
-        )
-
-    survey, place = around.survey, around.place
-    path, is_last = bound.chain[index], index == len(bound.chain) - 1
-    if isinstance(link, str):
-        return around.teachers.run_as_head(link, value, is_last)
-    if isinstance(link, ModelHead):
-        path, way = survey.language_models[around.record.route.path]
-        return way.from_last_block(heads.module_at(around.net, path), value, call)
-    if is_last and isinstance(path, tuple) and ".".join(path) in survey.output_layers:
-        path, way = survey.output_layers[".".join(path)]
-        return way.through_output_layer(heads.module_at(around.net, path), value, call)
-    if not any(around.ways_to_mask[index]):
-        return call(link, value)
-    for position, stage in enumerate(heads.layers_of(link)):
-        way_to_mask = around.ways_to_mask[index][position]
-        masks = heads.masks_for(stage, way_to_mask, value, place.tokens, place.axes)
-        value = call(stage, value, **masks)
-    return value
-
-
-def _gated(value: object, gate: Gate) -> object:
-    if gate is None:
-        return value
-    return gates.gated(value, devices.moved(gate, devices.device_of(value)))
 
 
 def _beside(first: object, value: object, argument: Argument, loss: object) -> object:
@@ -226,16 +220,22 @@ def _beside(first: object, value: object, argument: Argument, loss: object) -> o
     The user's own loss may want what it is given on the CPU, as lengths often have to be.
     """
     device = devices.device_of(first)
-    if isinstance(value, Tensor) and value.device == device:
+    if isinstance(value, (Tensor, LazyLogits)) and value.device == device:
         return value
+    if isinstance(value, LazyLogits):
+        return value.then(lambda logits: devices.moved(logits, device))
     may_stay = argument.is_given and not meshes.needs_plain_tensors(loss)
     return devices.moved(value, device, only_from_accelerators=may_stay)
 
 
-def _recomputed(compute: Callable[[object], Value], first: Tensor, parts: list[Any]) -> Value:
+def _checkpoint(function: Callable[[Tensor], T], site: Tensor, parts: list[Any]) -> T:
+    contexts = (contextlib.nullcontext(), OnCopiesOfBuffers(parts))
+    return checkpoint(function, site, use_reentrant=False, context_fn=lambda: contexts)  # type: ignore[no-any-return]
+
+
+def _recomputed(compute: Callable[[Tensor], Value], first: Tensor, parts: list[Any]) -> Value:
     if not is_dynamo_compiling():
-        contexts = (contextlib.nullcontext(), _OnCopiesOfBuffers(parts))
-        return checkpoint(compute, first, use_reentrant=False, context_fn=lambda: contexts)  # type: ignore[no-any-return]
+        return _checkpoint(compute, first, parts)
 
     def as_tensors(site: Tensor) -> tuple[object, ...]:  # A traced checkpoint returns nothing else.
         value = compute(site)
@@ -244,25 +244,6 @@ def _recomputed(compute: Callable[[object], Value], first: Tensor, parts: list[A
 
     tensor, count, wrong = checkpoint(as_tensors, first, use_reentrant=False)
     return Value(tensor, count, [wrong.any()] if len(wrong) > 1 else [], None)
-
-
-class _OnCopiesOfBuffers:
-    """Gives layers copies of their buffers, so a recomputed batch norm doesn't update twice."""
-
-    def __init__(self, parts: list[Any]) -> None:
-        self._parts = [part for part in parts if isinstance(part, nn.Module)]
-        self._originals: list[tuple[dict[str, Tensor | None], dict[str, Tensor | None]]] = []
-
-    def __enter__(self) -> None:
-        for layer in {layer for part in self._parts for layer in part.modules()}:
-            buffers = torch_private.own_buffers(layer)
-            self._originals.append((buffers, dict(buffers)))
-            buffers.update({name: b.clone() for name, b in buffers.items() if b is not None})
-
-    def __exit__(self, *_: object) -> None:
-        while self._originals:
-            buffers, originals = self._originals.pop()
-            buffers.update(originals)
 
 
 def _copy_if(value: Any, is_read_again: bool) -> Any:
