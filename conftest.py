@@ -1,30 +1,51 @@
 """Shared by the tests and by the examples in docstrings."""
 
+import functools
+import inspect
 import os
 import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
-from omegaconf import DictConfig
+from support.helpers import fresh_state, set_aside_the_heap, spend_less_time
+from support.ranks import close_shared_ranks, run_on_ranks
 
 import accessmix as am
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is built.
-torch.set_num_threads(1)  # Tests run in several processes.
+os.environ["OMP_NUM_THREADS"] = "1"  # Tests run in several processes.
+os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # A pool of compilers would import torch again.
+spend_less_time()
 
 if sys.version_info < (3, 11):  # The releases of TRL and PEFT that these files use need 3.11.
-    collect_ignore_glob = ["*/tiny_llm.py", "*trainer_worker.py", "*/test_trainer_*.py"]
-    collect_ignore_glob += ["*/test_recipes.py"]
+    collect_ignore_glob = ["*/tiny_llm.py", "*/test_trainer_*.py", "*/test_recipes.py"]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _small_heap():
+    set_aside_the_heap()
 
 
 @pytest.fixture(autouse=True)
 def _fresh_state(doctest_namespace):
     doctest_namespace.update(am=am, torch=torch, nn=torch.nn, F=F)
-    torch.manual_seed(0)
-    environment = dict(os.environ)  # A trainer leaves its settings there for the next one.
-    yield
-    os.environ.clear()
-    os.environ.update(environment)
-    am.AccessMixin.set_access_enabled(False)
-    am.set_access_cfg(DictConfig({"detach": False, "convert_to_cpu": False}))
+    with fresh_state():
+        yield
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    __tracebackhide__ = True
+    mark = pyfuncitem.get_closest_marker("on_ranks")
+    if mark is None:
+        return None
+    test, folder = pyfuncitem.obj, pyfuncitem._request.getfixturevalue("tmp_path")
+    names = inspect.signature(test).parameters.keys() & pyfuncitem.funcargs.keys()
+    arguments = {name: pyfuncitem.funcargs[name] for name in names}
+    run_on_ranks(functools.partial(test, **arguments), folder, *mark.args, **mark.kwargs)
+    return True
+
+
+def pytest_sessionfinish():
+    close_shared_ranks()

@@ -1,7 +1,10 @@
 """The examples, run as a user runs them. Those on pretrained models download them."""
 
+import contextlib
 import csv
+import io
 import json
+import os
 import re
 import runpy
 
@@ -10,11 +13,11 @@ import torch
 from safetensors.torch import load_file
 from support.helpers import (
     ROOT,
-    run_on_two_ranks,
     run_python,
     skip_on_old_python,
     skip_on_old_torch,
 )
+from support.ranks import on_ranks
 from torch.testing import assert_close
 
 import accessmix as am
@@ -96,10 +99,13 @@ def test_two_process_ddp_and_resume(tmp_path):
     assert [path.name for path in tmp_path.glob("second/checkpoints/*")] == ["epoch=1-step=54.ckpt"]
 
 
-def test_fsdp2_under_torchrun(tmp_path):
-    out = run_on_two_ranks(EXAMPLES / "fsdp2.py", cwd=tmp_path).stdout
-    deep = [float(value) for value in re.findall(r"deep (\S+)", out)]
-    assert deep[-1] < deep[0] / 2
+@on_ranks(2, fresh=True)
+def test_fsdp2():
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        runpy.run_path(str(EXAMPLES / "fsdp2.py"), run_name="__main__")
+    if os.environ["RANK"] == "0":
+        deep = [float(value) for value in re.findall(r"deep (\S+)", out.getvalue())]
+        assert deep[-1] < deep[0] / 2
 
 
 def test_the_demo_prints_its_progress_and_its_result(tmp_path):
@@ -143,6 +149,21 @@ def test_patching(run_example):
 def test_steering(run_example):
     plain, steered = run_example("steering.py").splitlines()
     assert [bool(re.search("wedding|bride", text)) for text in (plain, steered)] == [False, True]
+
+
+@pytest.mark.xdist_group("gpt2")
+def test_the_logit_lens_ends_at_what_the_model_writes(run_example):
+    *layers, written = run_example("logit_lens.py").splitlines()
+    guesses = [re.findall(r"'(.*?)' +\d+%", line) for line in layers]
+    assert written.endswith(f"'{''.join(guesses[11])}'")
+    assert guesses[0][0] != guesses[11][0] == " Tokyo"
+
+
+@pytest.mark.xdist_group("gpt2")
+def test_the_sparse_autoencoder_learns(run_example):
+    out = run_example("sparse_autoencoder.py")
+    first, _, last = map(int, re.findall(r"explains (\d+)%", out))
+    assert last > max(first, 70)
 
 
 def test_grad_cam_points_at_the_palace(run_example):

@@ -1,22 +1,24 @@
 """docs/support.md holds the expected outcome of each combination."""
 
-import json
 import re
 
 import pytest
 import torch
-from distributed_worker import SETUPS as DISTRIBUTED
+import torch.distributed as dist
 from support.combinations import (
     FEATURES,
     Setup,
     compile_blocks,
     compile_blocks_in_place,
     compile_whole,
+    ddp,
+    fsdp,
     function_sites,
     outcome,
     then,
 )
-from support.helpers import ROOT, run_python, skip_on_old_torch
+from support.helpers import ROOT, skip_on_old_torch
+from support.ranks import on_ranks
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 
@@ -75,6 +77,30 @@ SETUPS = {
     ),
     "function sites, checkpoint inside compile": function_sites(compile_whole(), reentrant=False),
     "function sites, accelerate's `forward`": function_sites(with_accelerate),
+}
+DISTRIBUTED = {
+    "DDP": Setup(ddp()),
+    "DDP, auxiliary loss alone": Setup(ddp(), main=0),
+    "DDP, `find_unused_parameters`, side branch": Setup(
+        ddp(find_unused_parameters=True), side=True
+    ),
+    "DDP, `static_graph`, auxiliary loss alone": Setup(ddp(static_graph=True), main=0),
+    "DDP, `no_sync`": Setup(ddp(), accumulate=True),
+    "DDP, checkpoint, auxiliary loss alone": Setup(ddp(), reentrant=False, main=0),
+    "DDP, reentrant checkpoint": Setup(ddp(), reentrant=True),
+    "DDP, compile, auxiliary loss alone": Setup(then(compile_whole(), ddp()), main=0),
+    "FSDP2": Setup(fsdp),
+    "FSDP2, auxiliary loss alone": Setup(fsdp, main=0, sites=("blocks.1/hidden",)),
+    "FSDP2, side branch": Setup(fsdp, side=True),
+    "FSDP2, accumulation": Setup(fsdp, accumulate=True),
+    "FSDP2, checkpoint, `block.compile()`": Setup(
+        then(compile_blocks_in_place, fsdp), reentrant=False, side=True
+    ),
+    "FSDP2, checkpoint, compiled blocks, auxiliary loss alone": Setup(
+        then(compile_blocks, fsdp), reentrant=False, main=0
+    ),
+    "function sites, DDP, auxiliary loss alone": function_sites(ddp(), main=0),
+    "function sites, FSDP2, checkpoint": function_sites(fsdp, reentrant=False),
 }
 
 
@@ -150,13 +176,6 @@ def documented():
     return dict(line.strip("| ").split(" | ") for line in lines[1:])
 
 
-@pytest.fixture(scope="session")
-def distributed(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    run_python(ROOT / "tests/distributed_worker.py", "table", folder)
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
-
-
 def test_the_table_has_every_setup_and_no_other():
     assert list(documented()) == list(ROWS)
     assert sorted(setup for row in ROWS.values() for setup in row) == sorted(
@@ -169,16 +188,21 @@ def test_the_page_names_every_feature_and_no_other():
     assert re.split(", | and the ", listed.replace("`", "")) == list(FEATURES)
 
 
-@pytest.mark.parametrize("feature", FEATURES)
-@pytest.mark.parametrize(
-    "setup",
-    [*SETUPS, *(pytest.param(s, marks=pytest.mark.xdist_group("ranks")) for s in DISTRIBUTED)],
-)
-def test_combination(setup, feature, request):
-    skip_on_old_torch("checkpoint inside compile" in setup or "function sites, compile" in setup)
-    if setup in SETUPS:
-        results = [outcome(feature, SETUPS[setup])]
-    else:
-        results = [rank[setup][feature] for rank in request.getfixturevalue("distributed")]
+def promised(setup):
     (row,) = [row for row, setups in ROWS.items() if setup in setups]
-    assert set(results) == {documented()[row]}
+    return documented()[row]
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.parametrize("setup", SETUPS)
+def test_combination(setup, feature):
+    skip_on_old_torch("checkpoint inside compile" in setup or "function sites, compile" in setup)
+    assert outcome(feature, SETUPS[setup]) == promised(setup)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.parametrize("setup", DISTRIBUTED)
+def test_combination_on_ranks(setup, feature):
+    warm_up = "static" not in setup  # A static graph must not change after the first step.
+    assert outcome(feature, DISTRIBUTED[setup], dist.get_rank(), 2, warm_up) == promised(setup)

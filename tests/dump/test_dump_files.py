@@ -1,6 +1,7 @@
 """A dump proves that it is whole, and survives what file systems do to it."""
 
 import errno
+import functools
 import json
 import os
 import shutil
@@ -11,8 +12,10 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file
 from support.helpers import ROOT, run_python
+from support.ranks import run_on_ranks
 from torch import nn
 from torch.testing import assert_close
 
@@ -44,52 +47,35 @@ def quiet_load(folder, **options):
         return am.load(folder, **options)
 
 
-RUNS = """
-import os, pathlib, sys, torch, torch.distributed as dist, accessmix as am
-folder = pathlib.Path(sys.argv[1])
-
-def work(run, rank, ranks):
-    store = (folder / f"store{run}").as_uri()
-    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=ranks)
-    # The ranks take turns, so the first has to return before the others have started.
-    for turn in range(ranks):
+def dump_in_turns(run):
+    """The ranks take turns, so the first has to return before the others have started."""
+    rank = dist.get_rank()
+    for turn in range(dist.get_world_size()):
         if turn == rank:
             batches = [torch.tensor(10 * run + rank)]
             options = {"append": run > 0, "progress": False}
-            own = am.dump_batches(torch.nn.Identity(), batches, folder / "dump", "", **options)
-            (folder / f"returned{rank}").write_text(str([int(call) for call in own.calls("")]))
+            own = am.dump_batches(nn.Identity(), batches, "dump", "", **options)
+            Path(f"returned{rank}").write_text(str([int(call) for call in own.calls("")]))
         dist.barrier()
 
-for run, ranks in enumerate((4, 2, 4)):
-    fork = torch.multiprocessing.get_context("fork")
-    workers = [fork.Process(target=work, args=(run, rank, ranks)) for rank in range(ranks)]
-    for worker in workers:
-        worker.start()
-    for worker in workers:
-        worker.join()
-        assert worker.exitcode == 0
-"""
 
-
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def three_runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
-    run_python("-c", RUNS, folder)
+    for run, ranks in enumerate((4, 2, 4)):
+        run_on_ranks(functools.partial(dump_in_turns, run), folder, ranks)
     return folder / "dump"
 
 
-@linux
 def test_runs_with_different_numbers_of_ranks(three_runs):
     assert quiet_load(three_runs).calls("") == [0, 10, 20, 1, 11, 21, 2, 22, 3, 23]
     assert quiet_load(three_runs, rank=2).calls("") == [2, 22]
 
 
-@linux
 def test_dump_batches_returns_the_calls_of_its_own_rank(three_runs):
     assert (three_runs.parent / "returned1").read_text() == "[1, 11, 21]"
 
 
-@linux
 @pytest.mark.parametrize(
     ("pattern", "message"),
     [
@@ -108,7 +94,6 @@ def test_a_missing_rank_or_part(three_runs, tmp_path, pattern, message):
     assert quiet_load(folder, rank=0).calls("") == [0, 10, 20]
 
 
-@linux
 def test_one_rank_needs_no_other(three_runs, tmp_path):
     folder = shutil.copytree(three_runs, tmp_path / "dump")
     remove(folder, "rank[02]*")

@@ -1,5 +1,6 @@
 """A resumed dump is the dump that one run would have made, or the resume is refused."""
 
+import contextlib
 import functools
 import json
 import operator
@@ -11,13 +12,16 @@ import warnings
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from support.helpers import ROOT, run_python
+from support.ranks import run_on_ranks
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.data import DataLoader
 
 import accessmix as am
 
-linux = pytest.mark.skipif(sys.platform != "linux", reason="uses fork and SIGKILL")
+linux = pytest.mark.skipif(sys.platform != "linux", reason="uses SIGKILL")
 SETTINGS = {"mask": "mask", "keep": ["y"], "dtype": torch.float16, "stop": True}
 AGAIN = "its last batch was run again"
 
@@ -297,25 +301,21 @@ def test_another_process_resumes_after_a_kill(tmp_path):
         assert [int(row[-1]) for row in am.load(tmp_path).dataset(site, dims=0)] == list(range(40))
 
 
-RANKS = """
-import contextlib, json, pathlib, pytest, sys, torch, torch.distributed as dist, accessmix as am
-from torch.utils.data import DataLoader
-folder = pathlib.Path(sys.argv[1])
-
-def work(rank):
-    dist.init_process_group("gloo", init_method=(folder / "s").as_uri(), rank=rank, world_size=2)
+def resume_and_read(folder):
+    rank = dist.get_rank()
 
     def write(fails_at):
         def loader():
             for n in range(4 + rank):
                 yield torch.arange(3) + 3 * n + 100 * rank + 0 // (n != fails_at)
+
         with contextlib.suppress(ZeroDivisionError):
             options = {"resume": True, "progress": False, "metadata": {"rank": rank}}
-            return am.dump_batches(torch.nn.Identity(), loader(), folder / "dump", "", **options)
+            return am.dump_batches(nn.Identity(), loader(), folder / "dump", "", **options)
 
     def scaled(factor, batches):
         options = {"resume": True, "progress": False, "reduce": lambda t: t * factor}
-        return am.dump_batches(torch.nn.Identity(), batches, folder / "one", "", **options)
+        return am.dump_batches(nn.Identity(), batches, folder / "one", "", **options)
 
     # Rank 1 holds nothing by which to tell that the second run differs.
     with contextlib.suppress(am.AccessError):
@@ -336,19 +336,9 @@ def work(rank):
     rows = {name: [b[""].tolist() for b in batches] for name, batches in read.items()}
     (folder / f"rows{rank}").write_text(json.dumps(rows))
 
-fork = torch.multiprocessing.get_context("fork")
-workers = [fork.Process(target=work, args=(rank,)) for rank in range(2)]
-for worker in workers:
-    worker.start()
-for worker in workers:
-    worker.join()
-    assert worker.exitcode == 0
-"""
 
-
-@linux
 def test_two_ranks_resume_and_share_the_rows(tmp_path):
-    run_python("-c", RANKS, tmp_path)
+    run_on_ranks(functools.partial(resume_and_read, tmp_path), tmp_path, 2)
     folder, own = tmp_path / "dump", [[*range(12)], [*range(100, 115)]]
     read = [json.loads((tmp_path / f"rows{rank}").read_text()) for rank in range(2)]
 

@@ -11,7 +11,8 @@ import threading
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support.helpers import run_on_two_ranks, run_python
+from support.helpers import run_python
+from support.ranks import on_ranks
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
@@ -154,32 +155,32 @@ def test_each_iteration_has_new_batches_of_the_same_rows(tmp_path, ranks, worker
     assert len({row for epoch in epochs for row in flat(epoch)}) == 3011
 
 
-ACCELERATE = """
-import sys, pytest, torch, accessmix as am
-from accelerate import Accelerator
-from accelerate.utils import gather_object
-from torch.utils.data import DataLoader
-
-accelerator = Accelerator(cpu=True)
-
-def prepared(workers=0, **options):
-    batches = am.load(sys.argv[1]).batches(":input", size=4, shuffle=True, **options)
-    return accelerator.prepare(DataLoader(batches, batch_size=None, num_workers=workers))
-
-for loader in (prepared(), prepared(workers=1), prepared(ranks=1)):
-    assert len(loader) == 5
-    epochs = [gather_object([n for b in loader for n in b[":input"].tolist()]) for _ in range(2)]
-    assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(40)) and epochs[0] != epochs[1]
-with pytest.raises(am.AccessError, match="split again"):
-    list(prepared(rank=accelerator.process_index, ranks=2))
-torch.distributed.destroy_process_group()
-"""
-
-
-def test_accelerate_splits_the_rows_once(tmp_path):
+@pytest.fixture
+def forty_rows(tmp_path):
     numbered(tmp_path / "dump", [40])
-    (tmp_path / "read.py").write_text(ACCELERATE)
-    run_on_two_ranks(tmp_path / "read.py", tmp_path / "dump")
+    return tmp_path / "dump"
+
+
+@on_ranks(2, fresh=True)
+def test_accelerate_splits_the_rows_once(forty_rows):
+    from accelerate import Accelerator
+    from accelerate.utils import gather_object
+
+    accelerator = Accelerator(cpu=True)
+
+    def prepared(workers=0, **options):
+        batches = am.load(forty_rows).batches(":input", size=4, shuffle=True, **options)
+        return accelerator.prepare(DataLoader(batches, batch_size=None, num_workers=workers))
+
+    for loader in (prepared(), prepared(workers=1), prepared(ranks=1)):
+        assert len(loader) == 5
+        epochs = [
+            gather_object([n for b in loader for n in b[":input"].tolist()]) for _ in range(2)
+        ]
+        assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(40))
+        assert epochs[0] != epochs[1]
+    with pytest.raises(am.AccessError, match="split again"):
+        list(prepared(rank=accelerator.process_index, ranks=2))
 
 
 def test_an_iteration_that_is_left_ends_its_thread(tmp_path):

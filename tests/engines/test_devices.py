@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from support.helpers import WIDTH, Net, assert_same_gradients, batch, by_hand, skip_on_old_torch
 from support.imitated_gpu import fake_cuda, late_copies, reduce_overhead
-from support.rank_cases import needs_two_gpus
 from torch import nn
 from torch.testing import assert_close
 
@@ -18,6 +17,7 @@ from accessmix import losses
 from accessmix.engines import cpu_copy
 
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_a_gpu)])
 SITE = "blocks.1.up"
 
@@ -237,7 +237,7 @@ def test_a_lazy_head_is_made_on_the_device_of_its_site(device):
 
 
 def test_a_teacher_follows_a_sharded_student_to_its_device():
-    """The case for CUDA, with `fully_shard` itself, is in devices_worker.py."""
+    """The case for CUDA, with `fully_shard` itself, is in test_devices_on_ranks.py."""
     skip_on_old_torch()  # Its fake mode asks the driver when a real tensor is moved.
 
     class Sharded(TwoHalves):

@@ -1,4 +1,4 @@
-"""The names that need a process group are covered by tensor_parallel_worker.py."""
+"""The names that need a process group are covered by test_tensor_parallel.py."""
 
 import torch
 from torch import nn

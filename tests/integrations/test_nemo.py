@@ -6,6 +6,8 @@ import json
 import pytest
 from support.helpers import ROOT, run_python
 
+import accessmix as am
+
 
 @pytest.fixture
 def package_like_nemo(tmp_path):
@@ -39,10 +41,12 @@ def test_install_too_late_raises(package_like_nemo):
 @pytest.mark.skipif(importlib.util.find_spec("nemo") is None, reason="needs nemo-toolkit[asr]")
 def test_interctc_trains_to_the_losses_of_stock_nemo():
     stock, ours = (
-        json.loads(run_python(ROOT / "tests/nemo_worker.py", mixin).stdout.splitlines()[-1])
+        json.loads(
+            run_python(ROOT / "tests/support/nemo_interctc.py", mixin).stdout.splitlines()[-1]
+        )
         for mixin in ("stock", "accessmix")
     )
-    assert (stock["mixin"].split(".")[0], ours["mixin"]) == ("nemo", "accessmix.mixin")
+    assert (stock["mixin"].split(".")[0], ours["mixin"]) == ("nemo", am.AccessMixin.__module__)
     assert ours["losses"] == stock["losses"]
     assert ours["losses"][-1]["inter_ctc_loss_l0"] < ours["losses"][0]["inter_ctc_loss_l0"]
     assert ours["captured"] == stock["registered"]

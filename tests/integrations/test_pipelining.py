@@ -1,16 +1,13 @@
-"""`CarryAuxLosses`, on two ranks under real schedules, and called as a schedule calls it."""
+"""`CarryAuxLosses`, called in one process as a schedule calls it."""
 
 import copy
 import gc
-import json
 import pickle
 
-import pipeline_worker
 import pytest
 import torch
 import torch.nn.functional as F
-from pipeline_worker import Model, mean_square, token_loss
-from support.helpers import run_on_two_ranks
+from support.pipeline_model import Model, mean_square, token_loss
 from torch import nn
 from torch.distributed import pipelining
 from torch.distributed.pipelining import stage as torch_stage
@@ -20,19 +17,6 @@ import accessmix as am
 from accessmix.integrations.pipelining import CarryAuxLosses, pop_logs, with_aux_loss
 
 L2 = am.losses.L2()
-
-
-@pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("pipelines")
-    run_on_two_ranks(pipeline_worker.__file__, str(folder))
-    return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(2)]
-
-
-@pytest.mark.xdist_group("pipelines")
-@pytest.mark.parametrize("case", pipeline_worker.cases())
-def test_on_two_ranks(results, case):
-    assert [of_rank[case] for of_rank in results] == ["ok", "ok"]
 
 
 def _halves(placeholder=None):

@@ -5,7 +5,11 @@ import copy
 from dataclasses import dataclass, field
 
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import accessmix as am
@@ -51,6 +55,17 @@ def compile_blocks_in_place(model, net):
     for block in net.blocks:
         block.compile(backend="aot_eager", fullgraph=True)
     return model
+
+
+def ddp(**options):
+    return lambda model, net: DistributedDataParallel(model, **options)
+
+
+def fsdp(model, net):
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    for block in net.blocks:
+        fully_shard(block, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
 
 
 def then(*wraps):

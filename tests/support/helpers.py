@@ -1,9 +1,9 @@
 """A small model in two forms: one that uses the library, and a reference written by hand."""
 
 import contextlib
+import gc
 import inspect
 import os
-import socket
 import subprocess
 import sys
 import threading
@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from omegaconf import DictConfig
 from torch import nn
 from torch._dynamo.mutation_guard import install_generation_tagging_init
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
@@ -188,23 +189,44 @@ def leaves_no_trace(model):
     assert footprint() == before
 
 
+def spend_less_time():
+    """Settings for each process that runs tests. None of them changes a result."""
+    torch.set_num_threads(1)
+    gc.set_threshold(50_000)  # Imports and Dynamo make many objects, and little garbage.
+    if not OLD_TORCH:  # Dynamo would format a stack for each side effect, for a log that is off.
+        torch._dynamo.config.side_effect_replay_policy = "silent"
+
+
+def set_aside_the_heap():
+    """Trainers and tests call `gc.collect()`, which would walk all imported code each time."""
+    gc.collect()
+    gc.freeze()
+
+
+@contextlib.contextmanager
+def fresh_state():
+    """What is around each test, in pytest's process and on ranks."""
+    torch.manual_seed(0)
+    environment = dict(os.environ)  # A trainer leaves its settings there for the next one.
+    try:
+        yield
+    finally:
+        if os.environ != environment:
+            os.environ.clear()
+            os.environ.update(environment)
+        am.AccessMixin.set_access_enabled(False)
+        am.set_access_cfg(DictConfig({"detach": False, "convert_to_cpu": False}))
+
+
 def run_python(*arguments, cwd=None, python=sys.executable, check=True, env=None):
+    """A new interpreter takes seconds, so this is for what no shared process can show."""
     done = subprocess.run(
         [str(python), *map(str, arguments)],
         cwd=cwd,
-        env={**os.environ, "OMP_NUM_THREADS": "1", "MPLBACKEND": "Agg", **LOOPBACK, **(env or {})},
+        env={**os.environ, "MPLBACKEND": "Agg", **LOOPBACK, **(env or {})},
         capture_output=True,
         text=True,
-        timeout=540,
         check=False,
     )
     assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     return done
-
-
-def run_on_two_ranks(script, *arguments, cwd=None):
-    """Under torchrun, which the libraries' own launch code expects."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launch = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
-    return run_python(*launch, f"--master-port={port}", script, *arguments, cwd=cwd)

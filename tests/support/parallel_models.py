@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 import accessmix as am
 from support.helpers import assert_same_gradients
-from support.rank_cases import DEVICE
+from support.ranks import rank_device
 
 WIDTH, HIDDEN, CLASSES = 4, 8, 10
 
@@ -29,13 +29,13 @@ WIDTH, HIDDEN, CLASSES = 4, 8, 10
 @functools.cache
 def mesh():
     if dist.get_world_size() == 2:
-        return init_device_mesh(DEVICE, (2,))
+        return init_device_mesh(rank_device(), (2,))
     return two_dimensions()["inner"]  # No name tells that it is the tensor-parallel one.
 
 
 @functools.cache
 def two_dimensions():
-    return init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("outer", "inner"))
+    return init_device_mesh(rank_device(), (2, 2), mesh_dim_names=("outer", "inner"))
 
 
 class Mlp(nn.Module):
@@ -67,7 +67,7 @@ class Model(nn.Module):
         self.norm = nn.LayerNorm(WIDTH)
         self.head = nn.Linear(WIDTH, CLASSES)
         self.reentrant = reentrant
-        self.to(DEVICE)
+        self.to(rank_device())
 
     def forward(self, ids):
         x = self.embed(ids)
@@ -128,7 +128,7 @@ def batch(seed=0):
     """Most of the padding is in the second half of the sequence, which one rank has."""
     ids, labels = torch.randint(CLASSES, (2, 3, 6), generator=torch.Generator().manual_seed(seed))
     mask = torch.arange(6) < torch.tensor([[6], [2 + seed % 2], [4]])
-    ids, labels, mask = ids.to(DEVICE), labels.to(DEVICE), mask.to(DEVICE)
+    ids, labels, mask = (each.to(rank_device()) for each in (ids, labels, mask))
     return ids, {"mask": mask, "labels": labels.masked_fill(~mask, -100)}
 
 

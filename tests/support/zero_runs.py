@@ -1,21 +1,21 @@
 """Training under DeepSpeed on two gloo ranks, beside one process that has the whole model."""
 
 import copy
-import datetime
+import importlib.util
 import logging
 import os
-import sys
-import traceback
-from pathlib import Path
 
+import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
 import accessmix as am
 
+needs_deepspeed = pytest.mark.skipif(
+    importlib.util.find_spec("deepspeed") is None, reason="`make test-deepspeed` runs it"
+)
 WIDTH, RATE = 6, 0.1
 STEPS = 4  # ZeRO-3 records the order of the modules first, and fetches ahead from the third pass.
 
@@ -156,43 +156,12 @@ def cross_entropy(logits, y):
     return F.cross_entropy(logits.float(), y)
 
 
-def start(port, rank, world_size):
-    os.environ |= {"DS_ACCELERATOR": "cpu", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(world_size)}
+def start():
+    """The `setup` of ranks that use DeepSpeed."""
+    os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed
 
-    torch.set_num_threads(1)
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     # This optional extension would have to be compiled first. Without it, gloo does all the work.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    deepspeed.init_distributed(
-        "gloo",
-        auto_mpi_discovery=False,
-        init_method=f"tcp://127.0.0.1:{port}",
-        rank=rank,
-        world_size=world_size,
-        timeout=datetime.timedelta(seconds=40),
-    )
-
-
-def serve(cases):
-    """Run `cases`, or those with a NAME in their names, and write down how each has ended."""
-    start(os.environ["MASTER_PORT"], int(os.environ["RANK"]), world_size=2)
-    folder = Path(sys.argv[1])
-    os.chdir(folder)
-    for name, (function, arguments) in cases.items():
-        if sys.argv[2:] and not any(part in name for part in sys.argv[2:]):
-            continue
-        try:
-            function(*arguments)
-            outcome = "passed"
-        except BaseException:  # The failures of pytest are no `Exception`.
-            outcome = traceback.format_exc()
-        (folder / f"{name}.{dist.get_rank()}").write_text(outcome)
-        dist.barrier()
-    dist.destroy_process_group()
-
-
-def named(*cases):
-    """Each case is a function and its arguments."""
-    return {"-".join([f.__name__, *map(str, arguments)]): (f, arguments) for f, *arguments in cases}
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)

@@ -1,4 +1,4 @@
-"""`LoadBalance(sync=True)` over micro-batches. `attach_worker.py` has it over ranks."""
+"""`LoadBalance(sync=True)` over micro-batches. `test_fronts_on_ranks.py` has it over ranks."""
 
 import copy
 

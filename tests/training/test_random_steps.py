@@ -1,14 +1,19 @@
 """Each front gives the gradient of the whole batch, however that is padded, packed and split."""
 
+import functools
+
 import pytest
-import random_steps_worker
 import torch
+import torch.distributed as dist
 import transformers as hf
 from support import random_steps
 from support.helpers import skip_on_old_torch
 from support.random_steps import check, draw
-from support.rank_cases import launch
+from support.ranks import on_ranks
 from support.tiny_llm import ONE_PLAIN_STEP
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
 from accessmix.integrations.transformers import add_aux_losses
 
@@ -48,7 +53,22 @@ def test_a_trainer(seed, tmp_path):
     random_steps.assert_gradients(changes, expected)
 
 
-def test_two_ranks(tmp_path):
-    failures = launch(random_steps_worker, tmp_path)
-    assert list(failures) == list(random_steps_worker.cases())
-    assert not any(failures.values()), "\n".join(f"{n}\n{t}" for n, t in failures.items() if t)
+def sharded(model):
+    for module in [each for each in model.modules() if isinstance(each, nn.ModuleList)]:
+        for block in [each for each in module if hasattr(each, "self_attn")]:
+            fully_shard(block)
+    return fully_shard(model)
+
+
+WRAPPERS = {
+    "ddp": functools.partial(DistributedDataParallel, find_unused_parameters=True),
+    "fsdp2": sharded,
+}
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize("front", ["module", "attach"])
+@pytest.mark.parametrize("seed", range(100, 110))
+def test_two_ranks(seed, front, wrapper):
+    check(draw(seed, ranks=2), front, dist.get_rank(), WRAPPERS[wrapper])

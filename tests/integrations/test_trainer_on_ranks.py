@@ -1,13 +1,12 @@
-"""`torchrun --nproc-per-node=2 trainer_worker.py FOLDER JOB`: trainers on two gloo ranks."""
+"""Trainers on two ranks, under DDP and under FSDP2."""
 
-import os
-import sys
-from pathlib import Path
-
+import pytest
 import torch
 import torch.distributed as dist
 from accelerate.state import AcceleratorState, DistributedType, PartialState
 from support import tiny_llm
+from support.helpers import fresh_state
+from support.ranks import on_ranks
 from support.tiny_llm import ONE_PLAIN_STEP, Reference, collate, dataset, llama
 from torch.testing import assert_close
 from transformers import Trainer, TrainingArguments
@@ -19,22 +18,19 @@ from accessmix.integrations.transformers import add_aux_losses
 TWO_RANKS = {**ONE_PLAIN_STEP, "gradient_accumulation_steps": 2, "ddp_backend": "gloo"}
 TWO_RANKS["train_sampling_strategy"] = "sequential"
 COMPILE = {"torch_compile": True, "torch_compile_backend": "aot_eager"}
-ENVIRONMENT = dict(os.environ)
 
 
 def fsdp(**config):
     return {"fsdp": True, "fsdp_config": {"version": 2, **config}}
 
 
-def make_trainer(model, sft=False, folder="run", **options):
-    os.environ.clear()
-    os.environ.update(ENVIRONMENT)
+def make_trainer(model, sft=False, **options):
     options = {**TWO_RANKS, **options}
     if not sft:
-        arguments = TrainingArguments(FOLDER / folder, **options)
+        arguments = TrainingArguments("run", **options)
         return Trainer(model, arguments, collate, dataset(), dataset())
     data = {"train_dataset": dataset(), "eval_dataset": dataset()}
-    arguments = SFTConfig(FOLDER / folder, **options)
+    arguments = SFTConfig("run", **options)
     return SFTTrainer(model, arguments, processing_class=tiny_llm.tokenizer(), **data)
 
 
@@ -54,7 +50,8 @@ def one_step(wrapper, sft=False, lora=False, tied=False, recompute=False, **opti
     assert_close({name: logs[f"aux/{name}"] for name in parts}, parts, rtol=1e-5, atol=0)
 
 
-def evaluation_leaves_out_the_examples_that_fill_the_last_batch():
+@on_ranks(2)
+def test_evaluation_leaves_out_the_examples_that_fill_the_last_batch():
     model, probe = llama(), tiny_llm.head()
     _, parts = Reference(model, probe).backward(tiny_llm.padded(tiny_llm.sequences()[:6]))
     trainer = make_trainer(model)
@@ -68,11 +65,11 @@ def whole(state):
     return {k: v.full_tensor() if hasattr(v, "full_tensor") else v for k, v in state.items()}
 
 
-def resuming(folder, lora=False, **options):
+def resuming(lora=False, **options):
     def run(seed, resume=None):
         settings = {"max_steps": 3, "optim": "adamw_torch", "learning_rate": 0.02}
         settings |= {"save_strategy": "steps", "save_steps": 2, "eval_strategy": "steps"}
-        trainer = make_trainer(llama(lora), folder=folder, **settings, **options)
+        trainer = make_trainer(llama(lora), **settings, **options)
         torch.manual_seed(seed + dist.get_rank())
         inputs = [{"teacher": "model.layers.2"}, "attention_mask"]
         head = torch.nn.LazyLinear(tiny_llm.WIDTH)
@@ -85,24 +82,42 @@ def resuming(folder, lora=False, **options):
         trainer.train(resume_from_checkpoint=resume)
         return whole({**trainer.model.state_dict(), **aux.state_dict()})
 
-    expected = run(0)
+    with fresh_state():  # The second run begins as the first did.
+        expected = run(0)
     dist.barrier()
-    assert_close(run(5, str(FOLDER / folder / "checkpoint-2")), expected)
+    assert_close(run(5, "run/checkpoint-2"), expected)
     on_ranks = [None, None]
     dist.all_gather_object(on_ranks, expected)
     assert_close(*on_ranks, rtol=0, atol=0)
 
 
-def ddp():
-    for unused in (True, False):
-        one_step("DistributedDataParallel", ddp_find_unused_parameters=unused)
-        options = {"ddp_find_unused_parameters": unused, "activation_checkpointing": True}
-        one_step("DistributedDataParallel", sft=True, lora=True, **options)
+@on_ranks(2)
+@pytest.mark.parametrize("unused", [True, False])
+def test_ddp(unused):
+    one_step("DistributedDataParallel", ddp_find_unused_parameters=unused)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("unused", [True, False])
+def test_ddp_with_sft_lora_and_checkpoints(unused):
+    options = {"ddp_find_unused_parameters": unused, "activation_checkpointing": True}
+    one_step("DistributedDataParallel", sft=True, lora=True, **options)
+
+
+@on_ranks(2)
+def test_ddp_with_recomputed_terms():
     one_step("DistributedDataParallel", ddp_find_unused_parameters=True, recompute=True)
+
+
+@on_ranks(2)
+def test_ddp_compiled():
     one_step("OptimizedModule", ddp_find_unused_parameters=True, **COMPILE)
-    evaluation_leaves_out_the_examples_that_fill_the_last_batch()
-    resuming("ddp")
-    resuming("ddp-lora", lora=True)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("lora", [False, True])
+def test_resuming_under_ddp(lora):
+    resuming(lora)
 
 
 def allow_fsdp_on_the_cpu():
@@ -118,22 +133,24 @@ def allow_fsdp_on_the_cpu():
     AcceleratorState.__init__ = with_fsdp
 
 
-def fsdp2():
-    allow_fsdp_on_the_cpu()
-    one_step("FSDP", **fsdp())
-    one_step("FSDP", tied=True, **fsdp(cpu_ram_efficient_loading=True))
-    one_step("FSDP", tied=True, recompute=True, **fsdp(activation_checkpointing=True))
-    one_step("FSDP", sft=True, tied=True, **fsdp())
-    one_step("FSDP", sft=True, lora=True, **fsdp())
-    resuming("fsdp", **fsdp())
-    resuming("fsdp-lora", lora=True, **fsdp())
-    resuming("fsdp-compiled", **fsdp(), **COMPILE)
+FSDP_STEPS = {
+    "plain": fsdp(),
+    "efficient loading": {"tied": True, **fsdp(cpu_ram_efficient_loading=True)},
+    "recomputed": {"tied": True, "recompute": True, **fsdp(activation_checkpointing=True)},
+    "sft": {"sft": True, "tied": True, **fsdp()},
+    "sft, lora": {"sft": True, "lora": True, **fsdp()},
+}
 
 
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    FOLDER = Path(sys.argv[1])
-    {"ddp": ddp, "fsdp2": fsdp2}[sys.argv[2]]()
-    (FOLDER / f"{dist.get_rank()}.done").touch()
-    dist.barrier()
-    dist.destroy_process_group()
+@on_ranks(2, setup=allow_fsdp_on_the_cpu)
+@pytest.mark.parametrize("variant", FSDP_STEPS)
+def test_fsdp2(variant):
+    one_step("FSDP", **FSDP_STEPS[variant])
+
+
+@on_ranks(2, setup=allow_fsdp_on_the_cpu)
+@pytest.mark.parametrize(
+    "options", [{}, {"lora": True}, COMPILE], ids=["plain", "lora", "compiled"]
+)
+def test_resuming_under_fsdp2(options):
+    resuming(**fsdp(), **options)

@@ -1,17 +1,16 @@
-"""`torchrun --nproc-per-node=2 attach_worker.py FOLDER`: both fronts on two gloo ranks."""
+"""`WithAuxLosses` and `attach` on two ranks, against one process with the whole batch."""
 
 import contextlib
 import copy
-import sys
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from support.fronts import EAGER, Front
+from support.fronts import Front, eager_fronts
 from support.helpers import WIDTH, Net, assert_same_gradients, batch, by_hand
+from support.ranks import on_ranks
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -19,6 +18,7 @@ from torch.testing import assert_close
 
 import accessmix as am
 
+pytestmark = on_ranks(2)
 SIZES = ((1, 5), (4, 2))  # For each rank, its micro-batches.
 
 
@@ -40,8 +40,11 @@ WRAPPERS = {
 }
 
 
-def the_big_batch_and_its_share(rank, kind, wrap):
+@eager_fronts
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_the_big_batch_and_its_share(kind, wrapper):
     """The second step has the weight that the big batch of the first has called for."""
+    rank = dist.get_rank()
     torch.manual_seed(0)
     net, head = Net(), nn.Linear(WIDTH, 2)
     reference = copy.deepcopy(nn.ModuleList([net, head]))
@@ -49,7 +52,7 @@ def the_big_batch_and_its_share(rank, kind, wrap):
         "shared": am.Term("blocks.1", am.losses.L2(), head=head, gradient_share=0.2),
         "output": am.Term("", am.losses.L1(), 0.1),
     }
-    front = Front(kind, net, terms, wrap, main_count="examples")
+    front = Front(kind, net, terms, WRAPPERS[wrapper], main_count="examples")
     for _ in range(2):
         front.module.zero_grad()
         front.aux.begin_step([{"x": x} for x in parts(rank)])
@@ -69,7 +72,10 @@ def the_big_batch_and_its_share(rank, kind, wrap):
     assert_same_gradients(front.module, reference)
 
 
-def balance_over_the_ranks(rank, kind, is_counted):
+@eager_fronts
+@pytest.mark.parametrize("is_counted", [False, True])
+def test_balance_over_the_ranks(kind, is_counted):
+    rank = dist.get_rank()
     torch.manual_seed(0)
     net = Net()
     reference, x = copy.deepcopy(net), parts(rank)[0]
@@ -97,7 +103,8 @@ class Chooses(nn.Module):
         return self.sometimes(self.layer(x)) if dist.get_rank() else self.layer(x)
 
 
-def a_head_that_is_idle_on_one_rank(kind):
+@eager_fronts
+def test_a_head_that_is_idle_on_one_rank(kind):
     torch.manual_seed(0)
     net, head, x = Chooses(), nn.Linear(2, 1), torch.ones(2)
     term = am.Term("sometimes", torch.sum, head=head, optional=True)
@@ -109,7 +116,7 @@ def a_head_that_is_idle_on_one_rank(kind):
     assert_close(head.weight.grad[0], net.layer(x).tanh().detach() / 2)
 
 
-def a_sharded_sequential():
+def test_a_sharded_sequential():
     torch.manual_seed(0)
     net, head = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 2)), nn.Linear(WIDTH, 2)
     reference = copy.deepcopy(nn.ModuleList([net, head]))
@@ -124,7 +131,9 @@ def a_sharded_sequential():
     assert_same_gradients(net, reference)
 
 
-def ranks_with_other_numbers_of_micro_batches(rank, kind):
+@eager_fronts
+def test_ranks_with_other_numbers_of_micro_batches(kind):
+    rank = dist.get_rank()
     torch.manual_seed(0)
     net, own = Net(), [parts(0), parts(1)[:1]]
     reference, terms = copy.deepcopy(net), {"l2": am.Term("blocks.1", am.losses.L2())}
@@ -142,7 +151,7 @@ def ranks_with_other_numbers_of_micro_batches(rank, kind):
     assert_same_gradients(net, reference)
 
 
-def attaching_too_late_is_refused():
+def test_attaching_too_late_is_refused():
     def terms():
         return {"t": am.Term("embed", torch.mean, head=nn.Linear(WIDTH, 2))}
 
@@ -154,20 +163,3 @@ def attaching_too_late_is_refused():
         model(batch())
     with pytest.raises(am.AccessError, match="before you apply fully_shard"):
         am.attach(sharded(Net()), terms()).collect()
-
-
-if __name__ == "__main__":
-    dist.init_process_group("gloo")
-    rank = dist.get_rank()
-    for kind in EAGER:
-        for wrap in WRAPPERS.values():
-            the_big_batch_and_its_share(rank, kind, wrap)
-        for is_counted in (False, True):
-            balance_over_the_ranks(rank, kind, is_counted)
-        a_head_that_is_idle_on_one_rank(kind)
-        ranks_with_other_numbers_of_micro_batches(rank, kind)
-    a_sharded_sequential()
-    attaching_too_late_is_refused()
-    Path(sys.argv[1], f"{rank}.done").touch()
-    dist.barrier()
-    dist.destroy_process_group()

@@ -1,11 +1,10 @@
-"""`torchrun --nproc-per-node=2 zero_trainer_worker.py FOLDER [NAME ...]`: Trainer on ZeRO."""
+"""Trainers and Accelerate on ZeRO, on two ranks."""
 
 import contextlib
 import copy
-import itertools
 import json
-import os
 import re
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -13,12 +12,13 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from accelerate import Accelerator, DeepSpeedPlugin
-from accelerate.state import AcceleratorState, DistributedType, GradientState, PartialState
+from accelerate.state import AcceleratorState, DistributedType, PartialState
 from datasets import Dataset
 from safetensors.torch import load_file
 from support import tiny_llm
 from support import zero_runs as runs
 from support.helpers import ROOT
+from support.ranks import on_ranks
 from support.tiny_llm import ONE_PLAIN_STEP, Reference, collate, dataset, llama
 from torch import nn
 from torch.testing import assert_close
@@ -30,12 +30,16 @@ import accessmix as am
 from accessmix.integrations.transformers import add_aux_losses
 
 STAGES = (2, 3)
-ENVIRONMENT = dict(os.environ)
+both_stages = pytest.mark.parametrize("stage", STAGES)
 
 
 def allow_deepspeed_on_the_cpu():
     """Accelerate knows no backend for DeepSpeed without a GPU. All its other code runs on gloo."""
     PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_CPU)
+    runs.start()
+
+
+pytestmark = [runs.needs_deepspeed, on_ranks(2, setup=allow_deepspeed_on_the_cpu)]
 
 
 @contextlib.contextmanager
@@ -48,7 +52,6 @@ def claiming_bf16():
 
 def arguments(stage, folder="run", cls=TrainingArguments, zero=None, **options):
     """At stage 3, `from_pretrained` partitions each model that is loaded after this."""
-    os.environ.update(ENVIRONMENT)
     config = runs.config(stage, "auto", bf16={"enabled": "auto"})
     config["train_micro_batch_size_per_gpu"] = "auto"
     config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
@@ -100,7 +103,14 @@ class Dividing(Trainer):
         return loss.detach()
 
 
-def one_step(stage, variant):
+@pytest.mark.parametrize(
+    ("stage", "variant"),
+    [
+        *product(STAGES, ["loaded", "tied", "recompute", "bf16", "dividing", "sft", "sft,lora"]),
+        (3, "built"),
+    ],
+)
+def test_one_step(stage, variant):
     plain, probe = saved("model", tie_word_embeddings=variant == "tied"), tiny_llm.head()
     plain = llama(lora=True) if variant == "sft,lora" else plain
     reference, is_sft = Reference(plain, probe), variant.startswith("sft")
@@ -132,7 +142,8 @@ def one_step(stage, variant):
         assert logs["main_loss"] == pytest.approx(main, rel=rtol)
 
 
-def distilling(stage):
+@both_stages
+def test_distilling(stage):
     """The teacher comes from `from_pretrained` too, and a lazy head has to be sized."""
     student, teacher = saved("student"), saved("teacher", seed=1)
     settings = arguments(stage)
@@ -160,7 +171,8 @@ def distilling(stage):
         add_aux_losses(trainer, {"hint": term}, loaded)
 
 
-def learning_from_the_model_under_its_adapters(stage):
+@both_stages
+def test_learning_from_the_model_under_its_adapters(stage):
     """The teacher's pass goes through the student's modules, between its forward and backward."""
     unset_hf_deepspeed_config()
     model, batch = llama(lora=True), tiny_llm.padded(tiny_llm.sequences())
@@ -181,8 +193,10 @@ def learning_from_the_model_under_its_adapters(stage):
     reference.assert_same(model, tolerance=1e-3)
 
 
-def resuming(stage, precision):
-    folder = f"resumed-{stage}-{precision}"
+@both_stages
+@pytest.mark.parametrize("precision", ["float32", "bf16"])
+def test_resuming(stage, precision):
+    folder = "resumed"
 
     def run(seed, resume=None, **options):
         saved("model")
@@ -215,7 +229,8 @@ def resuming(stage, precision):
         assert_close(state, load_file(f"{folder}/checkpoint-3/aux_losses.safetensors"))
 
 
-def preferences(stage):
+@both_stages
+def test_preferences(stage):
     """DPO's reference model has an engine of its own, whose pass adds nothing to the term."""
     rows = ["".join(f"w{token} " for token in row) for row in tiny_llm.sequences()]
     data = Dataset.from_dict({"prompt": ["w5 w6 "] * 4, "chosen": rows[:4], "rejected": rows[4:]})
@@ -242,13 +257,13 @@ def preferences(stage):
     assert_stepped(reference, model, probe)
 
 
-def accelerates_own_loop(stage):
+@both_stages
+def test_accelerates_own_loop(stage):
     """Each step runs in a new engine, which has loaded the state of the last one."""
     unset_hf_deepspeed_config()
-    reference, folder = runs.Reference(runs.Net(), runs.linear()), f"accelerate-{stage}"
+    reference, folder = runs.Reference(runs.Net(), runs.linear()), "state"
     for step in range(3):
         AcceleratorState._reset_state(reset_partial_state=True)
-        GradientState._reset_state()  # A trainer of an earlier case has left its data loader there.
         plugin = DeepSpeedPlugin(hf_ds_config=runs.config(stage), zero3_init_flag=False)
         accelerator = Accelerator(deepspeed_plugin=plugin, gradient_accumulation_steps=2)
         net, head = runs.Net(step), runs.linear()
@@ -276,10 +291,9 @@ def accelerates_own_loop(stage):
         probe = F.cross_entropy(reference.modules[1](sites["blocks.1"]), y)
         reference.step(F.cross_entropy(out, y) + step / 2 * probe)
     reference.assert_same(net, head)
-    AcceleratorState._reset_state(reset_partial_state=True)
 
 
-def the_manual():
+def test_the_manual():
     """Its blocks need two ranks, so they are marked `py`, which the ordinary test leaves out."""
     import deepspeed
 
@@ -307,28 +321,8 @@ def the_manual():
     assert names["aux"].step == names["engine"].global_steps == 2
 
 
-def tensor_parallel():
+def test_tensor_parallel():
     unset_hf_deepspeed_config()
     settings = arguments(2, zero={"tensor_parallel": {"autotp_size": 2}})
     with pytest.raises(am.AccessError, match="DeepSpeed's tensor parallelism"):
         add_aux_losses(Trainer(llama(), settings, collate, dataset()), {})
-
-
-def cases():
-    variants = ["loaded", "tied", "recompute", "bf16", "dividing", "sft", "sft,lora"]
-    return runs.named(
-        *[(one_step, *each) for each in itertools.product(STAGES, variants)],
-        (one_step, 3, "built"),
-        *[(distilling, stage) for stage in STAGES],
-        *[(learning_from_the_model_under_its_adapters, stage) for stage in STAGES],
-        *[(resuming, *each) for each in itertools.product(STAGES, ["float32", "bf16"])],
-        *[(preferences, stage) for stage in STAGES],
-        *[(accelerates_own_loop, stage) for stage in STAGES],
-        (the_manual,),
-        (tensor_parallel,),
-    )
-
-
-if __name__ == "__main__":
-    allow_deepspeed_on_the_cpu()
-    runs.serve(cases())

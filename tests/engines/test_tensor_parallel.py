@@ -3,16 +3,18 @@
 import contextlib
 import copy
 import functools
-import sys
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from support import rank_cases
-from support.helpers import OLD_PYTHON, OLD_TORCH, assert_same_gradients
+from support.helpers import (
+    OLD_TORCH,
+    assert_same_gradients,
+    skip_on_old_python,
+    skip_on_old_torch,
+)
 from support.parallel_models import (
     CLASSES,
     HIDDEN,
@@ -32,6 +34,7 @@ from support.parallel_models import (
     train,
     whole,
 )
+from support.ranks import on_ranks, rank_device
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -50,6 +53,7 @@ import accessmix as am
 from accessmix import losses
 from accessmix.integrations.pipelining import CarryAuxLosses, with_aux_loss
 
+pytestmark = on_ranks(2)
 UP, ACT, DOWN = "blocks.1.mlp.up", "blocks.1.mlp.act", "blocks.1.mlp.down"
 INSIDE = [UP, ACT, f"{DOWN}:input", "blocks.1.mlp@sin"]
 AROUND = [DOWN, f"{UP}:input", "blocks.1.mlp", "blocks.1.norm", "blocks.0", "blocks.1@add", "embed"]
@@ -66,11 +70,22 @@ L2_AT_UP = am.Term(UP, losses.L2())
 refused = functools.partial(pytest.raises, am.AccessError, match="use_local_output=False")
 
 
+def plan_and_shards(name):
+    # There, torch's own gradient through a local partial sum is too small.
+    skip_on_old_torch(name.startswith("partial sums"))
+    return PLANS[name]
+
+
 def masked_square(h, mask):
     return (h.square() * mask.unsqueeze(-1)).sum() / mask.sum()
 
 
-def every_site(plan, shards):
+@pytest.mark.parametrize("name", PLANS)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=on_ranks(2, device="cuda"))])
+def test_terms_at_every_site(name, device):
+    assert rank_device() == device
+    plan, shards = plan_and_shards(name)
+
     def terms_at(site):
         return [
             am.Term(site, losses.L2()),
@@ -88,8 +103,10 @@ def every_site(plan, shards):
             assert repr(site) in str(caught.value)
 
 
-def scopes_at_every_site(plan, shards):
+@pytest.mark.parametrize("name", PLANS)
+def test_scopes_at_every_site(name):
     """Values and gradients are the whole model's, or the scope is refused."""
+    plan, shards = plan_and_shards(name)
     reference, (ids, given) = Model(), batch()
     model = parallel(copy.deepcopy(reference), plan)
     for site in [*INSIDE, *AROUND, "blocks.1.mlp:input", "head:input"]:
@@ -109,7 +126,7 @@ def scopes_at_every_site(plan, shards):
         assert_close(whole(runs[1].grad[site]), runs[0].grad[site])
 
 
-def a_term_written_by_hand():
+def test_a_term_written_by_hand():
     net, (ids, given) = Model(), batch()
     term = am.Term("blocks.0.mlp.up", losses.L2(), inputs=["mask"], weight=3.0)
     model = am.WithAuxLosses(parallel(copy.deepcopy(net), features(False)), {"l2": term})
@@ -154,11 +171,14 @@ def many_terms(is_parallel):
     }
 
 
-def heads_and_losses(plan, **options):
-    assert_alike(*both(plan, many_terms, functools.partial(Model, **options)))
+@pytest.mark.parametrize(
+    ("plan", "reentrant"), [(features, None), (sequence, None), (sequence, False), (sequence, True)]
+)
+def test_heads_and_losses(plan, reentrant):
+    assert_alike(*both(plan(False), many_terms, functools.partial(Model, reentrant=reentrant)))
 
 
-def uneven_shards():
+def test_uneven_shards():
     def terms(_):
         return {
             "ready": am.Term(UP, losses.L2(), head=nn.Linear(7, 2), inputs=["mask"]),
@@ -175,7 +195,7 @@ def uneven_shards():
         model(torch.randn(2, WIDTH))
 
 
-def lazy_heads():
+def test_lazy_heads():
     models = both(
         features(False), lambda _: {"l2": am.Term(UP, losses.L2(), head=nn.LazyLinear(2))}
     )
@@ -185,7 +205,7 @@ def lazy_heads():
     assert_alike(*models)
 
 
-def a_gathering_head_is_the_fix():
+def test_a_gathering_head_is_the_fix():
     def terms(is_parallel):
         def gather(dim, local=False):
             return gathering(dim, local) if is_parallel else nn.Identity()
@@ -213,7 +233,7 @@ def a_gathering_head_is_the_fix():
     assert_alike(*both(sequence(True), terms))
 
 
-def a_loss_that_gathers_by_itself_keeps_working():
+def test_a_loss_that_gathers_by_itself_keeps_working():
     def from_shards(h):
         return DTensor.from_local(h, mesh(), [Shard(-1)]).full_tensor().square().mean()
 
@@ -230,7 +250,7 @@ def a_loss_that_gathers_by_itself_keeps_working():
     assert_alike(*both(features(False), sharded))
 
 
-def other_ways_to_differ_are_refused():
+def test_other_ways_to_differ_are_refused():
     lens = [nn.Linear(WIDTH, WIDTH), "norm", "head"]
     for plan, term in [
         (sequence(True), am.Term("blocks.0", losses.RouterZ(), head=lens)),
@@ -252,7 +272,7 @@ def other_ways_to_differ_are_refused():
             train(model)
 
 
-def heads_from_other_seeds_become_the_first_ranks():
+def test_heads_from_other_seeds_become_the_first_ranks():
     def terms(is_parallel):
         torch.manual_seed(dist.get_rank() if is_parallel else 0)
         return {"l2": am.Term("blocks.0", losses.L2(), head=nn.Linear(WIDTH, 2))}
@@ -260,7 +280,7 @@ def heads_from_other_seeds_become_the_first_ranks():
     assert_alike(*both(features(True), terms))
 
 
-def a_whole_tensor_is_not_taken_for_a_shard():
+def test_a_whole_tensor_is_not_taken_for_a_shard():
     """The head would join two copies of it, and each rank would get half of the gradient."""
 
     def sharded_norm():
@@ -299,7 +319,7 @@ def a_whole_tensor_is_not_taken_for_a_shard():
     assert_alike(*both(features(True), with_the_fix))
 
 
-def equal_shards_of_one_repeated_token_may_be_gathered():
+def test_equal_shards_of_one_repeated_token_may_be_gathered():
     def terms(is_parallel):
         return {"l2": am.Term("blocks.0", losses.L2(), head=gathering(1) if is_parallel else None)}
 
@@ -308,7 +328,7 @@ def equal_shards_of_one_repeated_token_may_be_gathered():
     assert_close(whole(model(ids)[1].total), reference(ids)[1].total)
 
 
-def an_operation_that_dtensors_lack_names_its_fix():
+def test_an_operation_that_dtensors_lack_names_its_fix():
     def terms(gather):
         return {"own": am.Term(UP, lambda h, mask: square(gather(h)[mask]), inputs=["mask"])}
 
@@ -317,13 +337,13 @@ def an_operation_that_dtensors_lack_names_its_fix():
     assert_alike(*both(features(False), lambda _: terms(whole)))
 
 
-def evaluation_is_refused_too():
+def test_evaluation_is_refused_too():
     model = both(features(True), lambda _: {"l2": am.Term(UP, losses.L2())})[1].eval()
     with torch.no_grad(), refused():
         model(batch()[0])
 
 
-def shards_that_are_alike_are_refused_at_once():
+def test_shards_that_are_alike_are_refused_at_once():
     model = both(sequence(True), lambda _: {"l2": am.Term("blocks.0", losses.L2())})[1]
     with refused():
         model(torch.ones(1, 2, dtype=torch.int64))
@@ -341,14 +361,14 @@ class SummedInput(nn.Module):
         return self.router(x.to_local(grad_placements=[Partial()]).tanh())
 
 
-def a_summed_gradient_is_refused():
+def test_a_summed_gradient_is_refused():
     net = parallel(SummedInput(), {"first": ColwiseParallel(output_layouts=Replicate())})
     am.WithAuxLosses(net, {"l2": am.Term("first", losses.L2())})(torch.randn(2, WIDTH))
     with pytest.raises(am.AccessError, match="count once for each rank"):
         am.WithAuxLosses(net, {"l2": am.Term("router", losses.L2())})(torch.randn(2, WIDTH))
 
 
-def teachers():
+def test_teachers():
     def terms(_):
         return {
             "hint": am.Term(UP, losses.Hint(), inputs=[{"teacher": UP}, "mask"]),
@@ -367,7 +387,7 @@ def teachers():
         train(model)
 
 
-def a_moving_average():
+def test_a_moving_average():
     terms = {"hint": am.Term(UP, losses.Cosine(), inputs=[{"teacher": "blocks.0.mlp.up"}])}
     reference = am.WithAuxLosses(Model(), terms, teacher=am.Teacher(ema=0.5))
     net = copy.deepcopy(reference.net)
@@ -386,7 +406,7 @@ def square(h):
     return h.square().mean()
 
 
-def a_loss_that_returns_a_dtensor_gives_dtensors():
+def test_a_loss_that_returns_a_dtensor_gives_dtensors():
     terms = {
         "own": am.Term(UP, square, weight=0.5),
         "ready": am.Term(ACT, losses.L2()),
@@ -413,7 +433,7 @@ def a_loss_that_returns_a_dtensor_gives_dtensors():
     assert type(aux.parts["plain"]) is torch.Tensor
 
 
-def a_pipeline_carries_plain_tensors():
+def test_a_pipeline_carries_plain_tensors():
     (reference, model), (ids, given) = both(features(False), lambda _: {"l2": L2_AT_UP}), batch()
     stage = CarryAuxLosses(model.net, {"l2": L2_AT_UP}, first=True)
     with_aux_loss(main_loss)(stage(ids), given).backward()
@@ -421,7 +441,9 @@ def a_pipeline_carries_plain_tensors():
     assert_same_gradients(model, reference, rtol=1e-4, atol=1e-5)
 
 
-def torchs_losses_inside_your_own():
+def test_torchs_losses_inside_your_own():
+    skip_on_old_torch()  # torch 2.9 has no `mse_loss` for DTensors.
+
     def term(function, reduction):
         def loss(h, other):
             return function(h, other, reduction=reduction).mean()
@@ -436,7 +458,7 @@ def torchs_losses_inside_your_own():
     assert_alike(*both(features(False), lambda _: terms))
 
 
-def torchs_losses_on_uneven_shards():
+def test_torchs_losses_on_uneven_shards():
     def term(function):
         def loss(h, other):
             return function(h.sigmoid(), other.detach().sigmoid(), reduction="mean")
@@ -450,7 +472,7 @@ def torchs_losses_on_uneven_shards():
         assert_alike(*both(features(False), lambda _: terms, functools.partial(Model, hidden=7)))
 
 
-def a_local_shard_beside_a_dtensor_is_refused():
+def test_a_local_shard_beside_a_dtensor_is_refused():
     """The result is a sum over the ranks, and so is the same on all of them."""
 
     def beside(h, other):
@@ -476,7 +498,7 @@ def a_local_shard_beside_a_dtensor_is_refused():
     assert_alike(*both(sequence(True), lambda on: terms(marked_as_shards if on else beside)))
 
 
-def a_module_as_an_inputs_fn():
+def test_a_module_as_an_inputs_fn():
     def terms(_):
         partner = {"site": "blocks.0.mlp.up", "fn": nn.Linear(HIDDEN, HIDDEN).requires_grad_(False)}
         return {"hint": am.Term(UP, losses.Hint(), inputs=[partner])}
@@ -484,7 +506,7 @@ def a_module_as_an_inputs_fn():
     assert_alike(*both(features(False), terms))
 
 
-def a_new_head_under_loss_parallel():
+def test_a_new_head_under_loss_parallel():
     def terms(_):
         return {"own": am.Term(DOWN, labelled, head=nn.Linear(WIDTH, CLASSES), inputs=["labels"])}
 
@@ -492,7 +514,7 @@ def a_new_head_under_loss_parallel():
         assert_alike(*both(sequence(False), terms))
 
 
-def dropout_with_a_seed_for_each_rank():
+def test_dropout_with_a_seed_for_each_rank():
     seen = []
 
     def loss(h):
@@ -512,7 +534,7 @@ def dropout_with_a_seed_for_each_rank():
     assert_close(found.full_tensor(), expected)
 
 
-def one_rank_evaluates_without_its_parallel_teacher():
+def test_one_rank_evaluates_without_its_parallel_teacher():
     hint = am.Term(DOWN, losses.Hint(), inputs=[{"teacher": DOWN}], training_only=True)
     teacher, ids = parallel(Model(), features(True)), batch(dist.get_rank())[0]
     model = am.WithAuxLosses(Model(), {"hint": hint, "l2": L2_AT_UP}, teacher=teacher).eval()
@@ -522,16 +544,16 @@ def one_rank_evaluates_without_its_parallel_teacher():
         assert_close(total, square(run[UP]))
 
 
-def fsdp_on_a_mesh_named_tp_is_left_alone():
+def test_fsdp_on_a_mesh_named_tp_is_left_alone():
     model = am.WithAuxLosses(Model(), {"l2": L2_AT_UP})
     reference = copy.deepcopy(model)
-    named = init_device_mesh(rank_cases.DEVICE, (2,), mesh_dim_names=("tp",))
+    named = init_device_mesh(rank_device(), (2,), mesh_dim_names=("tp",))
     for module in (*model.net.blocks, model):
         fully_shard(module, mesh=named)
     assert_close(train(model, dist.get_rank()).total, train(reference, dist.get_rank()).total)
 
 
-def a_main_loss_that_is_a_dtensor():
+def test_a_main_loss_that_is_a_dtensor():
     def terms(_):
         return {
             "own": am.Term("blocks.0", labelled, head=["norm", "head"], inputs=["labels"]),
@@ -561,7 +583,8 @@ def a_main_loss_that_is_a_dtensor():
     assert_same_gradients(model, reference, rtol=1e-4, atol=1e-4)
 
 
-def counts_and_measured_gradients(plan):
+@pytest.mark.parametrize("plan", [features, sequence])
+def test_counts_and_measured_gradients(plan):
     def terms(_):
         return {
             "l2": am.Term(UP, losses.L2(), inputs=["mask"]),
@@ -569,7 +592,7 @@ def counts_and_measured_gradients(plan):
             "share": am.Term("blocks.0", losses.L1(), head=nn.Linear(WIDTH, 2), gradient_share=0.1),
         }
 
-    reference, model = both(plan, terms, measure_gradients=True)
+    reference, model = both(plan(False), terms, measure_gradients=True)
     for _ in range(2):
         for each in (reference, model):
             each.begin_step([batch(seed)[1] for seed in range(2)])
@@ -580,7 +603,7 @@ def counts_and_measured_gradients(plan):
             each.after_optimizer_step()
 
 
-def attached():
+def test_attached():
     reference, model = both(sequence(False), many_terms)
     torch.manual_seed(1)
     aux, (ids, given) = am.attach(model.net, many_terms(True)), batch()
@@ -594,7 +617,7 @@ def attached():
         net(ids)
 
 
-def compiled():
+def test_compiled():
     def terms(_):
         return {
             "deep": am.Term(
@@ -616,7 +639,7 @@ def compiled():
         train(torch.compile(model, fullgraph=not OLD_TORCH))
 
 
-def compiled_blocks():
+def test_compiled_blocks():
     def terms(_):
         return {"l2": am.Term(["blocks.*.mlp.act", "blocks.*"], losses.L2(), inputs=["mask"])}
 
@@ -629,7 +652,7 @@ def compiled_blocks():
         train(models[1][1])
 
 
-def reduce_and_edits():
+def test_reduce_and_edits():
     reference, (ids, given) = Model(), batch()
     model, runs = parallel(copy.deepcopy(reference), sequence(False)), []
     for net in (reference, model):
@@ -646,8 +669,8 @@ def reduce_and_edits():
         assert_close(whole(runs[1].grad[site]), runs[0].grad[site])
 
 
-def monitor_dump_and_edit():
-    reference, (ids, given), folder = Model(), batch(), Path(sys.argv[1])
+def test_monitor_dump_and_edit(tmp_path):
+    reference, (ids, given), folder = Model(), batch(), tmp_path
     model, monitors = parallel(copy.deepcopy(reference), sequence(False)), []
     for net in (reference, model):
         with am.monitor(net, UP, "blocks.0") as monitor:
@@ -681,7 +704,7 @@ def monitor_dump_and_edit():
             local(ids)
 
 
-def inputs_and_outputs_that_are_prepared():
+def test_inputs_and_outputs_that_are_prepared():
     """The MLP's own code has the whole sequence, and its callers have shards."""
     style = PrepareModuleInputOutput(
         input_layouts=Shard(1),
@@ -703,7 +726,7 @@ def inputs_and_outputs_that_are_prepared():
             net(own)
 
 
-def ranks_with_their_own_data_are_left_alone():
+def test_ranks_with_their_own_data_are_left_alone():
     """Expert parallelism hooks its modules as tensor parallelism does."""
     from torch.distributed.tensor import distribute_module
 
@@ -714,7 +737,7 @@ def ranks_with_their_own_data_are_left_alone():
     assert both_ranks[0] != both_ranks[1]
 
 
-def own_batches_and_a_shared_classifier():
+def test_own_batches_and_a_shared_classifier():
     """Each rank's term is on its own rows, as in a model that returns that layer's output."""
     torch.manual_seed(0)
     plain = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, 4))
@@ -732,7 +755,7 @@ def own_batches_and_a_shared_classifier():
         assert_close(whole(ours.grad), whole(theirs.grad))
 
 
-def own_batches_and_local_classes_are_refused():
+def test_own_batches_and_local_classes_are_refused():
     net = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 4))
     parallelize_module(net, mesh(), {"1": ColwiseParallel(input_layouts=Shard(0))})
     x = torch.randn(3, WIDTH)
@@ -743,7 +766,7 @@ def own_batches_and_local_classes_are_refused():
             am.WithAuxLosses(net, {"own": term})(x)
 
 
-def a_sharded_sequence_that_comes_first_is_refused():
+def test_a_sharded_sequence_that_comes_first_is_refused():
     net = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4))
     norm = SequenceParallel(sequence_dim=0, use_local_output=True)
     parallelize_module(net, mesh(), {"0": norm, "1": ColwiseParallel(input_layouts=Shard(0))})
@@ -754,13 +777,14 @@ def a_sharded_sequence_that_comes_first_is_refused():
         )
 
 
-def transformers_own_plan():
+def test_transformers_own_plan(tmp_path):
+    skip_on_old_python()
     from transformers import LlamaConfig, LlamaForCausalLM
     from transformers.distributed import DistributedConfig
 
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 10}
     config = LlamaConfig(**sizes, num_hidden_layers=2, num_key_value_heads=2)
-    reference, folder = LlamaForCausalLM(config), Path(sys.argv[1]) / "llama"
+    reference, folder = LlamaForCausalLM(config), tmp_path / "llama"
     reference.save_pretrained(folder)
     dist.barrier()
     net = LlamaForCausalLM.from_pretrained(folder, distributed_config=DistributedConfig(tp_size=2))
@@ -793,68 +817,3 @@ def transformers_own_plan():
         am.WithAuxLosses(shared, {"l2": am.Term(f"{layer}.self_attn.k_proj", losses.L2())})(ids)
     with am.capture(net, layer, f"{layer}.mlp", f"{layer}.input_layernorm", "lm_head"):
         net(ids)
-
-
-def cases():
-    found = {}
-    for name, (plan, shards) in PLANS.items():
-        if OLD_TORCH and name.startswith("partial sums"):
-            continue  # There, torch's own gradient through a local partial sum is too small.
-        found[f"terms: {name}"] = functools.partial(every_site, plan, shards)
-        found[f"captures: {name}"] = functools.partial(scopes_at_every_site, plan, shards)
-    for name in ("features, DTensors", "sequence, DTensors"):
-        plan = PLANS[name][0]
-        found[f"heads: {name}"] = functools.partial(heads_and_losses, plan)
-        found[f"counts: {name}"] = functools.partial(counts_and_measured_gradients, plan)
-    for reentrant in (False, True):
-        case = functools.partial(heads_and_losses, sequence(False), reentrant=reentrant)
-        found[f"checkpoint, reentrant={reentrant}"] = case
-    # torch 2.9 has no `mse_loss` for DTensors, and the plan needs a transformers for Python 3.11.
-    left_out = [torchs_losses_inside_your_own] * OLD_TORCH + [transformers_own_plan] * OLD_PYTHON
-    return found | {
-        case.__name__: case
-        for case in (
-            a_term_written_by_hand,
-            uneven_shards,
-            lazy_heads,
-            a_gathering_head_is_the_fix,
-            a_loss_that_gathers_by_itself_keeps_working,
-            other_ways_to_differ_are_refused,
-            heads_from_other_seeds_become_the_first_ranks,
-            a_whole_tensor_is_not_taken_for_a_shard,
-            equal_shards_of_one_repeated_token_may_be_gathered,
-            an_operation_that_dtensors_lack_names_its_fix,
-            evaluation_is_refused_too,
-            shards_that_are_alike_are_refused_at_once,
-            a_summed_gradient_is_refused,
-            teachers,
-            a_moving_average,
-            a_loss_that_returns_a_dtensor_gives_dtensors,
-            a_pipeline_carries_plain_tensors,
-            torchs_losses_inside_your_own,
-            torchs_losses_on_uneven_shards,
-            a_local_shard_beside_a_dtensor_is_refused,
-            a_module_as_an_inputs_fn,
-            a_new_head_under_loss_parallel,
-            dropout_with_a_seed_for_each_rank,
-            one_rank_evaluates_without_its_parallel_teacher,
-            fsdp_on_a_mesh_named_tp_is_left_alone,
-            a_main_loss_that_is_a_dtensor,
-            attached,
-            compiled,
-            compiled_blocks,
-            reduce_and_edits,
-            monitor_dump_and_edit,
-            inputs_and_outputs_that_are_prepared,
-            ranks_with_their_own_data_are_left_alone,
-            own_batches_and_a_shared_classifier,
-            own_batches_and_local_classes_are_refused,
-            a_sharded_sequence_that_comes_first_is_refused,
-            transformers_own_plan,
-        )
-        if case not in left_out
-    }
-
-
-if __name__ == "__main__":
-    rank_cases.main(cases, ranks=2)

@@ -1,28 +1,21 @@
-"""Pipelines on two ranks, against one process with a model that returns its intermediates.
-
-Each rank writes `<case>: ok`, or the error, to a JSON file in the folder that is given.
-"""
+"""Pipelines on two ranks, against one process with a model that returns its intermediates."""
 
 import copy
-import datetime
-import json
-import sys
-import traceback
-from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
-from support.helpers import OLD_TORCH
+from support.helpers import OLD_TORCH, skip_on_old_torch
+from support.pipeline_model import CLASSES, LAYERS, WIDTH, Model, mean_square, token_loss
+from support.ranks import on_ranks
 from torch import nn
 from torch.distributed import pipelining
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
 
 import accessmix as am
 from accessmix.integrations.pipelining import CarryAuxLosses, pop_logs, with_aux_loss
 
-WIDTH, CLASSES, LAYERS, MICRO_BATCHES = 8, 5, 4, 4
+MICRO_BATCHES = 4
 # The stages of each of the two ranks.
 SCHEDULES = {
     "ScheduleGPipe": [[0], [1]],
@@ -36,39 +29,13 @@ if OLD_TORCH:  # There a rank sends to itself, which gloo can't do.
     del SCHEDULES["ScheduleZBVZeroBubble"]
 
 
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.up, self.down = nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(2 * WIDTH, WIDTH)
-
-    def forward(self, x):
-        return x + self.down(self.up(x).tanh())
+def skip_the_greeting():
+    """torch 2.9 sends more bytes between stages than are awaited, as only NCCL allows."""
+    pipelining.PipelineStage._get_init_p2p_neighbors_ops = lambda stage: []
 
 
-class Model(nn.Module):
-    """A stage is a copy from which the other stages' modules are deleted, as in torchtitan."""
-
-    checkpoints = False
-
-    def __init__(self):
-        super().__init__()
-        self.embed = nn.Embedding(11, WIDTH)
-        self.layers = nn.ModuleDict({str(index): Block() for index in range(LAYERS)})
-        self.out = nn.Linear(WIDTH, CLASSES)
-
-    def forward(self, x):
-        x = x if self.embed is None else self.embed(x)
-        for layer in self.layers.values():
-            x = checkpoint(layer, x, use_reentrant=False) if self.checkpoints else layer(x)
-        return x if self.out is None else self.out(x)
-
-    def by_hand(self, ids, edit=lambda up, index: up):
-        """The logits, and each layer's `up` and output."""
-        x, ups, outputs = self.embed(ids), [], []
-        for index, layer in enumerate(self.layers.values()):
-            ups.append(edit(layer.up(x), index))
-            outputs.append(x := x + layer.down(ups[-1].tanh()))
-        return self.out(x), ups, outputs
+pytestmark = on_ranks(2, setup=skip_the_greeting if OLD_TORCH else None)
+all_schedules = pytest.mark.parametrize("schedule", SCHEDULES)
 
 
 class Run:
@@ -122,15 +89,7 @@ class Run:
             module.zero_grad()
 
 
-def token_loss(logits, target):
-    return F.cross_entropy(logits.flatten(0, 1), target.flatten())
-
-
-def mean_square(tensors):
-    return sum(tensor.square().mean() for tensor in tensors) / len(tensors)
-
-
-def terms(schedule, checkpoints=False, scale=1.0, backend=None):
+def check_terms(schedule, checkpoints=False, scale=1.0, backend=None):
     """Heads, a mean over all stages, a share of the main loss's weight, and a schedule."""
     run = Run(schedule)
     head, own_heads = nn.Linear(WIDTH, CLASSES), [1, 2]
@@ -178,7 +137,23 @@ def terms(schedule, checkpoints=False, scale=1.0, backend=None):
         assert_close(logs, values)
 
 
-def counted(schedule):
+@all_schedules
+def test_terms(schedule):
+    check_terms(schedule)
+
+
+@all_schedules
+def test_terms_with_checkpoints_and_a_scaled_loss(schedule):
+    check_terms(schedule, checkpoints=True, scale=64.0)
+
+
+def test_terms_in_compiled_stages():
+    skip_on_old_torch()
+    check_terms("Schedule1F1B", checkpoints=True, scale=64.0, backend="aot_eager")
+
+
+@all_schedules
+def test_counted(schedule):
     """Micro-batches with different numbers of labels give the loss of the whole batch."""
     run = Run(schedule)
     run.y[:3, 1:] = -100
@@ -199,7 +174,8 @@ def counted(schedule):
     assert_close(torch.tensor(pop_logs(run.stages)["aux/exit"]), early)
 
 
-def measured(schedule):
+@all_schedules
+def test_measured(schedule):
     """The gradient of a term beside the rest, and a teacher that follows one stage alone."""
     run = Run(schedule)
     modules = run.carry({"small": am.Term("layers.3.up", am.losses.L2())}, measure_gradients=True)
@@ -217,7 +193,9 @@ def measured(schedule):
         module.after_optimizer_step()
 
 
-def evaluation(schedule):
+# torch's `eval` fails under the schedule that is left out, whatever the stages are.
+@pytest.mark.parametrize("schedule", [each for each in SCHEDULES if "ZBV" not in each])
+def test_evaluation(schedule):
     run = Run(schedule)
     modules = run.carry({"small": am.Term("layers.*.up", am.losses.L2(), weight=0.3)})
     run.build({i: module.eval() for i, module in modules.items()}, with_aux_loss(token_loss))
@@ -229,13 +207,15 @@ def evaluation(schedule):
     assert_close(torch.tensor(pop_logs(run.stages)["eval_aux/small"]), mean_square(ups))
 
 
-def watched(schedule, checkpoints=False):
+@all_schedules
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_watched(schedule, checkpoints, tmp_path):
     """A monitor, a dump and a capture on plain stages see each micro-batch once."""
     run = Run(schedule)
     part = run.parts[max(run.parts)]
     part.checkpoints = checkpoints
     layer = int(next(iter(part.layers)))
-    site, folder = f"layers.{layer}.up", Path(sys.argv[1], f"{schedule}{checkpoints}")
+    site, folder = f"layers.{layer}.up", tmp_path / "dump"
     run.build(run.parts, token_loss)
     with (
         am.monitor(part, site) as monitor,
@@ -260,7 +240,8 @@ def watched(schedule, checkpoints=False):
     assert_close(am.load(folder).calls(site), values)
 
 
-def edited(schedule):
+@all_schedules
+def test_edited(schedule):
     """An edit of a gradient is applied once, for the weights too."""
     run = Run(schedule)
     run.build(run.parts, token_loss)
@@ -278,7 +259,8 @@ def edited(schedule):
     run.check_gradients()
 
 
-def loss_from_a_capture(schedule):
+@all_schedules
+def test_loss_from_a_capture(schedule):
     """The loss function reads a capture, also while the schedule infers shapes."""
     run = Run(schedule)
     last = run.parts.get(run.count - 1)
@@ -304,7 +286,8 @@ class Registering(nn.Module, am.AccessMixin):
         return self.register_accessible_tensor("output", self.layer(x))
 
 
-def registered(schedule):
+@all_schedules
+def test_registered(schedule):
     """The loss function reads the registry, which in the end holds the micro-batches alone."""
     run = Run(schedule)
     part = run.parts[max(run.parts)]
@@ -324,7 +307,8 @@ def registered(schedule):
         layer.reset_registry()
 
 
-def frozen_front(schedule):
+@all_schedules
+def test_frozen_front(schedule):
     """The stage after the frozen ones gets no input that needs a gradient, but for the total."""
     run = Run(schedule)
     for model in (run.model, *run.parts.values()):
@@ -344,7 +328,8 @@ def frozen_front(schedule):
             assert_close(torch.tensor(ratio), own.norm() / rest.norm())
 
 
-def mixed_precision(schedule):
+@pytest.mark.parametrize("schedule", ["Schedule1F1B", "ScheduleInterleavedZeroBubble"])
+def test_mixed_precision(schedule):
     """FSDP casts a stage's inputs. In float16, the total and its gradient would both overflow."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -373,7 +358,7 @@ def mixed_precision(schedule):
             assert (parameter.grad.to_local() - reference).norm() < 0.01 * reference.norm(), name
 
 
-def traced():
+def test_traced():
     """The stages come from torch's tracer."""
     run, rank = Run("Schedule1F1B"), dist.get_rank()
     cuts = {"layers.2": pipelining.SplitPoint.BEGINNING}
@@ -386,7 +371,8 @@ def traced():
     run.check_gradients()
 
 
-def replicas(kind):
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_replicas(kind):
     """A pipeline of one stage with two replicas, each on a half of the batch."""
     from torch.distributed.fsdp import fully_shard
 
@@ -414,47 +400,3 @@ def replicas(kind):
         gradient = parameter.grad.full_tensor() if kind == "fsdp" else parameter.grad
         assert_close(gradient, reference.grad)
     assert_close(torch.tensor(pop_logs(stage)["aux/exit"]), early)
-
-
-def cases():
-    found = {}
-    for schedule in SCHEDULES:
-        name = schedule.removeprefix("Schedule")
-        for case in (terms, counted, measured, evaluation, watched, edited, loss_from_a_capture):
-            found[f"{name}, {case.__name__}"] = (case, schedule)
-        found[f"{name}, terms, checkpoints and a scaled loss"] = (terms, schedule, True, 64.0)
-        found[f"{name}, watched, checkpoints"] = (watched, schedule, True)
-        found[f"{name}, registered"] = (registered, schedule)
-        found[f"{name}, frozen front"] = (frozen_front, schedule)
-    for schedule in ("Schedule1F1B", "ScheduleInterleavedZeroBubble"):
-        found[f"{schedule.removeprefix('Schedule')}, mixed precision"] = (mixed_precision, schedule)
-    found["1F1B, traced"] = (traced,)
-    # torch's `eval` fails there, whatever the stages are.
-    found.pop("ZBVZeroBubble, evaluation", None)
-    if not OLD_TORCH:
-        found["1F1B, terms, compiled"] = (terms, "Schedule1F1B", True, 64.0, "aot_eager")
-    return found | {f"replicas, {kind}": (replicas, kind) for kind in ("ddp", "fsdp")}
-
-
-def main():
-    if OLD_TORCH:  # Its greeting between stages sends more bytes than are awaited, as NCCL allows.
-        pipelining.PipelineStage._get_init_p2p_neighbors_ops = lambda stage: []
-    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
-    results = {}
-    path = Path(sys.argv[1], f"rank{dist.get_rank()}.json")
-    for name, (case, *arguments) in cases().items():
-        if len(sys.argv) > 2 and sys.argv[2] not in name:
-            continue
-        try:
-            case(*arguments)
-            results[name] = "ok"
-        except Exception:
-            results[name] = traceback.format_exc()
-            raise  # The other rank may be waiting in a collective.
-        finally:
-            path.write_text(json.dumps(results))
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main()

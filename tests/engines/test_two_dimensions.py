@@ -3,8 +3,7 @@
 import functools
 
 import pytest
-from support import rank_cases
-from support.helpers import OLD_TORCH, assert_same_gradients
+from support.helpers import assert_same_gradients, skip_on_old_torch
 from support.parallel_models import (
     CLASSES,
     WIDTH,
@@ -15,12 +14,15 @@ from support.parallel_models import (
     train,
     two_dimensions,
 )
+from support.ranks import on_ranks
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 import accessmix as am
 from accessmix import losses
+
+pytestmark = on_ranks(4)
 
 
 def sharded(model, *more):
@@ -39,8 +41,11 @@ def terms(_):
     }
 
 
-def trains_as_one_process(plan):
-    reference, model = both(plan, terms)
+@pytest.mark.parametrize("plan", [features, sequence])
+def test_trains_as_one_process(plan):
+    # There, a linear layer can't take a DTensor whose sequence is sharded.
+    skip_on_old_torch(plan is sequence)
+    reference, model = both(plan(False), terms)
     own = two_dimensions()["outer"].get_local_rank()
     sharded(model, model.terms.apart.head).begin_step([batch(own)[1]])
     found = train(model, seed=own)
@@ -52,23 +57,8 @@ def trains_as_one_process(plan):
     assert_same_gradients(model, reference, rtol=1e-4, atol=1e-5)
 
 
-def local_shards_are_refused_and_whole_sites_are_not():
+def test_local_shards_are_refused_and_whole_sites_are_not():
     own = two_dimensions()["outer"].get_local_rank()
     train(sharded(both(features(True), lambda _: {"l2": am.Term("blocks.0", losses.L2())})[1]), own)
     with pytest.raises(am.AccessError, match="use_local_output=False"):
         train(sharded(both(features(True), terms)[1]), own)
-
-
-def cases():
-    found = {
-        "features": functools.partial(trains_as_one_process, features(False)),
-        "sequence": functools.partial(trains_as_one_process, sequence(False)),
-        "local shards": local_shards_are_refused_and_whole_sites_are_not,
-    }
-    if OLD_TORCH:  # There, a linear layer can't take a DTensor whose sequence is sharded.
-        del found["sequence"]
-    return found
-
-
-if __name__ == "__main__":
-    rank_cases.main(cases, ranks=4)
