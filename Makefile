@@ -9,6 +9,9 @@ QUICK = accessmix $(addprefix tests/,capture/test_capture.py edit/test_edit_reac
 	observe/test_trace.py training/test_attach.py training/test_aux_losses.py \
 	training/test_positions.py training/test_teachers.py training/test_term_config.py)
 
+# Each process of the tests would compile the package, and pytest would rewrite each test file.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-quick test-shuffled lint experiments bench test-nemo test-deepspeed
 
 demo: $(VENV)/.examples
@@ -40,11 +43,14 @@ experiments: $(VENV)/.examples
 bench: $(VENV)/.dev .venv-peers/.done .venv-nemo/.done
 	$(BIN)/python benchmarks/run.py --peers .venv-peers/bin/python --nemo .venv-nemo/bin/python
 
-test-nemo: .venv-nemo/.done
+# The tests of these libraries are skipped where they are missing, so the import comes first.
+test-nemo: .venv-nemo/.tests
+	.venv-nemo/bin/python -c "import nemo"
 	PYTHONPATH=$(CURDIR) .venv-nemo/bin/python -m pytest tests/integrations/test_nemo.py
 
 test-deepspeed: .venv-deepspeed/.done
-	PYTHONPATH=$(CURDIR) .venv-deepspeed/bin/python -m pytest tests/integrations/test_deepspeed.py
+	.venv-deepspeed/bin/python -c "import deepspeed"
+	PYTHONPATH=$(CURDIR) .venv-deepspeed/bin/python -m pytest tests/integrations/test_*deepspeed*.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -62,6 +68,10 @@ $(VENV)/.dev: setup.cfg constraints.txt | $(BIN)/python
 	$(PYTHON) -m venv .venv-deepspeed
 	.venv-deepspeed/bin/python -m pip install --quiet --constraint constraints.txt torch
 	.venv-deepspeed/bin/python -m pip install --quiet --constraint constraints.txt --requirement $<
+	touch $@
+
+.venv-nemo/.tests: .venv-nemo/.done
+	.venv-nemo/bin/python -m pip install --quiet pytest-timeout
 	touch $@
 
 # The peers stay apart: they pin other versions, and some patch torch.

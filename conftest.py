@@ -16,6 +16,7 @@ import accessmix as am
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is built.
 os.environ["OMP_NUM_THREADS"] = "1"  # Tests run in several processes.
 os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # A pool of compilers would import torch again.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # Scalar kernels build sooner, and need no probes.
 spend_less_time()
 
 if sys.version_info < (3, 11):  # The releases of TRL and PEFT that these files use need 3.11.
@@ -32,6 +33,14 @@ def _fresh_state(doctest_namespace):
     doctest_namespace.update(am=am, torch=torch, nn=torch.nn, F=F)
     with fresh_state():
         yield
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One xdist worker has all the ranks. Groups are handed out first, so short tests end a run."""
+    for item in items:
+        if item.get_closest_marker("on_ranks"):
+            item.add_marker(pytest.mark.xdist_group("ranks"))
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -204,12 +204,12 @@ def test_threads_on_one_model_see_their_own_passes():
                 am.capture(model, "**/hidden") as run,
                 am.edit(model, {"embed": lambda h: h * seed}),
             ):
-                together.wait(60)
+                together.wait()
                 model(batch(seed))
             results[seed] = dict(run)
 
     with leaves_no_trace(model):
-        threads = [threading.Thread(target=work, args=(seed,)) for seed in range(4)]
+        threads = [threading.Thread(target=work, args=(seed,), daemon=True) for seed in range(4)]
         [thread.start() for thread in threads]
         [thread.join() for thread in threads]
     for seed in range(4):

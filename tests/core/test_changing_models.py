@@ -114,18 +114,18 @@ def test_a_trace_and_another_threads_edit_are_independent(edit_is_open):
         def forward(self, x):
             if threading.current_thread() is tracer:
                 inside.set()
-                go_on.wait(60)
+                go_on.wait()
             return x
 
     model, other = (nn.Sequential(Waits(), nn.Identity()) for _ in range(2))
     inside, go_on = threading.Event(), threading.Event()
-    tracer = threading.Thread(target=am.trace, args=(model, ONE))
+    tracer = threading.Thread(target=am.trace, args=(model, ONE), daemon=True)
     edit = am.edit(model, {"1": torch.neg}, strict=False)
     with leaves_no_trace(model):
         if edit_is_open == "first":
             edit.open()
         tracer.start()
-        inside.wait(60)
+        inside.wait()
         edit.close() if edit_is_open == "first" else edit.open()
         go_on.set()
         tracer.join()

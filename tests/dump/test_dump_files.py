@@ -22,7 +22,8 @@ from torch.testing import assert_close
 import accessmix as am
 
 STORED = ROOT / "tests/stored"
-linux = pytest.mark.skipif(sys.platform != "linux", reason="uses /proc and fork")
+linux = pytest.mark.skipif(sys.platform != "linux", reason="uses /proc")
+shares_ranks = pytest.mark.xdist_group("ranks")
 
 
 def write(folder, *tensors, append=True):
@@ -67,11 +68,13 @@ def three_runs(tmp_path_factory):
     return folder / "dump"
 
 
+@shares_ranks
 def test_runs_with_different_numbers_of_ranks(three_runs):
     assert quiet_load(three_runs).calls("") == [0, 10, 20, 1, 11, 21, 2, 22, 3, 23]
     assert quiet_load(three_runs, rank=2).calls("") == [2, 22]
 
 
+@shares_ranks
 def test_dump_batches_returns_the_calls_of_its_own_rank(three_runs):
     assert (three_runs.parent / "returned1").read_text() == "[1, 11, 21]"
 
@@ -86,6 +89,7 @@ def test_dump_batches_returns_the_calls_of_its_own_rank(three_runs):
         ("rank1of4-part2*", "rank 1 of 4 has 1 of the 2 parts"),
     ],
 )
+@shares_ranks
 def test_a_missing_rank_or_part(three_runs, tmp_path, pattern, message):
     folder = shutil.copytree(three_runs, tmp_path / "dump")
     remove(folder, pattern)
@@ -94,6 +98,7 @@ def test_a_missing_rank_or_part(three_runs, tmp_path, pattern, message):
     assert quiet_load(folder, rank=0).calls("") == [0, 10, 20]
 
 
+@shares_ranks
 def test_one_rank_needs_no_other(three_runs, tmp_path):
     folder = shutil.copytree(three_runs, tmp_path / "dump")
     remove(folder, "rank[02]*")

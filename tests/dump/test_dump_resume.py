@@ -337,6 +337,7 @@ def resume_and_read(folder):
     (folder / f"rows{rank}").write_text(json.dumps(rows))
 
 
+@pytest.mark.xdist_group("ranks")
 def test_two_ranks_resume_and_share_the_rows(tmp_path):
     run_on_ranks(functools.partial(resume_and_read, tmp_path), tmp_path, 2)
     folder, own = tmp_path / "dump", [[*range(12)], [*range(100, 115)]]

@@ -10,6 +10,9 @@ EAGER = ["module", "attach"]
 ALL = [*EAGER, "compiled module", "attach, compiled model"]
 eager_fronts = pytest.mark.parametrize("kind", EAGER)
 all_fronts = pytest.mark.parametrize("kind", ALL)
+# Attached terms are evaluated after the pass, in eager code, whether or not the model is compiled.
+# So this is enough for a test of what a term does with a plain site, and it saves a compilation.
+evaluating_fronts = pytest.mark.parametrize("kind", [*EAGER, "compiled module"])
 
 
 class Front:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
-from support.fronts import Front, all_fronts, eager_fronts
+from support.fronts import Front, all_fronts, eager_fronts, evaluating_fronts
 from support.helpers import WIDTH, Net, assert_same_gradients, by_hand
 from torch import nn
 
@@ -144,7 +144,7 @@ def test_other_numbers_of_examples_than_were_announced_are_an_error(kind):
         front.aux.after_optimizer_step()
 
 
-@all_fronts
+@evaluating_fronts
 @pytest.mark.parametrize("with_labels", [0, 1])
 def test_labels_that_were_not_announced_under_their_key(kind, with_labels):
     net, x, y = Net(), torch.randn(7, WIDTH), torch.randint(3, (7,))
@@ -318,7 +318,7 @@ def rows_at(net, parts, site="embed"):
     return torch.cat([by_hand(net, part["x"])[1][site].flatten(0, 1) for part in parts])
 
 
-@all_fronts
+@evaluating_fronts
 def test_a_function_of_ones_own_is_a_mean_over_examples_or_a_sum(kind):
     net, parts = Net(), split({"x": data()["x"]})
     own = {"mean": am.Term("embed", torch.mean), "sum": am.Term("embed", torch.sum, summed=True)}
@@ -326,7 +326,7 @@ def test_a_function_of_ones_own_is_a_mean_over_examples_or_a_sum(kind):
     torch.testing.assert_close(accumulated(Front(kind, net, own), parts), rows.mean() + rows.sum())
 
 
-@all_fronts
+@evaluating_fronts
 @pytest.mark.parametrize("why", ["differ in shape", "have padding"])
 def test_a_function_of_ones_own_on_unlike_examples_needs_a_count(kind, why):
     parts = of_lengths(3, 5 if why == "differ in shape" else 3)

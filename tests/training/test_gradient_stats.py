@@ -98,7 +98,7 @@ def test_a_share_behind_a_head_of_zeros_says_that_it_is_off():
 
 def test_stats_under_inductor():
     torch.compiler.reset()
-    net = Net()
+    net = Net(2)
     model = am.WithAuxLosses(net, {"t": am.Term("blocks.1", wave)}, measure_gradients=True)
     out, losses = torch.compile(model)(batch())
     losses.combine(out.square().mean()).backward()

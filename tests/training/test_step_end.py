@@ -6,7 +6,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support.fronts import Front, all_fronts, eager_fronts
+from support.fronts import Front, all_fronts, eager_fronts, evaluating_fronts
 from support.helpers import WIDTH, Net, assert_same_gradients, batch, by_hand
 from torch import nn
 from torch.optim import SGD, Adam
@@ -177,7 +177,7 @@ def test_a_critic_that_steps_more_often_than_the_heads():
     assert aux.step == 6
 
 
-@all_fronts
+@evaluating_fronts
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_sharpness_aware_training(kind):
     front = scheduled(kind)
@@ -193,7 +193,7 @@ def test_sharpness_aware_training(kind):
     assert front.aux.step == 2
 
 
-@all_fronts
+@evaluating_fronts
 def test_updates_by_hand_are_refused_if_a_term_waits_for_steps(kind):
     def train(front):
         for _ in range(3):

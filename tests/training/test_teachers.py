@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from omegaconf import OmegaConf
-from support.fronts import Front, all_fronts, eager_fronts
+from support.fronts import Front, all_fronts, eager_fronts, evaluating_fronts
 from support.helpers import WIDTH, Net, assert_same_gradients, batch, by_hand
 from torch import nn
 from torch.testing import assert_close
@@ -34,7 +34,7 @@ def test_several_teachers_and_one_with_inputs_of_its_own(kind):
     assert front.aux.teacher == {"a": a, "b": b}
 
 
-@all_fronts
+@evaluating_fronts
 def test_a_teachers_modules_as_a_head(kind):
     """The gradient passes through them, in eval mode, and they are not trained."""
     net = Net()

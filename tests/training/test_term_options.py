@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from support.fronts import Front, all_fronts, eager_fronts
+from support.fronts import Front, all_fronts, eager_fronts, evaluating_fronts
 from support.helpers import WIDTH, Net, assert_same_gradients, batch, by_hand
 from torch import nn
 from torch._dynamo.testing import CompileCounter
@@ -143,7 +143,7 @@ def test_weights_by_site(kind):
         front(batch())
 
 
-@all_fronts
+@evaluating_fronts
 @pytest.mark.parametrize("recompute", [False, True])
 def test_a_chain_of_new_modules_and_the_models_own(kind, recompute):
     net, lens = Net(), nn.Linear(WIDTH, WIDTH)

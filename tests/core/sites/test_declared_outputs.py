@@ -21,9 +21,10 @@ BOTH = ("**.1/hidden_states", "**/router_logits")
 BY_PATH = ("**.layers.1", "**.mlp.gate:output.0")
 
 
-def mixtral(attention="eager", seed=0):
+def mixtral(attention="eager", seed=0, layers=3):
     torch.manual_seed(seed)
-    config = transformers.MixtralConfig(**SIZES, num_key_value_heads=2, num_local_experts=4)
+    sizes = SIZES | {"num_hidden_layers": layers}
+    config = transformers.MixtralConfig(**sizes, num_key_value_heads=2, num_local_experts=4)
     return transformers.AutoModelForCausalLM.from_config(
         config, attn_implementation=attention, experts_implementation="batched_mm"
     )
@@ -118,7 +119,7 @@ def test_edits_and_gradients_are_those_of_the_output(way):
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_terms_teachers_and_with_captures(compiled):
-    model, teacher = mixtral(), mixtral(seed=1)
+    model, teacher = mixtral(layers=2), mixtral(seed=1, layers=2)
 
     def step(hidden, router, compiled=False):
         terms = {
@@ -148,7 +149,7 @@ def test_a_dump_with_a_reduce_for_one_name(tmp_path):
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_labels_dont_change_the_first_tensor(compiled):
-    model = mixtral()
+    model = mixtral(layers=1)
     model(IDS, output_router_logits=True)  # Dynamo can't trace how the model installs its hooks.
     call = torch.compile(model, backend="eager", fullgraph=True) if compiled else model
     with am.capture(model, "", ":output.loss") as run:
