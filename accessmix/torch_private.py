@@ -767,7 +767,8 @@ def is_fsdp_root(module: nn.Module) -> bool:
 
 def fsdp_layout(module: Any) -> tuple[Any, Any] | None:
     """The mesh and the offload policy of a sharded module, if it has parameters of its own."""
-    group = module._get_fsdp_state()._fsdp_param_group
+    state = module._get_fsdp_state()  # Newer releases may give it several groups.
+    group = next(iter(getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]))
     return None if group is None else (group.mesh_info.mesh, group.offload_policy)
 
 

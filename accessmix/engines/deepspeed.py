@@ -29,6 +29,7 @@ from accessmix.core.state import here
 from accessmix.engines import data_parallel
 from accessmix.engines.data_parallel import Method, WrapperPatch, kept_during_call
 from accessmix.engines.patch import Override, wrap
+from accessmix.errors import AccessError
 from accessmix.torch_private import own_parameters
 
 ENGINE_MODULE = "deepspeed.runtime.engine"
@@ -164,10 +165,34 @@ def whole(tensor: Tensor) -> Tensor:
         with _gathered(tensor, modifier_rank=None):
             return tensor.detach()
     # DeepSpeed is fetching it ahead, as it does at the end of an evaluation, and must go on.
-    shard, group = parameter.ds_tensor.to(tensor.device), parameter.ds_process_group
+    return joined(parameter, parameter.ds_tensor)
+
+
+def joined(parameter: Any, part: Tensor) -> Tensor:
+    """The whole of values of which each rank has a `part`, as it has of `parameter`."""
+    shard, group = part.to(parameter.device), parameter.ds_process_group
     parts = [torch.empty_like(shard) for _ in range(torch.distributed.get_world_size(group))]
     torch.distributed.all_gather(parts, shard, group)
     return torch.cat(parts)[: parameter.ds_numel].view(parameter.ds_shape)
+
+
+def part_for(parameter: Any, values: Tensor) -> Tensor:
+    """This rank's part of whole `values`, if they were partitioned as `parameter` is."""
+    if values.shape != parameter.ds_shape:
+        raise AccessError(
+            f"A tensor of shape {list(values.shape)} doesn't fit a partitioned parameter of shape "
+            f"{list(parameter.ds_shape)}. Load DeepSpeed's checkpoint on as many ranks as saved it."
+        )
+    size = parameter.ds_tensor.numel()
+    start = size * torch.distributed.get_rank(parameter.ds_process_group)
+    part = values.flatten()[start : start + size]
+    return nn.functional.pad(part, (0, size - len(part)))
+
+
+def partition(model: nn.Module, like: Any) -> None:
+    """Partition the parameters of `model` over the ranks that share the parameter `like`."""
+    zero = importlib.import_module("deepspeed").zero
+    zero.Init(module=model, data_parallel_group=like.ds_process_group)
 
 
 def _gathered(parameter: Tensor, modifier_rank: int | None) -> Any:

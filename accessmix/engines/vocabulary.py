@@ -110,7 +110,8 @@ class _ShardedClasses(Classes):
         of_ranks = [torch.empty_like(both) for _ in range(self._mesh.size())]
         dist.all_gather(of_ranks, both, self._mesh.get_group())
         best, numbers = torch.cat(of_ranks, -1)
-        return numbers.gather(-1, best.topk(count).indices).long()
+        chosen: Tensor = numbers.gather(-1, best.topk(count).indices)
+        return chosen.long()
 
     def at(self, values: Tensor, chosen: Tensor) -> Tensor:
         is_own = (chosen >= self._start) & (chosen < self._end)

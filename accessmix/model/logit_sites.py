@@ -53,7 +53,7 @@ class LogitSites:
             return None
         ((path, module),) = found
         inside = path or adapters.base_path(tree)
-        model = logits.language_model(tree.root, inside)
+        model: Any = logits.language_model(tree.root, inside)
         layer = None if model is None else logits.output_layer(model)
         if model is None or layer is None:
             return None
@@ -69,7 +69,7 @@ class LogitSites:
         return bool(self._unread)
 
     def read_model(self) -> None:
-        """Probe the model. Logits that its last hidden state doesn't determine stay a plain site."""
+        """Probe the model. Logits that need more than the last hidden state stay a plain site."""
         tree = self._survey.tree
         for position, (inside_model, path, site) in list(self._unread.items()):
             del self._unread[position]

@@ -1,4 +1,4 @@
-"""Steps to the logits as plain data, for a teacher on disk. Reading them runs only listed methods."""
+"""Steps to the logits as plain data, for a teacher on disk. They can run only listed methods."""
 
 from __future__ import annotations
 
@@ -63,11 +63,9 @@ def replay_stored(steps: list[Any], holder: nn.Module, raw: Tensor) -> Tensor:
             return (tuple if kind == "tuple" else list)(map(restored, content))
         if kind == "name":
             return ... if content == "Ellipsis" else getattr(torch, content.removeprefix("torch."))
-        return {
-            "tensor": lambda: ModelPath((content,)),
-            "slice": lambda: slice(*content),
-            "result": lambda: StepResult(content),
-        }[kind]()
+        if kind == "slice":
+            return slice(*content)
+        return ModelPath((content,)) if kind == "tensor" else StepResult(content)
 
     part = tuple(
         WayStep(

@@ -113,4 +113,4 @@ def _as_bytes(numbers: Tensor, size: int) -> Tensor:
 
 def _from_bytes(rows: Tensor, size: int) -> Tensor:
     shifts = 8 * torch.arange(size, device=rows.device)
-    return (rows.unflatten(-1, (-1, size)).long() << shifts).sum(-1)
+    return (torch.unflatten(rows, -1, (-1, size)).long() << shifts).sum(-1)

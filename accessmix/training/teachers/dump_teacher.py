@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from accessmix.core.module_call import signature_of
 from accessmix.core.sites.selectors import Selector, Sites, parse_required
@@ -52,9 +53,9 @@ def dump_teacher(
 ) -> Teacher:
     """Store the sites of `model` for each document of `loader`, and return `Teacher(dump=folder)`.
 
-    The batches are dicts with `input_ids`, padded or packed. Without `sites`, the logits are stored.
-    A second call goes on where the first has ended. Under torch.distributed, all ranks call it, each
-    with its share of the data.
+    The batches are dicts with `input_ids`, padded or packed. Without `sites`, it stores the logits.
+    A second call goes on where the first has ended. Under torch.distributed, all ranks call it,
+    each with its share of the data.
 
     Args:
         top_k: Store only the likeliest classes of each token, in 6 bytes each. Without it, the
@@ -152,7 +153,7 @@ class _Rows(nn.Module):
         """What the rows are, as a pass on a few tokens shows."""
         tokens = logits.few_tokens(self.model, 3, 7).cpu()
         found, real = self._run([tokens[0], tokens[1, :5], tokens[2, :6]])
-        selectors, sites, classes = {}, {}, 0
+        selectors, sites, classes = dict[str, list[str]](), dict[str, bool](), 0
         steps, tensors = list[Any](), dict[str, Tensor]()
         for selector, position in zip(self._selectors, self._positions, strict=True):
             if (served := self._teacher.logit_sites.served.get(position)) is not None:

@@ -90,8 +90,8 @@ class DumpedTeacher:
             sites = known.get(selector.text) or _StoredSites(self._rows)._select(selector.text)
         except AccessError:
             raise AccessError(
-                f"The teacher in {str(self._folder)!r} has no site {selector.text!r}. It was dumped "
-                f"with {listed(known, most=12)}."
+                f"The teacher in {str(self._folder)!r} has no site {selector.text!r}. It was "
+                f"dumped with {listed(known, most=12)}."
             ) from None
         self._selected.append(sites)
         return len(self._selected) - 1

@@ -29,6 +29,7 @@ from accessmix.training.parallel.teachers import able_to_stop
 from accessmix.training.teachers.arguments import Arguments
 from accessmix.training.teachers.moving_average import MovingAverage, copy_of
 from accessmix.training.teachers.teacher import Teacher
+from accessmix.training.terms import heads
 from accessmix.training.terms.term import Batch
 
 T = TypeVar("T")
@@ -69,6 +70,7 @@ class LiveTeacher:
         self._has_cache = "use_cache" in named or hasattr(base, "can_generate")
         backbone = logits.backbone_of(base) if "logits_to_keep" in named else None
         self._backbone = set() if backbone is None else set(map(id, backbone.modules()))
+        self._has_encoder = getattr(getattr(base, "config", None), "is_encoder_decoder", False)
         self._in_backbone: set[int] = set()
         """The positions of the selectors that need nothing of what comes after the backbone."""
 
@@ -125,7 +127,7 @@ class LiveTeacher:
 
     def _with_few_logits(self, kwargs: Kwargs) -> Kwargs:
         """A teacher in an engine, or in compiled code, can't stop before its output layer."""
-        if getattr(self.model.config, "is_encoder_decoder", False):
+        if self._has_encoder:
             return kwargs  # Its decoder's inputs are made from the labels.
         own = {key: value for key, value in kwargs.items() if key not in ("labels", "shift_labels")}
         return {**own, "logits_to_keep": 1}

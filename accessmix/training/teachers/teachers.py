@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
@@ -41,7 +41,7 @@ class Teachers:
     """A weak reference to the module around the student, if that is sharded."""
 
     def __init__(self, declared: Mapping[str, Teacher], student: nn.Module) -> None:
-        self._by_name: dict[str, Any] = {
+        self._by_name: dict[str, LiveTeacher | DumpedTeacher] = {
             name: LiveTeacher(each, student) if each.dump is None else DumpedTeacher(each)
             for name, each in declared.items()
         }
@@ -109,7 +109,7 @@ class Teachers:
 
     def modules_at(self, selector: Selector) -> list[nn.Module]:
         name, selector = self._owner(selector)
-        return self._by_name[name].modules_at(selector)  # type: ignore[no-any-return]
+        return self._by_name[name].modules_at(selector)
 
     def add_head(self, text: str) -> None:
         with errors_start_with("head"):
@@ -130,6 +130,7 @@ class Teachers:
         """The teacher of a head's last module, and the model whose output layer that is, if any."""
         name, path = self._heads[text][-1]
         teacher = self._by_name[name]
+        assert isinstance(teacher, LiveTeacher)
         return teacher.model, teacher.survey.output_layers.get(".".join(path))
 
     def read_models(self, may_wait: bool = False) -> None:

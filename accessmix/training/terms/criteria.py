@@ -18,7 +18,7 @@ from accessmix.engines.vocabulary import has_sharded_classes
 from accessmix.errors import AccessError
 from accessmix.losses import chunks
 from accessmix.losses.chunks import LazyLogits, materialized
-from accessmix.losses.maths import features_last, tokens, widen
+from accessmix.losses.maths import features_last, mismatch, tokens, widen
 from accessmix.losses.routing import Routing
 from accessmix.losses.token_loss import AlignedArguments, both
 from accessmix.model import routers
@@ -263,7 +263,7 @@ class _TorchClassLoss(_TorchLoss):
     def value(self, loss: Any, call: Call, tensors: Sequence[Any], at: CountedPositions) -> Any:
         if isinstance(tensors[0], LazyLogits):
             if len(tensors) == 2 and chunks.are_needed(tensors):
-                return self._value_in_chunks(loss, *tensors, at)
+                return self._value_in_chunks(loss, tensors[0], tensors[1], at)
             tensors = [materialized(each) for each in tensors]
         if at.real is None or tensors[1].is_floating_point():
             return super().value(loss, call, tensors, at)

@@ -22,10 +22,11 @@ from accessmix.training.parallel import meshes
 from accessmix.training.parallel.shards import Shards
 from accessmix.training.teachers.live import call_frozen
 from accessmix.training.teachers.teachers import Teachers
-from accessmix.training.terms import gates
+from accessmix.training.terms import gates, heads
 from accessmix.training.terms.bound_term import BoundTerm
 from accessmix.training.terms.gates import Gates
 from accessmix.training.terms.masking import Place
+from accessmix.training.terms.pairing import Evaluation
 
 
 class EvaluationContext(NamedTuple):
