@@ -37,9 +37,9 @@ def early_exit(**options):
     )
 
 
-def exit_by_hand(model):
-    """A model of one block has the logits of the first exit."""
-    layers, model.model.layers = model.model.layers, model.model.layers[:1]
+def exit_by_hand(model, blocks=1):
+    """A model that has only its first blocks has the logits of that exit."""
+    layers, model.model.layers = model.model.layers, model.model.layers[:blocks]
     logits = model(**BATCH).logits
     model.model.layers = layers
     return logits
@@ -216,11 +216,11 @@ def test_a_new_head(loss):
 
 
 def test_several_exits_learn_from_the_models_own_last_logits():
-    model, twin = with_twin(language_model())
-    target = {"site": "lm_head", "detach": True}
-    term = am.Term("**/hidden_states", SoftTargets(), head=am.heads.ModelHead(), inputs=[target])
-    last = twin(**BATCH).logits[REAL]
-    expected = sum(divergence(each, last.detach()) for each in (exit_by_hand(twin)[REAL], last)) / 2
+    model, twin = with_twin(language_model(num_hidden_layers=3))
+    inputs, head = [{"site": "lm_head", "detach": True}], am.heads.ModelHead()
+    term = am.Term("**.{0,1}/hidden_states", SoftTargets(), head=head, inputs=inputs)
+    last = twin(**BATCH).logits[REAL].detach()
+    expected = sum(divergence(exit_by_hand(twin, blocks)[REAL], last) for blocks in (1, 2)) / 2
     check(attach(model, term), model, expected, twin)
 
 
