@@ -199,6 +199,7 @@ def spend_less_time():
 
 def set_aside_the_heap():
     """Trainers and tests call `gc.collect()`, which would walk all imported code each time."""
+    torch.compiler.reset()  # A model that only its caches hold could never be freed later.
     gc.collect()
     gc.freeze()
 

@@ -7,7 +7,8 @@
 
 The test's body runs on each rank, with a process group and torchrun's variables, in `tmp_path`.
 It fails if any rank fails. Its parameters and fixtures are made in pytest's process and pickled,
-so give a name in place of a lambda. Each rank has a `monkeypatch` of its own.
+so give a name in place of a lambda. Each rank has a `monkeypatch` of its own. Fixtures that patch
+or capture, and `filterwarnings` marks, act on pytest's process alone.
 
 The ranks serve one test after another, and are replaced after a failure. The options are:
 
@@ -49,8 +50,6 @@ _SLOW_IMPORTS = [
     "transformers.trainer",
     "transformers.models.llama.modeling_llama",
     "trl.trainer.sft_trainer",
-    "accessmix",
-    "support.helpers",
 ]
 _shared = {}
 

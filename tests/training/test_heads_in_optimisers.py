@@ -8,6 +8,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from support.helpers import WIDTH, Net, batch
+from support.ranks import on_ranks
 from torch import nn
 from torch.optim import SGD
 from torch.optim import optimizer as optimizers
@@ -75,6 +76,7 @@ def test_no_warning_and_no_hook_is_left(case):
     assert optimizers._global_optimizer_post_hooks == hooks
 
 
+@on_ranks(1, fresh=True)  # A model that another test has left alive would keep the one hook.
 def test_the_hook_goes_with_the_model():
     gc.collect()
     hooks, net = dict(optimizers._global_optimizer_post_hooks), Net()
