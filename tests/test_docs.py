@@ -9,7 +9,7 @@ from support.helpers import ROOT, Net, skip_on_old_python
 
 import accessmix as am
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
@@ -31,7 +31,7 @@ def test_python_blocks_run(page, tmp_path, monkeypatch):
 def test_yaml_blocks_declare_their_terms(tmp_path):
     """The pages of recipes have tests of their own."""
     found = []
-    for index, block in enumerate(blocks(ROOT / "docs/hydra.md", "yaml")):
+    for index, block in enumerate(blocks(ROOT / "docs/reference/hydra.md", "yaml")):
         (tmp_path / f"block{index}.yaml").write_text(block)
         with initialize_config_dir(str(tmp_path), version_base="1.3"):
             cfg = compose(f"block{index}")

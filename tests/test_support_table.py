@@ -1,4 +1,4 @@
-"""docs/support.md holds the expected outcome of each combination."""
+"""docs/reference/support.md holds the expected outcome of each combination."""
 
 import re
 
@@ -167,7 +167,7 @@ ROWS = {
     ],
     "Blocks that are scripted with `torch.jit.script`": ["scripted blocks"],
 }
-SECTION = (ROOT / "docs/support.md").read_text("utf-8").split("\n## ")[1]
+SECTION = (ROOT / "docs/reference/support.md").read_text("utf-8").split("\n## ")[1]
 
 
 def documented():

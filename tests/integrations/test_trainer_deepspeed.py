@@ -297,7 +297,7 @@ def test_the_manual():
     """Its blocks need two ranks, so they are marked `py`, which the ordinary test leaves out."""
     import deepspeed
 
-    page = (ROOT / "docs/deepspeed.md").read_text("utf-8")
+    page = (ROOT / "docs/reference/scale.md").read_text("utf-8")
     with_trainer, *own_loop = re.findall(r"^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
     saved("student"), saved("teacher", seed=1)
     config = runs.config(3, "auto", bf16={"enabled": "auto"}, train_micro_batch_size_per_gpu="auto")

@@ -1,4 +1,4 @@
-"""`python write_teacher.py FOLDER` wrote each teacher here, with the code that defined its format."""
+"""`python write_teacher.py FOLDER` wrote the teachers here, with the code of their format."""
 
 import sys
 from pathlib import Path

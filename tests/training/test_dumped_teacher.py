@@ -147,6 +147,11 @@ def test_what_cannot_be_dumped_is_refused(sites, options, message, tmp_path):
         dump(language_model(), tmp_path, *sites, **options)
 
 
+def test_whoever_can_read_one_file_can_read_all(tmp_path):
+    dump(language_model(), tmp_path)
+    assert len({each.stat().st_mode for each in tmp_path.rglob("*.safetensors")}) == 1
+
+
 def test_a_damaged_output_layer_is_refused(tmp_path):
     stored, path = dump(language_model(), tmp_path), tmp_path / "teacher.safetensors"
     path.write_bytes(path.read_bytes()[:-4] + bytes(4))

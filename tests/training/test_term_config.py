@@ -1,4 +1,4 @@
-"""Terms that are read from YAML, and the overrides that docs/hydra.md advises."""
+"""Terms that are read from YAML, and the overrides that docs/reference/hydra.md advises."""
 
 import re
 import warnings
@@ -24,8 +24,8 @@ def terms_of(folder, *overrides):
 
 @pytest.fixture
 def page(tmp_path):
-    """A folder with the first config of docs/hydra.md."""
-    text = (ROOT / "docs/hydra.md").read_text("utf-8")
+    """A folder with the first config of docs/reference/hydra.md."""
+    text = (ROOT / "docs/reference/hydra.md").read_text("utf-8")
     (tmp_path / "config.yaml").write_text(re.search(r"```yaml\n(.*?)```", text, re.DOTALL)[1])
     return tmp_path
 

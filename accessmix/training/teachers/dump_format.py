@@ -45,14 +45,15 @@ class Description(NamedTuple):
 
 
 def write_description(folder: Path, description: Description, tensors: dict[str, Tensor]) -> None:
-    from safetensors.torch import save_file
+    from safetensors.torch import save
 
     path = folder / DESCRIPTION
     folder.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_name(f"{path.name}.{os.getpid()}.unfinished")
     text = json.dumps({"format": FORMAT, **description._asdict(), "checksum": _checksum(tensors)})
-    save_file(tensors, unfinished, metadata={_KEY: text})
-    with unfinished.open("rb+") as file:
+    with unfinished.open("wb") as file:  # `save_file` would let no other user read it.
+        file.write(save(tensors, metadata={_KEY: text}))
+        file.flush()
         os.fsync(file.fileno())
     unfinished.replace(path)
 

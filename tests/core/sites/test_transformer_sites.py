@@ -1,4 +1,4 @@
-"""Each selector in docs/transformer_sites.md, against the block's maths written out by hand."""
+"""Each selector in docs/reference/sites.md, against the block's maths written out by hand."""
 
 import math
 import re
@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import accessmix as am
 
-PAGE = (ROOT / "docs/transformer_sites.md").read_text("utf-8")
+PAGE = (ROOT / "docs/reference/sites.md").read_text("utf-8")
 HEADS, WIDTH, TOKENS = 4, 4, 5
 SIZES = {"num_hidden_layers": 5, "hidden_size": HEADS * WIDTH, "num_attention_heads": HEADS}
 SIZES |= {"initializer_range": 0.3, "intermediate_size": 12}
