@@ -7,10 +7,10 @@ import time
 import torch
 
 
-def interleave(contenders, rounds, repeats=1, clock=time.perf_counter):
+def interleave(contenders, rounds, repeats=1, clock=time.perf_counter, warmups=2):
     """Name -> seconds for one call, in each round. The order turns from round to round."""
     for run in contenders.values():
-        for _ in range(2):
+        for _ in range(warmups):
             run()
     names = list(contenders)
     seconds = {name: [] for name in names}

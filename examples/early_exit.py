@@ -7,23 +7,13 @@ python examples/early_exit.py outputs/plain --weight 0
 import argparse
 import math
 from pathlib import Path
-from pydoc_data.topics import topics
 
-from datasets import Dataset
+from common import paragraphs
 from omegaconf import OmegaConf
 from peft import LoraConfig
 from trl import SFTConfig, SFTTrainer
 
 from accessmix.integrations.transformers import add_aux_losses
-
-
-def make_data(held_out):
-    """The paragraphs behind Python's `help()`, each once."""
-    paragraphs = (
-        " ".join(p.split()) for name in sorted(topics) for p in topics[name].split("\n\n")
-    )
-    texts = [paragraph for paragraph in dict.fromkeys(paragraphs) if len(paragraph) > 100]
-    return Dataset.from_dict({"text": texts}).train_test_split(held_out, seed=0)
 
 
 def perplexities(trainer, when):
@@ -40,7 +30,7 @@ def main(arguments=None):
     parser.add_argument("--held-out", type=int, default=64)
     parser.add_argument("--weight", type=float, help="in the place of the one in early_exit.yaml")
     options = parser.parse_args(arguments)
-    data = make_data(options.held_out)
+    data = paragraphs(options.held_out)
     config = SFTConfig(
         options.folder,
         max_steps=options.steps,

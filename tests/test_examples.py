@@ -127,6 +127,18 @@ def test_early_exit(tmp_path):
     assert after[1] < 1.5 * before[1]
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.xdist_group("gpt2")
+def test_distillation_under_sft_is_the_same_from_disk(tmp_path):
+    skip_on_old_python()
+    from distil_sft import main
+
+    options = ["--steps=2", "--held-out=2"]
+    live, disk = (main([str(tmp_path), "--teacher", each, *options]) for each in ("live", "disk"))
+    assert live[0] != pytest.approx(live[1], rel=0.01)
+    assert disk == pytest.approx(live, rel=1e-3)
+
+
 def test_the_monitor_finds_the_planted_fault(run_example):
     assert re.findall(r"(\w+) +(?:value|gradient) +(\w+):", run_example("find_fault.py")) == [
         ("outlying", "linear6")

@@ -19,6 +19,7 @@ from support import tiny_llm
 from support import zero_runs as runs
 from support.helpers import ROOT
 from support.ranks import on_ranks
+from support.sft_distillation import check_one_step
 from support.tiny_llm import ONE_PLAIN_STEP, Reference, collate, dataset, llama
 from torch import nn
 from torch.testing import assert_close
@@ -291,6 +292,15 @@ def test_accelerates_own_loop(stage):
         probe = F.cross_entropy(reference.modules[1](sites["blocks.1"]), y)
         reference.step(F.cross_entropy(out, y) + step / 2 * probe)
     reference.assert_same(net, head)
+
+
+@both_stages
+@pytest.mark.parametrize("is_dumped", [False, True])
+def test_soft_targets_under_sft(stage, is_dumped):
+    unset_hf_deepspeed_config()
+    teacher = check_one_step(lambda: arguments(stage, cls=SFTConfig), is_dumped, runs.values)
+    if not is_dumped:
+        assert all((each.numel() == 0) == (stage == 3) for each in teacher.parameters())
 
 
 def test_the_manual():

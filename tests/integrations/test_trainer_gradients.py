@@ -254,7 +254,6 @@ def test_seq2seq(tmp_path):
 
 @pytest.mark.parametrize("kind", ["separate", "adapters off", "ema"])
 def test_a_teacher_under_sft(kind, tmp_path):
-    """TRL's fused head calls no `lm_head`, so the student's logits come from the term's head."""
     model, probe = llama(lora=True), tiny_llm.head()
     reference = Reference(model, probe)
     by_hand = {"separate": llama(seed=3), "adapters off": llama(), "ema": llama(lora=True)}[kind]

@@ -3,11 +3,17 @@
 import pytest
 import torch
 import torch.distributed as dist
-from accelerate.state import AcceleratorState, DistributedType, PartialState
 from support import tiny_llm
 from support.helpers import fresh_state
 from support.ranks import on_ranks
-from support.tiny_llm import ONE_PLAIN_STEP, Reference, collate, dataset, llama
+from support.tiny_llm import (
+    ONE_PLAIN_STEP,
+    Reference,
+    allow_fsdp_on_the_cpu,
+    collate,
+    dataset,
+    llama,
+)
 from torch.testing import assert_close
 from transformers import Trainer, TrainingArguments
 from trl import SFTConfig, SFTTrainer
@@ -118,19 +124,6 @@ def test_ddp_compiled():
 @pytest.mark.parametrize("lora", [False, True])
 def test_resuming_under_ddp(lora):
     resuming(lora)
-
-
-def allow_fsdp_on_the_cpu():
-    """Accelerate turns FSDP on only for GPUs. From there on, its own code runs on gloo too."""
-    initialise = AcceleratorState.__init__
-
-    def with_fsdp(state, *args, fsdp_plugin=None, **kwargs):
-        initialise(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
-        if fsdp_plugin is not None:
-            state.fsdp_plugin = fsdp_plugin
-            state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
-
-    AcceleratorState.__init__ = with_fsdp
 
 
 FSDP_STEPS = {

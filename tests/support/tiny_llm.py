@@ -4,6 +4,7 @@ import copy
 
 import torch
 import torch.nn.functional as F
+from accelerate.state import AcceleratorState, DistributedType, PartialState
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -33,6 +34,19 @@ ONE_PLAIN_STEP = {
     "activation_checkpointing": False,
     "dataloader_pin_memory": False,
 }
+
+
+def allow_fsdp_on_the_cpu():
+    """Accelerate turns FSDP on only for GPUs. From there on, its own code runs on gloo too."""
+    initialise = AcceleratorState.__init__
+
+    def with_fsdp(state, *args, fsdp_plugin=None, **kwargs):
+        initialise(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin is not None:
+            state.fsdp_plugin = fsdp_plugin
+            state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+
+    AcceleratorState.__init__ = with_fsdp
 
 
 def llama(lora=False, seed=0, **config):

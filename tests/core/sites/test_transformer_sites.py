@@ -13,7 +13,6 @@ from torch.testing import assert_close
 
 import accessmix as am
 
-PAGE = (ROOT / "docs/reference/sites.md").read_text("utf-8")
 HEADS, WIDTH, TOKENS = 4, 4, 5
 SIZES = {"num_hidden_layers": 5, "hidden_size": HEADS * WIDTH, "num_attention_heads": HEADS}
 SIZES |= {"initializer_range": 0.3, "intermediate_size": 12}
@@ -88,15 +87,17 @@ MODELS = {
 }
 
 
-def table(heading):
-    section = PAGE.split(f"\n## {heading}\n")[1].split("\n## ")[0]
+def table(page, heading):
+    section = (
+        (ROOT / "docs" / page).read_text("utf-8").split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    )
     lines = [line for line in section.splitlines() if line.startswith("| ")]
     return [[cell.strip(" `") for cell in line.strip("|").split("|")] for line in lines]
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_each_entry(name):
-    header, *rows = table("Selectors")
+    header, *rows = table("reference/sites.md", "Selectors by model family")
     assert header[1:] == list(MODELS)
     entries = {row[0]: row[header.index(name)] for row in rows}
     block = entries.pop("Block 3")
@@ -120,6 +121,6 @@ def test_the_induction_heads_of_gpt2(tmp_path, monkeypatch, capsys):
     out = capsys.readouterr().out
     assert set(re.findall(r"Head (\S+):", out)) == {"5.1", "5.5", "6.9", "7.2", "7.10"}
     losses = [float(loss) for loss in re.findall(r": (\d+\.\d+)$", out, re.MULTILINE)]
-    documented = [float(row[1]) for row in table("Induction heads")[1:]]
+    documented = [float(row[1]) for row in table("experiments.md", "Induction heads")[1:]]
     assert losses == pytest.approx(documented, abs=0.03)
     assert (tmp_path / "outputs/induction_heads.png").stat().st_size > 0
