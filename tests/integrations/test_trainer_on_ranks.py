@@ -24,7 +24,12 @@ def fsdp(**config):
     return {"fsdp": True, "fsdp_config": {"version": 2, **config}}
 
 
-def make_trainer(model, sft=False, **options):
+def collate_to_one_length(examples):
+    longest = {"input_ids": [0] * max(tiny_llm.LENGTHS)}
+    return {key: rows[:-1] for key, rows in collate([*examples, longest]).items()}
+
+
+def make_trainer(model, sft=False, collate=collate, **options):
     options = {**TWO_RANKS, **options}
     if not sft:
         arguments = TrainingArguments("run", **options)
@@ -149,8 +154,12 @@ def test_fsdp2(variant):
 
 
 @on_ranks(2, setup=allow_fsdp_on_the_cpu)
-@pytest.mark.parametrize(
-    "options", [{}, {"lora": True}, COMPILE], ids=["plain", "lora", "compiled"]
-)
-def test_resuming_under_fsdp2(options):
-    resuming(**fsdp(), **options)
+@pytest.mark.parametrize("lora", [False, True])
+def test_resuming_under_fsdp2(lora):
+    resuming(lora, **fsdp())
+
+
+@on_ranks(2, setup=allow_fsdp_on_the_cpu)
+def test_resuming_under_fsdp2_compiled():
+    """All batches have one shape, as symbolic sizes are slow to trace. DDP's test has those."""
+    resuming(collate=collate_to_one_length, per_device_eval_batch_size=2, **fsdp(), **COMPILE)
