@@ -4,10 +4,12 @@ BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 TRAIN = $(BIN)/python examples/train.py --multirun
 EXPERIMENTS = baseline,deep_supervision,ctc_baseline,interctc,moe_baseline,moe_balanced,student_baseline,distillation
-QUICK = accessmix $(addprefix tests/,capture/test_capture.py edit/test_edit_reach.py mixin/test_mixin.py core/sites \
-	dump/test_dump_tokens.py losses/test_losses.py observe/test_compare.py observe/test_monitor.py \
-	observe/test_trace.py training/test_attach.py training/test_aux_losses.py \
-	training/test_positions.py training/test_teachers.py training/test_term_config.py)
+QUICK = accessmix $(addprefix tests/,edit losses mixin/test_mixin.py capture/test_capture*.py \
+	core/gradients core/sites/test_ranges.py core/sites/test_selectors.py core/test_watching.py \
+	core/functions/test_function_sites.py dump/test_dump_tokens.py engines/test_checkpointing.py \
+	observe/test_compare.py observe/test_monitor.py observe/test_trace.py training/test_attach.py \
+	training/test_aux_losses.py training/test_counting.py training/test_teachers.py \
+	training/test_term_options.py)
 
 # Each process of the tests would compile the package, and pytest would rewrite each test file.
 unexport PYTHONDONTWRITEBYTECODE
@@ -23,7 +25,7 @@ test: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 
 test-quick: $(VENV)/.dev
-	$(BIN)/python -m pytest --numprocesses 2 -k "not compil and not ranks and not memory" $(QUICK)
+	$(BIN)/python -m pytest --numprocesses 2 --no-compile -k "not memory and not on_ranks" $(QUICK)
 
 test-shuffled: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --random-order-bucket=global

@@ -23,6 +23,18 @@ if sys.version_info < (3, 11):  # The releases of TRL and PEFT that these files 
     collect_ignore_glob = ["*/tiny_llm.py", "*/test_trainer_*.py", "*/test_recipes.py"]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--no-compile", action="store_true", help="skip tests at their torch.compile")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_compile(pytestconfig):
+    with pytest.MonkeyPatch.context() as patch:
+        if pytestconfig.getoption("--no-compile"):
+            patch.setattr(torch, "compile", lambda *_, **__: pytest.skip("it compiles"))
+        yield
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _small_heap():
     set_aside_the_heap()
