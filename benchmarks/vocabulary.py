@@ -21,8 +21,9 @@ CLASSES, TOKENS = 32_000, 2048
 
 
 def bare_llama(width, classes=CLASSES):
-    """It has no blocks, so that the output layer is all of the work."""
-    sizes = {"hidden_size": width, "num_attention_heads": 1, "num_hidden_layers": 0}
+    """Its one block is tiny, so that the output layer is nearly all of the work."""
+    sizes = {"hidden_size": width, "num_attention_heads": 1, "num_hidden_layers": 1}
+    sizes |= {"intermediate_size": 1, "head_dim": 2, "use_cache": False}
     config = LlamaConfig(vocab_size=classes, initializer_range=2 / width**0.5, **sizes)
     return LlamaForCausalLM(config)
 
@@ -31,8 +32,8 @@ class Setup:
     def __init__(self, width, tokens=TOKENS):
         self.student, self.teacher = bare_llama(width), bare_llama(width).requires_grad_(False)
         self.weight = self.student.lm_head.weight
-        self.x = torch.randn(1, tokens, width, requires_grad=True)
-        self.y = torch.randint(CLASSES, (1, tokens))
+        self.x = torch.randn(tokens // 64, 64, width, requires_grad=True)
+        self.y = torch.randint(CLASSES, self.x.shape[:2])
 
     def with_backward(self, loss):
         def run():
@@ -46,24 +47,24 @@ class Setup:
         return run
 
     def hidden(self):
-        return self.student.model.norm(self.x)[0]
+        return self.student.model(inputs_embeds=self.x)[0].flatten(0, 1)
 
     def teachers_hidden(self):
-        return self.teacher.model.norm(self.x.detach())[0]
+        return self.teacher.model(inputs_embeds=self.x.detach())[0].flatten(0, 1)
 
     def ours(self, term, teacher=None):
         aux = am.attach(self.student, {"term": term}, teacher)
 
         def total():
             with aux.collect(y=self.y, x=self.x.detach()) as losses:
-                self.student.model(inputs_embeds=self.x, use_cache=False)
+                self.student.model(inputs_embeds=self.x)
             return losses.total
 
         return total
 
 
 def cross_entropies(setup):
-    weight, y = setup.weight, setup.y[0]
+    weight, y = setup.weight, setup.y.flatten()
     options = torch.nn.LinearCrossEntropyOptions()
     return {
         "accessmix": setup.ours(am.Term("", am.losses.DeepSupervision(), inputs=["y"])),
@@ -83,7 +84,7 @@ def divergences(setup):
     from liger_kernel.chunked_loss import LigerFusedLinearJSDLoss
     from trl.trainer.distillation_trainer import _chunked_divergence_loss
 
-    weight, theirs = setup.weight, setup.teacher.lm_head.weight
+    weight, theirs, y = setup.weight, setup.teacher.lm_head.weight, setup.y.flatten()
     liger = functools.partial(LigerFusedLinearJSDLoss, 0.0, 1.0, beta=0.0, compiled=False)
 
     def plain():
@@ -92,11 +93,11 @@ def divergences(setup):
         return F.kl_div(log_q, log_p, reduction="batchmean", log_target=True)
 
     def of_liger(loss):
-        return lambda: loss(setup.hidden(), weight, setup.teachers_hidden(), theirs, setup.y[0])
+        return lambda: loss(setup.hidden(), weight, setup.teachers_hidden(), theirs, y)
 
     def trl():
         both = setup.hidden()[None], setup.teachers_hidden()[None]
-        return _chunked_divergence_loss(*both, weight, theirs, torch.ones_like(setup.y), 0.0)[0]
+        return _chunked_divergence_loss(*both, weight, theirs, torch.ones_like(y), 0.0)[0]
 
     return {
         "accessmix": our_divergence(setup),

@@ -100,23 +100,23 @@ class TokenLoss(Loss):
 
     def _mean_in_chunks(self, tensors: Sequence[Any], real: Tensor | None) -> Tensor:
         """`mean`, which sees a few tokens at a time if an argument is large and lazy."""
-        is_ready = self.is_ready()
-        if not (is_ready and self.is_over_classes):
+        is_library_code = self.is_library_code()
+        if not (is_library_code and self.is_over_classes):
             tensors = [materialized(t) if getattr(t, "refusal", "") else t for t in tensors]
-        if not chunks.are_needed(tensors, even_if_whole=is_ready and self.is_over_classes):
+        if not chunks.are_needed(tensors, even_if_whole=is_library_code and self.is_over_classes):
             return self.mean([materialized(each) for each in tensors], real)
 
         def sum_of_rows(rows: list[Any], kept: Tensor | None) -> Tensor:
             return self.mean(rows, kept) * (len(rows[0]) if kept is None else kept.sum())
 
         total = chunks.sum_over_tokens(
-            sum_of_rows, tensors, real, is_ready, OnCopiesOfBuffers([self])
+            sum_of_rows, tensors, real, is_library_code, OnCopiesOfBuffers([self])
         )
         return total / (
             max(tensors[0].shape[:-1].numel(), 1) if real is None else real.sum().clamp(min=1)
         )
 
-    def is_ready(self) -> bool:
+    def is_library_code(self) -> bool:
         """Whether its values come from this library's code alone."""
         return type(self).per_token.__module__.startswith("accessmix.")
 
@@ -158,7 +158,10 @@ class TokenLoss(Loss):
 
 
 class ReadyTokenLoss(TokenLoss):
-    """A ready `TokenLoss`. It zeroes padding, as taking real positions out makes a GPU wait."""
+    """A ready `TokenLoss`. It zeroes padding, as taking real positions out makes a GPU wait.
+
+    A user's own `per_token` may give NaN for zeros, so it gets the real positions alone.
+    """
 
     def check_shapes(self, tensors: Sequence[Any]) -> None:
         if len(tensors) > 1 and tensors[0].shape != tensors[1].shape:
@@ -166,7 +169,7 @@ class ReadyTokenLoss(TokenLoss):
             raise mismatch(self, "two tensors of one shape", tensors[0], tensors[1], fix)
 
     def mean(self, tensors: Sequence[Any], real: Tensor | None) -> Tensor:
-        if not self.is_ready():
+        if not self.is_library_code():
             return super().mean([widen(each) for each in tensors], real)
         return token_mean(
             self.per_token(*[tokens(t, real) if isinstance(t, Tensor) else t for t in tensors]),

@@ -34,8 +34,8 @@ class AccessMixin:
     >>> am.AccessMixin.reset_registry(model)
     """
 
-    # A scope that asks for this layer's names sets this on the instance. It has no annotation,
-    # because TorchScript would try to compile one.
+    # For a scope that asks for this layer's names, `CallHook.follow` sets this on the instance. It
+    # has no annotation, because TorchScript would try to compile one.
     _accessmix_routes = None
     __jit_unused_properties__ = ["access_cfg"]  # noqa: RUF012 - the name and type are torch's.
 

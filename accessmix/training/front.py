@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from accessmix.errors import AccessError, nearest
-from accessmix.training.step.gradients import Gradients, GradientStats
+from accessmix.training.step.gradients import GradientStats, TermGradients
 from accessmix.training.step.step import Step
 from accessmix.training.terms.term import Batch
 
@@ -51,7 +51,7 @@ class Front:
         """Each measured term's gradient beside the rest, in this rank's last backward."""
         return self._gradients().stats()
 
-    def _gradients(self) -> Gradients:
+    def _gradients(self) -> TermGradients:
         if self._step.gradients is None:
             raise AccessError("No gradients are measured. Pass measure_gradients=True.")
         return self._step.gradients

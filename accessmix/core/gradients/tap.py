@@ -37,8 +37,9 @@ class GradientRecord(SiteRecord):
 class GradientTap(Tap[GradientRecord]):
     """A tap on the gradient at a site. Each firing in the forward pass writes a `GradientRecord`.
 
-    Its two methods run once, in eager code, on autograd's thread, so they may change state. A
-    `call_id` counts the tap's firings at all of its sites together.
+    Its two methods run once for each firing in each backward pass, even after the scope has closed.
+    They run in eager code, on autograd's thread, so they may change state. A `call_id` counts the
+    tap's firings at all of its sites together.
     """
 
     stage = OBSERVE_GRADIENT

@@ -326,7 +326,7 @@ class Collection:
         )
         call = None if each.call is None else each.call.call
 
-        def evaluate() -> None:
+        def evaluate_with_heads() -> None:
             number = len(self._results)
             evaluated = losses.evaluate(
                 step, tensors, given, call, evaluator.device(), number, self._setting.logs
@@ -334,7 +334,7 @@ class Collection:
             self._results.append((_Total(evaluated.losses.total), evaluated))
             here.state.log.write(self._results[-1][0])
 
-        sharding.with_parameters_of(self._setting.way_to_heads, evaluate)
+        sharding.with_parameters_of(self._setting.way_to_heads, evaluate_with_heads)
 
     @eager_only
     def has_passes(self) -> bool:

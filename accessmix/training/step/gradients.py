@@ -237,7 +237,7 @@ class Share:
         self._set(float(state["factor"]), float(state["trend"]), int(state["measurements"]))
 
 
-class Gradients:
+class TermGradients:
     def __init__(self, measured: list[str], shares: Mapping[str, float]) -> None:
         self.measured = measured
         self.shares = {name: Share(name, share) for name, share in shares.items()}

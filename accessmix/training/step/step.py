@@ -20,7 +20,7 @@ from accessmix.training.parallel import ranks
 from accessmix.training.step import batches, from_graphs, optimisers, state, weighing
 from accessmix.training.step.batches import MAIN
 from accessmix.training.step.forecast import Tally
-from accessmix.training.step.gradients import Gradients
+from accessmix.training.step.gradients import TermGradients
 from accessmix.training.step.totals import ROWS, Forecasts, PassTallies, Totals
 from accessmix.training.teachers.arguments import Arguments
 from accessmix.training.terms.criteria import Number
@@ -49,7 +49,7 @@ class Step:
         measured = [
             n for n, t in terms.items() if n in shares or (self.measures_all and not t.detach)
         ]
-        self.gradients = Gradients(measured, shares) if measured or self.measures_all else None
+        self.gradients = TermGradients(measured, shares) if measured or self.measures_all else None
         self.replicas: ranks.Group = None
         """The ranks that share a step, unless `begin` names others."""
         self.group: ranks.Group = None

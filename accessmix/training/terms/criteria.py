@@ -100,10 +100,10 @@ class _TokenLoss(Criterion):
 
     def __init__(self, loss: losses.TokenLoss) -> None:
         self.mask_index, self.needs_dim = len(loss.argument_names) - 1, loss.needs_dim
-        self.keeps_arguments = loss.is_ready()
+        self.keeps_arguments = loss.is_library_code()
         self.reads_router = isinstance(loss, losses.RouterZ)
         self.takes_lazy_logits = True
-        self.takes_sharded_classes = loss.is_over_classes and loss.is_ready()
+        self.takes_sharded_classes = loss.is_over_classes and loss.is_library_code()
 
     def value(self, loss: Any, call: Call, tensors: Sequence[Any], at: CountedPositions) -> Any:
         first, *inputs = _with_features_last(tensors[: len(loss.argument_names)], at.dim)
