@@ -329,20 +329,32 @@ def _overrides() -> list[Override]:
 patch = AttributePatch(_overrides, made_for=lambda: DEEPSPEEDS in sys.modules)
 
 
-class OnCopiesOfBuffers:
-    """Gives layers copies of their buffers, so a recomputed batch norm doesn't update twice."""
+class AsInForward:
+    """A context in which a recomputation finds heads and losses as they were when this was made.
+
+    What it changes in their buffers and numbers is dropped, so a batch norm doesn't update twice.
+    """
 
     def __init__(self, parts: list[Any]) -> None:
-        self._parts = [part for part in parts if isinstance(part, nn.Module)]
-        self._originals: list[tuple[dict[str, Tensor | None], dict[str, Tensor | None]]] = []
+        layers = [m for p in parts if isinstance(p, nn.Module) for m in p.modules()]
+        places = [getattr(each, "__dict__", None) for each in (*parts, *layers)]
+        places += [torch_private.own_buffers(each) for each in layers]
+        unique = {id(each): each for each in places if isinstance(each, dict)}.values()
+        self._saved = [(each, _copied_state(each)) for each in unique]
+        self._later: list[dict[str, Any]] = []
 
     def __enter__(self) -> None:
-        for layer in {layer for part in self._parts for layer in part.modules()}:
-            buffers = torch_private.own_buffers(layer)
-            self._originals.append((buffers, dict(buffers)))
-            buffers.update({name: b.clone() for name, b in buffers.items() if b is not None})
+        self._later = [{k: place[k] for k in saved if k in place} for place, saved in self._saved]
+        for place, saved in self._saved:
+            place.update(_copied_state(saved))
 
     def __exit__(self, *_: object) -> None:
-        while self._originals:
-            buffers, originals = self._originals.pop()
-            buffers.update(originals)
+        for (place, _saved), later in zip(self._saved, self._later, strict=True):
+            place.update(later)
+
+
+def _copied_state(place: dict[str, Any]) -> dict[str, Any]:
+    """The numbers and tensors in `place`. One that is trained has to stay itself."""
+    state = {k: v for k, v in place.items() if v is None or isinstance(v, (int, float, str))}
+    tensors = {k: v for k, v in place.items() if isinstance(v, Tensor)}
+    return state | {k: v if v.requires_grad else v.clone() for k, v in tensors.items()}

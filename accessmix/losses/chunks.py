@@ -26,6 +26,8 @@ from accessmix.errors import AccessError
 
 SumOfRows = Callable[[list[Any], Tensor | None], Tensor]
 """A loss's sum over some tokens. It gets its arguments' rows, and maybe a mask of those."""
+Recomputation = Callable[[], contextlib.AbstractContextManager[None]]
+"""It is called before a chunk runs, and gives the context in which that runs again."""
 
 _SMALLEST_VOCABULARY = 1024
 _CHUNKS_IN_A_GRAPH = 16
@@ -142,7 +144,7 @@ def sum_over_tokens(
     arguments: Sequence[Any],
     real: Tensor | None,
     is_known: bool,
-    recomputation: contextlib.AbstractContextManager[None] | None = None,
+    recomputation: Recomputation = contextlib.nullcontext,
 ) -> Tensor:
     """The sum of `loss` over the `real` positions of `arguments`, which have their features last.
 
@@ -222,17 +224,20 @@ def _sum_in_checkpoints(
     loss: SumOfRows,
     columns: Sequence[Any],
     chunks: Sequence[Tensor],
-    recomputation: contextlib.AbstractContextManager[None] | None,
+    recomputation: Recomputation = contextlib.nullcontext,
 ) -> Tensor:
     index, sizes = torch.cat(list(chunks)), [len(each) for each in chunks]
     lazy = [each for each in columns if isinstance(each, LazyLogits)]
     pieces = [each.hidden[index.to(each.device)].split(sizes) for each in lazy]
-    contexts = (contextlib.nullcontext(), recomputation or contextlib.nullcontext())
     run = functools.partial(_sum_of_chunk, loss, columns, None)
+
+    def contexts() -> tuple[Any, Any]:
+        return contextlib.nullcontext(), recomputation()
+
     # A weight that autocast keeps in its cache would have its gradient summed in half precision.
     with _Autocast(lazy[0].device).context(cache_enabled=False):
         sums = [
-            checkpoint(run, *hidden, use_reentrant=False, context_fn=lambda: contexts)
+            checkpoint(run, *hidden, use_reentrant=False, context_fn=contexts)
             for hidden in zip(*pieces, strict=True)
         ]
     return torch.stack(sums).sum()
@@ -392,7 +397,7 @@ class _Work:
     def with_graph(self, tensors: Sequence[Any]) -> Tensor:
         with self._autocast.context():
             columns = _with_tensors(self._columns, tensors)
-            return _sum_in_checkpoints(self._loss, columns, self._chunks, None)
+            return _sum_in_checkpoints(self._loss, columns, self._chunks)
 
 
 class _Sum(torch.autograd.Function):

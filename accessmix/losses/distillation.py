@@ -172,7 +172,9 @@ class SoftTargets(ReadyTokenLoss):
         # At -inf on both sides, the mixture's gradient would be NaN.
         log_p, log_q = [each.clamp(min=torch.finfo(each.dtype).min / 2) for each in (log_p, log_q)]
         log_m = torch.logaddexp(log_p + math.log(self.beta), log_q + math.log1p(-self.beta))
-        return torch.lerp(log_q.exp() * (log_q - log_m), log_p.exp() * (log_p - log_m), self.beta)
+        # Where both agree, the mixture must have no rounding error.
+        log_m = torch.where(log_p == log_q, torch.lerp(log_q, log_p, self.beta), log_m)
+        return torch.lerp(*[_relative_entropies(each, log_m) for each in (log_q, log_p)], self.beta)
 
 
 _DIVERGENCES = ("forward", "reverse", "jsd")
@@ -199,9 +201,14 @@ def _with_rest(classes: Classes, log_p: Tensor, numbers: Tensor) -> Tensor:
 
 
 def _relative_entropies(log_p: Tensor, log_q: Tensor) -> Tensor:
+    """Each class's part of the KL. The `q - p` add up to 0, and cancel the gradient where p is q.
+
+    Without them, a student that starts as its teacher would get rounding errors as its gradient,
+    which a `gradient_share` would scale up.
+    """
     p = log_p.exp()
     # Where p is 0 the ratio may be infinite or NaN, and multiplying it by 0 would give NaN.
-    return p * torch.where(p == 0, 0.0, log_p - log_q)
+    return torch.addcmul(log_q.exp() - p, p, torch.where(p == 0, 0.0, log_p - log_q))
 
 
 class Cosine(ReadyTokenLoss):

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from accessmix.engines.checkpoint import OnCopiesOfBuffers
+from accessmix.engines.checkpoint import AsInForward
 from accessmix.errors import AccessError, check_count
 from accessmix.losses import chunks
 from accessmix.losses.chunks import materialized
@@ -75,7 +75,10 @@ class TokenLoss(Loss):
             cls.forward, cls.__call__ = TokenLoss.__call__, nn.Module.__call__  # type: ignore[method-assign]
 
     def per_token(self, *tensors: Any) -> Tensor:
-        """One value for each of n positions. Each argument is `[n, ...]`, with no padding."""
+        """One value for each of n positions, from that position's rows alone.
+
+        Each argument is `[n, ...]`, with no padding. A batch may come in several calls.
+        """
         raise AccessError(f"{type(self).__name__} is a TokenLoss, so it needs a per_token method.")
 
     def __call__(self, *given: Any, mask: Tensor | None = None, **named: Any) -> Tensor:
@@ -110,7 +113,7 @@ class TokenLoss(Loss):
             return self.mean(rows, kept) * (len(rows[0]) if kept is None else kept.sum())
 
         total = chunks.sum_over_tokens(
-            sum_of_rows, tensors, real, is_library_code, OnCopiesOfBuffers([self])
+            sum_of_rows, tensors, real, is_library_code, lambda: AsInForward([self])
         )
         return total / (
             max(tensors[0].shape[:-1].numel(), 1) if real is None else real.sum().clamp(min=1)

@@ -101,6 +101,13 @@ def test_hidden_states(site, tmp_path):
     assert_close(value, errors.square().mean(), rtol=1e-4, atol=0)
 
 
+def test_a_dump_among_several_teachers(tmp_path):
+    model, teacher = language_model(), language_model(seed=1)
+    teachers = {"big": dump(teacher, tmp_path), "small": language_model(seed=2)}
+    value = total_of(model, teachers, padded(), site="big")
+    assert_close(value, distilled(model, teacher, padded()), rtol=1e-4, atol=0)
+
+
 def test_a_dump_goes_on_after_an_error(tmp_path):
     model, teacher = language_model(), language_model(seed=1)
 

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from support.helpers import skip_on_old_python, skip_on_old_torch
 from support.vocabulary import (
     CLASSES,
@@ -12,10 +13,12 @@ from support.vocabulary import (
     assert_same_gradients,
     distilled,
     divergence,
+    documents,
     labels_of,
     language_model,
     never_whole,
     next_token_loss,
+    packed,
     padded,
     with_twin,
 )
@@ -368,3 +371,77 @@ def test_a_detached_site_of_logits_trains_nothing_in_the_model():
     model, head = language_model(), nn.Linear(CLASSES, 2)
     attach(model, am.Term("", am.losses.L2(), head=head, detach=True))().backward()
     assert [p for p in model.parameters() if p.grad is not None] == list(head.parameters())
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"divergence": "reverse"}, {"divergence": "jsd", "beta": 0.3}, {"top_k": 5}]
+)
+def test_a_student_that_equals_its_teacher_gets_no_gradient_but_has_a_curvature(options):
+    """Rounding errors in its place would be scaled up by a `gradient_share`."""
+    teacher, direction = torch.randn(2, 7, 50)
+    student = teacher.clone().requires_grad_()
+    found = []
+    for loss in (SoftTargets(2.0, **options), lambda *both: divergence(*both, 2.0, **options)):
+        (gradient,) = torch.autograd.grad(loss(student, teacher), student, create_graph=True)
+        found += [gradient, *torch.autograd.grad((gradient * direction).sum(), student)]
+    assert not found[0].any()
+    assert_close(found[1], found[3], rtol=1e-3, atol=1e-6)
+
+
+class Tempered(am.losses.TokenLoss, nn.Module):
+    def __init__(self):
+        nn.Module.__init__(self)
+        self.temperature, self.calls = 2.0, nn.Buffer(torch.zeros(()))
+
+    def per_token(self, logits):
+        self.calls += 1
+        return (logits / self.temperature).logsumexp(-1) * self.calls
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_loss_runs_again_with_the_state_that_it_had(recompute):
+    (model, twin), loss = with_twin(language_model()), Tempered()
+    total = attach(model, am.Term("", loss, recompute=recompute))()
+    loss.temperature = 0.5
+    total.backward()
+    chunks = (twin(**BATCH).logits[REAL] / 2).logsumexp(-1).split(64)
+    (sum(each.sum() * (n + 1) for n, each in enumerate(chunks)) / REAL.sum()).backward()
+    assert_same_gradients(model, twin)
+    assert (loss.calls, loss.temperature) == (len(chunks), 0.5)
+
+
+def test_a_token_loss_with_a_call_of_its_own_is_refused():
+    class Calling(am.losses.TokenLoss):
+        def __call__(self, *args):
+            return super().__call__(*args)
+
+        def per_token(self, x):
+            return x.sum(-1)
+
+    with pytest.raises(am.AccessError, match="write only per_token"):
+        attach(language_model(), am.Term("model.norm", Calling()))
+
+
+@pytest.mark.parametrize(
+    ("site", "head", "target"),
+    [
+        ("", None, {"site": "", "detach": True}),
+        ("model.norm", "lm_head", {"site": "", "detach": True}),
+        ("model.norm", nn.Linear(WIDTH, CLASSES), "y"),
+    ],
+)
+def test_torchs_cross_entropy_is_refused_on_logits_by_token(site, head, target):
+    total = attach(language_model(), am.Term(site, F.cross_entropy, head=head, inputs=[target]))
+    with pytest.raises(am.AccessError, match="DeepSupervision"):
+        total()
+
+
+def test_a_teacher_that_reads_across_documents_is_refused_on_packed_rows():
+    teacher = transformers.MambaForCausalLM(
+        transformers.MambaConfig(vocab_size=CLASSES, hidden_size=8, num_hidden_layers=1)
+    )
+    wrapper = am.WithAuxLosses(language_model(), {"soft": soft_targets()}, teacher=teacher)
+    rows = documents((5, 3))
+    wrapper(**packed(rows[:1]))
+    with pytest.raises(am.AccessError, match="would read across"):
+        wrapper(**packed(rows))

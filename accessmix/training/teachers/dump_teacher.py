@@ -141,7 +141,7 @@ class _Rows(nn.Module):
         real = pad_sequence([torch.ones_like(each) for each in documents], batch_first=True).to(
             device
         )
-        extras = {
+        extras: dict[str, object] = {
             name: value
             for name, value in ((MASK, real), ("use_cache", False))
             if name in self._takes

@@ -21,6 +21,7 @@ from accessmix.errors import AccessError
 from accessmix.losses.chunks import LazyLogits
 from accessmix.model import adapters, logits
 from accessmix.model.logit_sites import LogitSites, constant_logits
+from accessmix.model.positions import MASK, Tokens, documents_of
 from accessmix.model.survey import LanguageModel, Survey
 from accessmix.model.towers import cache_of
 from accessmix.training import devices
@@ -68,6 +69,8 @@ class LiveTeacher:
         base = model.get_base_model() if adapters.is_peft_model(model) else model  # type: ignore[operator]
         named = signature_of(bare_model(base)).named
         self._has_cache = "use_cache" in named or hasattr(base, "can_generate")
+        self._reads_across = logits.is_transformers_model(base) and "position_ids" not in named
+        """Whether it can't be told where a packed document ends."""
         backbone = logits.backbone_of(base) if "logits_to_keep" in named else None
         self._backbone = set() if backbone is None else set(map(id, backbone.modules()))
         self._has_encoder = getattr(getattr(base, "config", None), "is_encoder_decoder", False)
@@ -117,6 +120,8 @@ class LiveTeacher:
     ) -> dict[int, dict[str, list[Any]]]:
         """The teacher's sites at the `chosen` selectors. Its logits are lazy."""
         args, kwargs = arguments
+        if self._reads_across and kwargs.get(MASK) is None and "position_ids" in kwargs:
+            _refuse_packed(kwargs["position_ids"], self.model)
         if self._has_cache and "position_ids" in kwargs and cache_of(kwargs) is None:
             # With a cache, transformers lets the documents of a packed row see each other.
             kwargs = {**kwargs, "use_cache": False}
@@ -169,6 +174,16 @@ class LiveTeacher:
         if layer is None:
             return lazy
         return lazy._replace(layer=lambda rows: self._as_teacher(layer, rows))
+
+
+@torch_private.eager_only
+def _refuse_packed(position_ids: object, teacher: nn.Module) -> None:
+    documents = documents_of(Tokens(position_ids=position_ids))
+    if documents is not None and (documents[:, 0] != documents[:, -1]).any():
+        raise AccessError(
+            f"A {type(teacher).__name__} takes no position_ids, so it would read across the "
+            "documents of a packed row. Pad the batches, or store it with am.dump_teacher."
+        )
 
 
 @torch_private.no_graph_of_its_own

@@ -103,7 +103,10 @@ class Teachers:
     def add_selectors(self, selectors: list[Selector], with_gaps: bool, optional: bool) -> Indices:
         start = len(self._places)
         for name, selector in map(self._owner, selectors):
-            position = self._by_name[name].add_selector(selector, with_gaps, optional)
+            teacher = self._by_name[name]
+            if name and isinstance(teacher, DumpedTeacher):  # A dump knows its sites by their text.
+                selector = selector._replace(text=selector.text[len(name) :].removeprefix("."))
+            position = teacher.add_selector(selector, with_gaps, optional)
             self._places.append(_Place(name, position))
         return tuple(range(start, len(self._places)))
 

@@ -261,6 +261,12 @@ class _TorchClassLoss(_TorchLoss):
         return of_targets.where(counts.to(weight.device), 0.0).sum()
 
     def value(self, loss: Any, call: Call, tensors: Sequence[Any], at: CountedPositions) -> Any:
+        shape, target = tensors[0].shape, tuple(getattr(tensors[1], "shape", ()))
+        if len(shape) > 2 and target == shape[:-1] != (shape[0], *shape[2:]):
+            raise AccessError(
+                f"torch's loss takes the classes from dimension 1, but {list(shape)} has them "
+                "last. Use am.losses.DeepSupervision()."
+            )
         if isinstance(tensors[0], LazyLogits):
             if len(tensors) == 2 and chunks.are_needed(tensors):
                 return self._value_in_chunks(loss, tensors[0], tensors[1], at)
@@ -353,6 +359,11 @@ def _of_ours(loss: Any) -> Criterion | None:
         loss.forward if isinstance(loss, nn.Module) else loss.__call__ if callable(loss) else None
     )
     if not str(getattr(call, "__module__", "")).startswith("accessmix.losses."):
+        if isinstance(loss, losses.TokenLoss) and not loss.is_library_code():
+            raise AccessError(
+                f"{type(loss).__name__} is a TokenLoss with a call of its own, which a term can't "
+                "mask or count. Leave out __call__ and forward, and write only per_token."
+            )
         return None  # A subclass with a call of its own may average over anything.
     if isinstance(loss, losses.TokenLoss):
         return _TokenLoss(loss)

@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.utils.checkpoint import checkpoint
 
-from accessmix.engines.checkpoint import OnCopiesOfBuffers, require_graph
+from accessmix.engines.checkpoint import AsInForward, require_graph
 from accessmix.engines.tensors import is_on_mesh, replicated, whole
 from accessmix.errors import AccessError, add_note, reworded
+from accessmix.heads import ModelHead
 from accessmix.losses import TokenLoss
 from accessmix.losses.chunks import LazyLogits, materialized
 from accessmix.model import routers
@@ -118,7 +119,7 @@ def _value(
         return _through_loss(bound, evaluation, around, value, routed, follower, recomputes)
 
     if recomputes and ending is None:
-        return _recomputed(compute, site, [*links, bound])
+        return _recomputed(compute, site, [*links, bound, bound.loss_function()])
     if not recomputes or is_dynamo_compiling():
         return compute(site)
     # The chunks recompute the last layer and the loss by themselves.
@@ -188,6 +189,11 @@ def _through_loss(
     if criterion.follows_masks or criterion.averaging == COUNTED:
         if not isinstance(value, (Tensor, LazyLogits)):
             raise AccessError(f"its head must return a tensor, not a {type(value).__name__}.")
+        if criterion.target_decides and value.dim() > 2 and _are_logits(bound, evaluation, around):
+            raise AccessError(
+                "torch's loss takes the classes from dimension 1, but a language model's logits "
+                "have them last. Use am.losses.DeepSupervision() for labels, or SoftTargets()."
+            )
         shape, place, inputs = value.shape, around.place, arguments[1 : len(term.inputs) + 1]
         found = masking.read_masks(term, criterion, loss, shape, arguments[1:], place, value)
         at, wrong = CountedPositions(*found.at[:-2], routed, around.in_step), found.wrong
@@ -214,6 +220,17 @@ def _through_loss(
     return Value(value, count, wrong, basis)
 
 
+def _are_logits(bound: BoundTerm, evaluation: Evaluation, around: EvaluationContext) -> bool:
+    """Whether the loss gets a language model's logits."""
+    if not bound.chain:
+        calls = evaluation.calls
+        return calls.logits is not None or calls.site in around.survey.output_layers
+    last = bound.chain[-1]
+    return isinstance(last, ModelHead) or (
+        isinstance(last, tuple) and ".".join(last) in around.survey.output_layers
+    )
+
+
 def _beside(first: object, value: object, argument: Argument, loss: object) -> object:
     """`value` on the device of the loss's first argument.
 
@@ -229,7 +246,7 @@ def _beside(first: object, value: object, argument: Argument, loss: object) -> o
 
 
 def _checkpoint(function: Callable[[Tensor], T], site: Tensor, parts: list[Any]) -> T:
-    contexts = (contextlib.nullcontext(), OnCopiesOfBuffers(parts))
+    contexts = (contextlib.nullcontext(), AsInForward(parts))
     return checkpoint(function, site, use_reentrant=False, context_fn=lambda: contexts)  # type: ignore[no-any-return]
 
 
