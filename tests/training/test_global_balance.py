@@ -18,13 +18,15 @@ def assignments(logits):
     return F.one_hot(logits.topk(2).indices, WIDTH).flatten(0, -2).sum(0)
 
 
+@pytest.fixture(params=[None, False, True])
+def reentrant(request):
+    """A symbolic batch size takes three times as long to trace, so only the plain case has one."""
+    with torch._dynamo.config.patch(automatic_dynamic_shapes=request.param is None):
+        yield request.param
+
+
 @all_fronts
-@pytest.mark.parametrize("reentrant", [None, False, True])
-def test_each_micro_batch_is_balanced_with_the_earlier_ones_of_its_step(
-    kind, reentrant, monkeypatch
-):
-    # A symbolic batch size takes three times as long to trace, so only the plain case has one.
-    monkeypatch.setattr(torch._dynamo.config, "automatic_dynamic_shapes", reentrant is None)
+def test_each_micro_batch_is_balanced_with_the_earlier_ones_of_its_step(kind, reentrant):
     net = Net(2, reentrant=reentrant)
     reference, parts = copy.deepcopy(net), [batch(0, size=2), batch(1, size=6)]
     term = am.Term(SITES, am.losses.LoadBalance(2, sync=True), recompute=True)
