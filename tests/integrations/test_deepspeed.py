@@ -392,7 +392,12 @@ def test_resuming(stage, kind, precision):
         plain = Net(3)
         head = runs.linear(runs.WIDTH)
         am.attach(plain, {"hint": hint(head)}, am.Teacher(ema=0.5))
-        plain.load_state_dict(get_fp32_state_dict_from_zero_checkpoint(folder))
+        exported = get_fp32_state_dict_from_zero_checkpoint(folder)
+        if stage == 3:  # There the export has only the first rank's part of the average.
+            with pytest.raises(am.AccessError, match="drop the keys that contain 'teacher:'"):
+                plain.load_state_dict(exported)
+            exported = {key: each for key, each in exported.items() if "teacher:" not in key}
+        plain.load_state_dict(exported, strict=stage != 3)
         trained = runs.values(first.module, first.aux.terms)
         assert_close(runs.values(plain.to(dtype), head), trained, rtol=0, atol=0)
     train(first, range(3, 5), dtype=dtype)

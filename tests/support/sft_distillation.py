@@ -1,13 +1,14 @@
 """One step of `SFTTrainer` with the shipped `soft_targets`, against one big batch by hand."""
 
-import hydra
 import torch
 from datasets import Dataset
+from omegaconf import OmegaConf
 from torch.testing import assert_close
 from trl import SFTTrainer
 
 import accessmix as am
 from accessmix.integrations.transformers import add_aux_losses
+from support.helpers import ROOT
 from support.tiny_llm import tokenizer
 from support.vocabulary import (
     distilled,
@@ -30,8 +31,7 @@ def check_one_step(make_arguments, is_dumped=False, values_of=lambda model: mode
     trainer = SFTTrainer(model, make_arguments(), train_dataset=data, processing_class=tokenizer())
     if is_dumped:
         teacher = am.dump_teacher(teacher, trainer.get_train_dataloader(), "dump", progress=False)
-    with hydra.initialize_config_module("accessmix.conf", version_base="1.3"):
-        terms = hydra.compose(overrides=["+aux_loss=soft_targets"]).aux_loss
+    terms = {"soft_targets": OmegaConf.load(ROOT / "conf/aux_loss/term/soft_targets.yaml")}
     add_aux_losses(trainer, terms, teacher)
     trainer.train()
 

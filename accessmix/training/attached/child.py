@@ -50,9 +50,7 @@ class AttachedTerms(
         }
 
     def has_any_shape(self, key: str) -> bool:
-        step = self.owning_step
-        is_in_parts = step is not None and step.evaluator.teachers.is_in_parts(key)
-        return super().has_any_shape(key) or is_in_parts
+        return super().has_any_shape(key) or key.startswith(state.AVERAGE)
 
     def saved_entries(self) -> dict[str, Tensor]:
         has_state = self.owning_step is None or self.owning_step.has_state()

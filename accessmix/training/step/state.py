@@ -24,6 +24,8 @@ from accessmix.training.teachers.moving_average import MovingAverage
 WEIGHT = "weight:"
 """The start of the keys of weights that were set. A checkpoint from before those were saved, or of
 terms that have no other state, has none."""
+AVERAGE = "teacher:"
+"""The start of the keys of moving averages, which may be whole or one rank's part."""
 
 
 class HasState(Protocol):
@@ -70,7 +72,7 @@ class SavedState(torch_private.KeepsOwnEntries):
         return entries_of(parts)
 
     def has_any_shape(self, key: str) -> bool:
-        return super().has_any_shape(key) or self._step.evaluator.teachers.is_in_parts(key)
+        return super().has_any_shape(key) or key.startswith(AVERAGE)
 
     def saved_entries(self) -> dict[str, Tensor]:
         """The entries to save. Terms with no other state save only the weights that were set."""

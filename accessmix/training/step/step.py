@@ -375,7 +375,9 @@ class Step:
         """The parts that have state to save, apart from the heads and the count."""
         evaluator, shares = self.evaluator, self.gradients.shares if self.gradients else {}
         parts: dict[str, state.HasState] = {f"share:{n}": share for n, share in shares.items()}
-        parts |= {f"teacher:{name}": each for name, each in evaluator.teachers.averages().items()}
+        parts |= {
+            state.AVERAGE + name: each for name, each in evaluator.teachers.averages().items()
+        }
         weighted = [name for name in evaluator.all_names() if name not in shares]
         return parts | {state.WEIGHT + n: evaluator.term(n).saved_weight for n in weighted}
 

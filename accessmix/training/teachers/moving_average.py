@@ -153,6 +153,14 @@ class MovingAverage:
 
     @torch.no_grad()
     def load(self, state: Mapping[str, Tensor]) -> None:
+        for name, own in [pair for g in _tensors(self.teacher) for pair in _once_each(g).items()]:
+            if state[name].shape not in (sharding.whole_shape(own), sharding.local(own).shape):
+                raise AccessError(
+                    f"There is a size mismatch for {name!r} of a moving average. A sharded "
+                    "checkpoint may hold only one rank's part of it, while aux.save writes it "
+                    "whole. To go without it, drop the keys that contain 'teacher:', and load with "
+                    "strict=False."
+                )
         self._has_started.copy_(state["@has_started"])
         for group in _tensors(self.teacher):
             for name, own in _once_each(group).items():

@@ -161,10 +161,6 @@ class Teachers:
             for model in self.separate_models():
                 shard_like(model, student)
 
-    def is_in_parts(self, key: str) -> bool:
-        """Whether an entry of the state may be one rank's part of a moving average."""
-        return key.startswith("teacher:") and sharding.has_empty_parameters(self._student["model"])
-
     def _is_sharded(self) -> bool:
         return self.sharded_wrapper is not None or sharding.is_sharded(self._student["model"])
 
