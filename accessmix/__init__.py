@@ -1,6 +1,6 @@
 """Any tensor inside a PyTorch model, by name, safe to train on."""
 
-from accessmix import heads, integrations, losses
+from accessmix import drafts, heads, integrations, losses, metrics
 from accessmix.capture.scope import Capture, capture
 from accessmix.capture.with_captures import WithCaptures
 from accessmix.core.scope import paused
@@ -20,7 +20,7 @@ from accessmix.stored import pickles
 from accessmix.training.attach import attach
 from accessmix.training.step.losses import AuxLosses
 from accessmix.training.teachers.dump_teacher import dump_teacher
-from accessmix.training.teachers.teacher import Teacher
+from accessmix.training.teachers.teacher import Teacher, View
 from accessmix.training.terms.term import Schedule, Term
 from accessmix.training.with_aux_losses import WithAuxLosses
 
@@ -36,12 +36,14 @@ __all__ = [
     "Shape",
     "Teacher",
     "Term",
+    "View",
     "WithAuxLosses",
     "WithCaptures",
     "attach",
     "capture",
     "compare",
     "configure",
+    "drafts",
     "dump",
     "dump_batches",
     "dump_teacher",
@@ -51,6 +53,7 @@ __all__ = [
     "integrations",
     "load",
     "losses",
+    "metrics",
     "monitor",
     "paused",
     "pgd",

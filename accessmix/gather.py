@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from accessmix.engines.data_parallel import is_distributed
 from accessmix.engines.tensors import is_on_mesh
 from accessmix.errors import AccessError
 from accessmix.torch_private import eager_only
@@ -49,7 +48,7 @@ def gather(tensor: Tensor, dim: int = 0, group: dist.ProcessGroup | None = None)
     It is for ranks with different data. Tensor parallelism averages no gradient, so there the sum
     would be too large.
     """
-    if not is_distributed():
+    if not (dist.is_available() and dist.is_initialized()):
         return tensor
     if is_on_mesh(tensor):
         kind = type(tensor).__name__

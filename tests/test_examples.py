@@ -139,6 +139,20 @@ def test_distillation_under_sft_is_the_same_from_disk(tmp_path):
     assert disk == pytest.approx(live, rel=1e-3)
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.xdist_group("gpt2")
+def test_draft_heads_leave_the_greedy_output_unchanged(tmp_path, capsys):
+    skip_on_old_python()
+    import draft_heads
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(draft_heads, "NEW", 4)
+        _, after = draft_heads.main([str(tmp_path), "--steps=1", "--held-out=2"])
+    assert capsys.readouterr().out.count("is unchanged") == 2
+    assert all(1 <= rate <= 3 for rate in after.values())
+    assert (tmp_path / "eagle3/model.safetensors").exists()
+
+
 def test_the_monitor_finds_the_planted_fault(run_example):
     assert re.findall(r"(\w+) +(?:value|gradient) +(\w+):", run_example("find_fault.py")) == [
         ("outlying", "linear6")

@@ -10,7 +10,6 @@ from torch import nn
 
 from accessmix.errors import check_keys
 from accessmix.training.attached.connection import Connection
-from accessmix.training.attached.passes import CallRules
 from accessmix.training.step.step import Step
 
 
@@ -43,7 +42,7 @@ def connect(model: nn.Module, terms: Any, teacher: Any, **options: Any) -> Conne
     """Attach terms for a trainer, whose step may give the model other labels than it got."""
     check_keys(options, ("main_weight", "main_count", "measure_gradients"), "add_aux_losses")
     connection = Connection(model, terms, teacher, **options)
-    connection.rules = CallRules(call_comes_first=True)
+    connection.call_comes_first = True
     return connection
 
 

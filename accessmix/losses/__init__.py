@@ -5,7 +5,13 @@ dimensions and an optional mask of that shape, in which 0 marks padding; all pad
 A mask that holds a negative number or a fraction is an error.
 """
 
-from accessmix.losses.attention import AttentionRelations, AttentionScores
+from accessmix.losses.attention import (
+    AttentionRelations,
+    AttentionScores,
+    GramAnchoring,
+    GuidedAttention,
+)
+from accessmix.losses.contrastive import Dispersive, InfoNCE
 from accessmix.losses.distillation import (
     AttentionTransfer,
     Cosine,
@@ -15,7 +21,7 @@ from accessmix.losses.distillation import (
     SoftTargets,
 )
 from accessmix.losses.penalties import L1, L2
-from accessmix.losses.routing import LoadBalance, RouterZ
+from accessmix.losses.routing import LoadBalance, RouterBias, RouterZ, SequenceBalance
 from accessmix.losses.supervision import DeepSupervision, InterCTC
 from accessmix.losses.token_loss import TokenLoss
 
@@ -27,11 +33,17 @@ __all__ = [
     "AttentionTransfer",
     "Cosine",
     "DeepSupervision",
+    "Dispersive",
+    "GramAnchoring",
+    "GuidedAttention",
     "Hint",
+    "InfoNCE",
     "InterCTC",
     "LinearCKA",
     "LoadBalance",
+    "RouterBias",
     "RouterZ",
+    "SequenceBalance",
     "SimilarityPreserving",
     "SoftTargets",
     "TokenLoss",

@@ -1,4 +1,4 @@
-"""Losses between a student's attention and a teacher's. Neither detaches the teacher."""
+"""Losses over pairs of tokens, such as attention's. None of them detaches a teacher."""
 
 from __future__ import annotations
 
@@ -7,8 +7,17 @@ import math
 import torch
 from torch import Tensor
 
-from accessmix.errors import AccessError, check_count, check_flag
-from accessmix.losses.maths import Loss, mismatch, no_autocast, read_mask, token_mean, tokens, widen
+from accessmix.errors import AccessError, check_count, check_flag, check_number
+from accessmix.losses.maths import (
+    Loss,
+    mismatch,
+    no_autocast,
+    read_mask,
+    token_mean,
+    tokens,
+    unit_length,
+    widen,
+)
 
 _MASKED_BELOW = -5000.0
 """The limit below which a score is masked: models add -inf, the lowest number, -1e9 or -10,000."""
@@ -100,6 +109,77 @@ class AttentionRelations(Loss):
             log_p = _log_relations(tokens(teacher, mask), heads, relates)
         divergences = torch.where(relates, log_p.exp() * (log_p - log_q), 0.0).sum(-1)
         return token_mean(divergences.mean(1), mask)
+
+
+class GramAnchoring(Loss):
+    """`(X X^T - G G^T)^2`, where X and G are the two sides' features, each token's of length 1.
+
+    Both are `[batch, tokens, features]`, and may differ in their features. Averaged over each
+    token's partners in its own sequence, and then over the tokens. Siméoni et al. 2025, "DINOv3",
+    arXiv:2508.10104.
+    """
+
+    def __call__(self, student: Tensor, teacher: Tensor, mask: Tensor | None = None) -> Tensor:
+        return self.in_documents(student, teacher, mask, None)
+
+    def in_documents(
+        self, student: Tensor, teacher: Tensor, mask: Tensor | None, documents: Tensor | None
+    ) -> Tensor:
+        if not student.dim() == teacher.dim() == 3 or student.shape[:2] != teacher.shape[:2]:
+            need = "tensors [batch, tokens, features] of the same batch and tokens"
+            raise mismatch(self, need, student, teacher, "Flatten or resize the maps in the head.")
+        mask = read_mask(self, student, mask)
+        with no_autocast(student):
+            x, g = [unit_length(tokens(each, mask)) for each in (student, teacher)]
+            errors = (x @ x.mT - g @ g.mT).square()
+        relates = (
+            torch.ones_like(errors[:, :1], dtype=torch.bool) if mask is None else mask[:, None]
+        )
+        if documents is not None:
+            relates = relates & _in_one_document(documents)[:, 0]
+        return token_mean((errors * relates).sum(-1) / relates.sum(-1).clamp(min=1), mask)
+
+
+class GuidedAttention(Loss):
+    """Cross-attention's weights, each times `1 - exp(-(n / N - t / T)^2 / (2 * sigma^2))`.
+
+    Query t of T attends to key n of N, so weight away from the diagonal costs. The weights are
+    `[batch, heads, queries, keys]`. `key_mask` is `[batch, keys]` or None, and `mask` is
+    `[batch, queries]`. Averaged over the heads and the real keys, and then over the real queries.
+    Tachibana et al. 2018, "Efficiently Trainable Text-to-Speech System Based on Deep Convolutional
+    Networks with Guided Attention", arXiv:1710.08969.
+    """
+
+    def __init__(self, sigma: float = 0.2) -> None:
+        self.sigma = check_number(sigma, "sigma")
+        if self.sigma <= 0:
+            raise AccessError(f"sigma must be above 0, not {sigma}.")
+
+    def __call__(
+        self, weights: Tensor, key_mask: Tensor | None, mask: Tensor | None = None
+    ) -> Tensor:
+        return self.in_documents(weights, key_mask, mask, None)
+
+    def in_documents(
+        self,
+        weights: Tensor,
+        key_mask: Tensor | None,
+        mask: Tensor | None,
+        documents: Tensor | None,
+    ) -> Tensor:
+        if weights.dim() not in (3, 4) or documents is not None:
+            raise AccessError(
+                "GuidedAttention needs weights [batch, heads, queries, keys] of rows that aren't "
+                f"packed, and got {list(weights.shape)}. Select '@attention/weights'."
+            )
+        weights = widen(weights).mean(1) if weights.dim() == 4 else widen(weights)
+        mask, key_mask = read_mask(self, weights, mask), read_mask(self, weights.mT, key_mask)
+        queries = torch.ones_like(weights[..., 0]) if mask is None else mask.to(weights)
+        keys = torch.ones_like(weights[:, 0]) if key_mask is None else key_mask.to(weights)
+        t, n = [(m.cumsum(1) - 1) / m.sum(1, keepdim=True).clamp(min=1) for m in (queries, keys)]
+        costs = -(-(t[:, :, None] - n[:, None]).square() / (2 * self.sigma**2)).expm1()
+        weights = torch.where(keys[:, None] * queries[:, :, None] > 0, weights, 0.0)
+        return token_mean((weights * costs).sum(-1) / keys.sum(1, keepdim=True).clamp(min=1), mask)
 
 
 def _in_one_document(documents: Tensor) -> Tensor:

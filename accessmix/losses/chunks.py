@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -87,6 +87,15 @@ class LazyLogits(NamedTuple):
     def roll(self, shift: int, axis: int) -> LazyLogits:
         return self._replace(hidden=self.hidden.roll(shift, axis))
 
+    def detach(self) -> LazyLogits:
+        hidden, weight, bias = [None if t is None else t.detach() for t in _tensors_of(self)]
+        lazy, layer = self._replace(hidden=hidden, weight=weight, bias=bias), self.layer  # type: ignore[arg-type]
+        if layer is not None:
+            lazy = lazy._replace(layer=lambda rows: _without_gradient(layer, rows))
+        if self.hides_parameters:
+            lazy = lazy.then(lambda each: each.detach())._replace(hides_parameters=False)
+        return lazy
+
     def then(self, function: Callable[[Tensor], Tensor]) -> LazyLogits:
         """The same logits, after a function of each token's that has no parameters."""
         return self._replace(finish=lambda raw: function(self.finished(raw)))
@@ -105,6 +114,11 @@ class LazyLogits(NamedTuple):
 
     def projected_rows(self, hidden: Tensor) -> Tensor:
         return self.projected(hidden) if self.layer is None else self.layer(hidden[None])[0]
+
+
+def _without_gradient(layer: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+    with torch.no_grad():
+        return layer(rows)
 
 
 def _first_of_batch(value: Any) -> Any:
@@ -158,12 +172,7 @@ def sum_over_tokens(
     real = None if real is None else real.reshape(-1)
     if torch.compiler.is_compiling():
         return _sum_in_graph(loss, columns, real, tokens, device)
-    index = torch.arange(tokens, device=device) if real is None else real.nonzero()[:, 0]
-    classes = max(each.classes for each in wide)
-    width = max(
-        [each.hidden.shape[-1] for each in wide if each.weight is not None or each.layer] or [0]
-    )
-    chunks = index.split(chunk_rows(classes, width, device))
+    chunks, classes = _chunks_of(wide, real), max(each.classes for each in wide)
     needs_graph = torch.is_grad_enabled()
     if needs_graph and not (is_known and all(map(_is_transparent, wide))):
         return _sum_in_checkpoints(loss, columns, chunks, recomputation)
@@ -174,6 +183,30 @@ def sum_over_tokens(
         aliases = [None if each is None else each.view_as(each) for each in tensors]
         return _Sum.apply(work, *aliases)  # type: ignore[no-any-return,no-untyped-call]
     return work.run(tensors, [False] * len(tensors), None)[0]
+
+
+def rows_in_chunks(arguments: Sequence[Any], real: Tensor | None) -> Iterator[list[Any]]:
+    """The rows of `arguments` at the `real` positions, all at once unless logits are large."""
+    rank, tokens = arguments[0].dim() - 1, arguments[0].shape[:-1].numel()
+    columns = [_as_column(each, tokens, rank) for each in arguments]
+    wide = [each for each in columns if isinstance(each, LazyLogits) and each.classes]
+    chunks = _chunks_of(wide, None if real is None else real.reshape(-1))
+    for index in chunks if are_needed(arguments) else [torch.cat(list(chunks))]:
+        yield [
+            each.finished_rows(each.projected_rows(each.hidden[index.to(each.device)]))
+            if isinstance(each, LazyLogits)
+            else each
+            for each in columns
+        ]
+
+
+def _chunks_of(wide: Sequence[LazyLogits], real: Tensor | None) -> Sequence[Tensor]:
+    """The numbers of the real tokens, in chunks."""
+    tokens, device = len(wide[0].hidden), wide[0].device
+    index = torch.arange(tokens, device=device) if real is None else real.nonzero()[:, 0]
+    widths = [each.hidden.shape[-1] for each in wide if each.weight is not None or each.layer]
+    classes = max(each.classes for each in wide)
+    return index.split(chunk_rows(classes, max(widths, default=0), device))  # type: ignore[no-any-return]
 
 
 def _as_column(value: Any, tokens: int, rank: int) -> Any:

@@ -69,6 +69,7 @@ class SoftTargets(ReadyTokenLoss):
 
     Args:
         divergence: "forward" is the formula above, and "reverse" is `KL(student || teacher)`.
+            "symmetric" is the mean of the two.
             "jsd" is `beta * KL(teacher || m) + (1 - beta) * KL(student || m)`, with
             `m = beta * teacher + (1 - beta) * student`. Agarwal et al. 2024, "On-Policy
             Distillation of Language Models", arXiv:2306.13649. All are times `T^2`.
@@ -169,15 +170,18 @@ class SoftTargets(ReadyTokenLoss):
             return _relative_entropies(log_p, log_q)
         if self.divergence == "reverse":
             return _relative_entropies(log_q, log_p)
+        if self.divergence == "symmetric":
+            return (_relative_entropies(log_p, log_q) + _relative_entropies(log_q, log_p)) / 2
         # At -inf on both sides, the mixture's gradient would be NaN.
         log_p, log_q = [each.clamp(min=torch.finfo(each.dtype).min / 2) for each in (log_p, log_q)]
         log_m = torch.logaddexp(log_p + math.log(self.beta), log_q + math.log1p(-self.beta))
         # Where both agree, the mixture must have no rounding error.
         log_m = torch.where(log_p == log_q, torch.lerp(log_q, log_p, self.beta), log_m)
-        return torch.lerp(*[_relative_entropies(each, log_m) for each in (log_q, log_p)], self.beta)
+        of_student, of_teacher = [_relative_entropies(each, log_m) for each in (log_q, log_p)]
+        return torch.lerp(of_student, of_teacher, self.beta)
 
 
-_DIVERGENCES = ("forward", "reverse", "jsd")
+_DIVERGENCES = ("forward", "reverse", "symmetric", "jsd")
 
 
 def check_temperature(temperature: object) -> float:

@@ -5,14 +5,24 @@ Many routers flatten their input to `[batch * tokens, experts]`. A mask `[batch,
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from accessmix.errors import AccessError, check_count, check_flag
-from accessmix.losses.maths import Loss, read_mask, rows, token_count, tokens, warn_of_constant
+from accessmix.errors import AccessError, check_count, check_flag, check_number
+from accessmix.losses.maths import (
+    Loss,
+    read_mask,
+    rows,
+    token_count,
+    token_mean,
+    tokens,
+    warn_of_constant,
+)
 from accessmix.losses.token_loss import ReadyTokenLoss
 
 
@@ -105,6 +115,89 @@ class LoadBalance(Loss):
         dist.all_reduce(everywhere, group=self.group)
         ranks = dist.get_world_size(self.group)
         return everywhere, ranks * assignments.sum() / everywhere.sum().clamp(min=1)
+
+
+class RouterBias(LoadBalance):
+    """Balances a router with no loss, by moving the bias that it adds when it chooses experts.
+
+    After each step, an expert's bias falls by `rate` if it got more tokens than the mean, over all
+    micro-batches and the ranks of `group`, and rises by `rate` if it got fewer. It works only in a
+    term, whose value is 0. Wang et al. 2024, "Auxiliary-Loss-Free Load Balancing Strategy for
+    Mixture-of-Experts", arXiv:2408.15664.
+    """
+
+    overload = math.nan
+    """By what part of the mean load the busiest expert was above it in the last step, averaged over
+    the routers. The paper calls it MaxVio."""
+
+    def __init__(self, rate: float = 1e-3, group: dist.ProcessGroup | None = None) -> None:
+        super().__init__(None, True, group)
+        self.rate = check_number(rate, "rate")
+
+    def __repr__(self) -> str:
+        return f"RouterBias(rate={self.rate})"
+
+    def __call__(self, logits: Tensor, mask: Tensor | None = None) -> Tensor:
+        raise AccessError("RouterBias has no value of its own. Make it the loss of an am.Term.")
+
+    def changes(self, loads: list[Tensor]) -> list[Tensor]:
+        """The change of each router's bias, from its experts' loads in a step."""
+        # A mean in float32 may miss an expert's equal count.
+        loads = [each.cpu().double() for each in loads]
+        excess = [float(each.max() / each.mean()) - 1 for each in loads if each.any()]
+        self.overload = sum(excess) / len(excess) if excess else math.nan
+        return [self.rate * (each.mean() - each).sign() for each in loads]
+
+
+def sequence_numbers(
+    positions: Sequence[int], documents: Tensor | None, real: Tensor | None
+) -> Tensor:
+    """For each token of the flattened `positions`, the number of its sequence."""
+    if documents is None and len(positions) != 2:
+        raise AccessError(
+            f"SequenceBalance can't tell the sequences in the positions {list(positions)} apart. "
+            "Give it logits [batch, tokens, experts], or in a term, give the model a mask."
+        )
+    if documents is None:
+        documents = torch.zeros(*positions, device=None if real is None else real.device)
+    is_first = documents.diff(prepend=documents[..., :1] - 1) != 0
+    return is_first.flatten().cumsum(0) - 1
+
+
+def sequence_lengths(numbers: Tensor, real: Tensor | None) -> Tensor:
+    counts = torch.ones_like(numbers) if real is None else real.flatten().long()
+    return torch.zeros_like(numbers).index_add(0, numbers, counts)
+
+
+class SequenceBalance(LoadBalance):
+    """`LoadBalance` within each sequence, averaged over the sequences.
+
+    Packed documents are sequences of their own. DeepSeek-AI 2024, "DeepSeek-V3 Technical Report",
+    arXiv:2412.19437, which counts the highest scores where a term counts the real choices.
+    """
+
+    def __init__(self, top_k: int | None = None) -> None:
+        super().__init__(top_k)
+
+    def __call__(self, logits: Tensor, mask: Tensor | None = None) -> Tensor:
+        if isinstance(mask, Tensor) and logits.dim() == 2 and mask.numel() == len(logits):
+            logits = logits.unflatten(0, mask.shape)
+        real = read_mask(self, logits, mask)
+        logits = tokens(logits, real)
+        return self.of_routing(self.largest(logits), logits.softmax(-1), real, None)
+
+    def of_routing(
+        self, chosen: Tensor, probabilities: Tensor, real: Tensor | None, documents: Tensor | None
+    ) -> Tensor:
+        numbers = sequence_numbers(chosen.shape[:-1], documents, real).to(chosen.device)
+        lengths = sequence_lengths(numbers, real)
+        load, scores = [
+            torch.zeros_like(each).index_add(0, numbers, each)
+            for each in (rows(tokens(chosen, real)), rows(tokens(probabilities, real)))
+        ]
+        fractions = load / load.sum(-1, keepdim=True).clamp(min=1)
+        by_sequence = (fractions * scores).sum(-1) / lengths.clamp(min=1)
+        return chosen.shape[-1] * token_mean(by_sequence, lengths > 0)
 
 
 class RouterZ(ReadyTokenLoss):

@@ -201,7 +201,7 @@ def with_partners(
     shape = [1] * len(positions)
     shape[axis] = positions[axis]
     steps = torch.arange(positions[axis], device=like.device).view(shape)
-    counts = (steps < positions[axis] - shift).expand(*positions)
+    counts = ((steps < positions[axis] - shift) & (steps >= -shift)).expand(*positions)
     if real is not None:
         counts = counts & real & real.roll(-shift, axis)
     return counts if documents is None else counts & (documents == documents.roll(-shift, axis))

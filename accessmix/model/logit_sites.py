@@ -140,15 +140,4 @@ def constant_logits(
 ) -> LazyLogits:
     """The logits of a last hidden state, through which no gradient flows."""
     with torch.no_grad():
-        lazy = lazy_logits(root, model, model.way.from_backbone, hidden.detach(), call, None)
-    layer = lazy.layer
-    if layer is not None:
-        lazy = lazy._replace(layer=lambda rows: _without_gradient(layer, rows))
-    if lazy.hides_parameters:
-        lazy = lazy.then(lambda each: each.detach())._replace(hides_parameters=False)
-    return lazy
-
-
-def _without_gradient(layer: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
-    with torch.no_grad():
-        return layer(rows)
+        return lazy_logits(root, model, model.way.from_backbone, hidden, call, None).detach()

@@ -7,6 +7,7 @@ The layers around a site say which of its dimensions are tokens, and which are f
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -43,6 +44,8 @@ class Tokens(NamedTuple):
     labels: Any = None
     doubt: str = ""
     """Why no mask can be chosen, if none can."""
+    size: tuple[int, ...] = ()
+    """The call's `[batch, tokens]`, which tell the rows of a flattened site apart."""
 
     def shape(self) -> tuple[int, int]:
         return self.mask.shape[0], self.mask.shape[-1] if self.length is None else self.length
@@ -106,6 +109,8 @@ def laid_documents(tokens: Tokens, positions: Sequence[int], axes: str) -> Tenso
         return (steps[:, None] >= tokens.cu_seq_lens).sum(-1).reshape(*positions)
     if table is None and len(positions) == 1 and isinstance(tokens.mask, Tensor):
         table = tokens.mask.new_zeros(tokens.shape(), dtype=torch.int64)
+    elif table is None and len(tokens.size) == 2 and [*positions] == [math.prod(tokens.size)]:
+        table = torch.zeros(tokens.size, dtype=torch.int64)
     layout = None if table is None else layout_of(positions, table.shape, axes)
     if table is None or layout in (None, EXAMPLES, ROWS):
         return None
@@ -113,6 +118,16 @@ def laid_documents(tokens: Tokens, positions: Sequence[int], axes: str) -> Tenso
         table = table.expand(positions[0] // table.shape[1], -1)
         table = table * len(table) + torch.arange(len(table), device=table.device)[:, None]
     return laid_over(table, positions, str(layout))
+
+
+def laid_tokens(
+    tokens: Tokens, positions: Sequence[int], axes: str
+) -> tuple[Tensor | None, Tensor | None]:
+    """Which of `positions` are real, and their documents. Each is None if the call has none."""
+    documents = laid_documents(tokens, positions, axes)
+    if tokens.mask is None:
+        return None, documents
+    return laid_mask(real_tokens(tokens)[0], tokens.name, positions, axes, False), documents
 
 
 def layout_of(positions: Sequence[int], table: Sequence[int], axes: str) -> str | None:

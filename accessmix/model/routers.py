@@ -7,6 +7,7 @@ router. Their values are then compared with the site's on the device, so that no
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ from accessmix.errors import AccessError
 
 _SCORINGS = {"softmax": "softmax", "sigmoid": "sigmoid", "softplus": "sqrtsoftplus"}
 """The name of each scoring, by the function that is given the logits."""
+_BIASES = ("e_score_correction_bias", "expert_bias")
 _CHOOSERS = ("topk", "argmax", "multinomial")
 
 _SCORING_SITES = [f"{name}.*:input" for name in _SCORINGS] + ["softmax.*", "sigmoid.*", "sqrt.*"]
@@ -122,6 +124,24 @@ def _is_activation(module: nn.Module) -> bool:
     return not (torch_private.children(module) or [*module.parameters(), *module.buffers()])
 
 
+def bias_of(tree: Tree, path: str) -> Tensor:
+    """The bias that the router at `path` adds to its scores when it chooses experts.
+
+    It is put in float32 for good, because half precision would round its small changes away.
+    """
+    for module in (_module_at(tree, path), _module_at(tree, _parent(path))):
+        tensors = [*module.named_buffers(), *module.named_parameters()]
+        found = [tensor for name, tensor in tensors if name.split(".")[-1] in _BIASES]
+        if len(found) == 1:
+            if found[0].element_size() < 4:
+                found[0].data = found[0].data.float()
+            return found[0]
+    raise AccessError(
+        f"The router at {path!r} has no bias to move, which is one tensor named "
+        f"{' or '.join(_BIASES)}. Use LoadBalance for this model."
+    )
+
+
 def probabilities(logits: Tensor, scoring: str) -> Tensor:
     """The router's scores, normalised over the experts, in float32 or wider."""
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
@@ -134,7 +154,7 @@ def probabilities(logits: Tensor, scoring: str) -> Tensor:
 
 
 def read(
-    record: TensorRecord, tensor: Tensor, records: list[TensorRecord], only_logits: bool = False
+    record: TensorRecord, tensor: Tensor, records: Sequence[TensorRecord], only_logits: bool = False
 ) -> RouterCall:
     """What the router did when `record` fired. The gradient goes through `tensor`, its copy."""
     own, parent = _work_around(record, records)
@@ -168,7 +188,7 @@ def read(
     return RouterCall(logits, scoring, chosen, None if is_mask else choice.experts.shape[-1])
 
 
-def _work_around(record: TensorRecord, records: list[TensorRecord]) -> tuple[_Work, _Work]:
+def _work_around(record: TensorRecord, records: Sequence[TensorRecord]) -> tuple[_Work, _Work]:
     """The work of the module's call in which `record` fired, and that of its parent since."""
     path = record.route.path
     # Dynamo can be relied on to compare only tensors.
@@ -209,7 +229,7 @@ def _is_output(record: TensorRecord, path: str) -> bool:
     return record.route.list_name == "outputs" and record.route.path == path
 
 
-def _work(records: list[TensorRecord]) -> _Work:
+def _work(records: Sequence[TensorRecord]) -> _Work:
     """The calls and outputs in `records`, without repeats under keys that other terms asked for."""
     work, arguments = _Work([], []), {}
     for record in records:

@@ -205,7 +205,9 @@ def _own_tokens(role: _Role, arguments: Arguments, path: str) -> Tokens:
     length = arguments.shape[1] if arguments.has_cache and len(arguments.shape) > 1 else None
     # transformers tells documents apart by their positions only if it is given no mask.
     position_ids = named.get("position_ids") if mask is None else None
-    return Tokens(mask, name, position_ids, named.get("cu_seq_lens_q"), length)
+    return Tokens(
+        mask, name, position_ids, named.get("cu_seq_lens_q"), length, size=arguments.shape[:2]
+    )
 
 
 def _memory_tokens(role: _Role, arguments: Arguments) -> Tokens:

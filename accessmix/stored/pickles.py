@@ -27,7 +27,8 @@ from accessmix.training.step.losses import AuxLosses
 from accessmix.training.teachers import moving_average
 from accessmix.training.teachers.teacher import UNNAMED, Teacher
 from accessmix.training.terms import heads
-from accessmix.training.terms.term import GivenInput, Schedule, SiteInput, Term
+from accessmix.training.terms.sources import GivenInput, SiteInput
+from accessmix.training.terms.term import Schedule, Term
 from accessmix.training.with_aux_losses import WithAuxLosses
 
 

@@ -81,6 +81,10 @@ class Attachment(Pickled, Front):
         self._connection.materialize(args, kwargs, aux_inputs or {})
         return self
 
+    def predict(self, *args: Any, aux_inputs: Batch | None = None, **kwargs: Any) -> dict[str, Any]:
+        """Call the model, and return what each term's head gives, by the term's name."""
+        return self._connection.predict(args, kwargs, aux_inputs or {})
+
     def state_dict(self) -> dict[str, Any]:
         """The heads and the state of the terms, without the model.
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from accessmix.errors import AccessError, nearest
+from accessmix.training.step import learning_rates
 from accessmix.training.step.gradients import GradientStats, TermGradients
 from accessmix.training.step.step import Step
 from accessmix.training.terms.term import Batch
@@ -55,6 +57,10 @@ class Front:
         if self._step.gradients is None:
             raise AccessError("No gradients are measured. Pass measure_gradients=True.")
         return self._step.gradients
+
+    def param_groups(self) -> list[dict[str, Any]]:
+        """The trainable parameters of the model and the heads, for an optimiser, by their `lr`."""
+        return learning_rates.param_groups(self._step.evaluator)
 
     def set_weight(self, name: str, weight: float | Sequence[float]) -> None:
         """Set a term's weight. A new number compiles no new graph."""

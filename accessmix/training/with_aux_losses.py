@@ -30,7 +30,8 @@ from accessmix.training.step.step import Step
 from accessmix.training.teachers.arguments import Arguments
 from accessmix.training.terms.bound_term import BoundTerms
 from accessmix.training.terms.config import read_terms
-from accessmix.training.terms.evaluator import Evaluator, bind, materialize
+from accessmix.training.terms.evaluator import Evaluator, bind, materialize, predict
+from accessmix.training.terms.metrics import MetricTotals
 from accessmix.training.terms.term import Batch, Count, Term
 
 
@@ -73,7 +74,7 @@ class WithAuxLosses(Pickled, torch_private.FollowsConversions, Front):
         self.net = net
         self.training = net.training
         main_weight = check_number(main_weight, "main_weight")
-        self._bind(read_terms(terms), teacher, main_weight, main_count, measure_gradients)
+        self._bind(read_terms(terms, net), teacher, main_weight, main_count, measure_gradients)
 
     def _bind(self, terms: Mapping[str, Term], teacher: Any, *options: Any) -> None:
         bound, children = BoundTerms(), torch_private.children(self)
@@ -158,6 +159,14 @@ class WithAuxLosses(Pickled, torch_private.FollowsConversions, Front):
         materialize(self._step.evaluator, args, kwargs, aux_inputs or {})
         return self
 
+    def predict(self, *args: Any, aux_inputs: Batch | None = None, **kwargs: Any) -> dict[str, Any]:
+        """Call the model, and return what each term's head gives, by the term's name."""
+        self._note_if_sharded()
+        evaluator, given = self._step.evaluator, aux_inputs or {}
+        return sharding.with_parameters_of(
+            [self], lambda: predict(evaluator, args, kwargs, given)()
+        )
+
     @opens_a_scope
     def forward(
         self, *args: Any, aux_inputs: Batch | None = None, **kwargs: Any
@@ -181,7 +190,7 @@ class WithAuxLosses(Pickled, torch_private.FollowsConversions, Front):
 
     @torch_private.no_graph_of_its_own
     def _evaluate(
-        self, args: Args, kwargs: Kwargs, given: Batch | None, logs: bool = False
+        self, args: Args, kwargs: Kwargs, given: Batch | None, logs: MetricTotals | None = None
     ) -> tuple[object, PassLosses]:
         step, evaluator, trains = self._step, self._step.evaluator, torch.is_grad_enabled()
         given = {} if given is None else given
@@ -205,7 +214,7 @@ class WithAuxLosses(Pickled, torch_private.FollowsConversions, Front):
         first = [] if tensors.records else nested.find(output, ())
         device = first[0].tensor.device if first else torch.device("cpu")
         evaluated = losses.evaluate(
-            step, tensors, given, Arguments(args, kwargs), device, logs=logs
+            step, tensors, given, Arguments(args, kwargs), device, totals=logs
         )
         total, parts, main_weight = evaluated.losses
         output, total = wrappers.after_pass(self, self.net, self.terms, (output, total))

@@ -27,6 +27,9 @@ MASKED = {
     "SimilarityPreserving": (losses.SimilarityPreserving(), [Y]),
     "LoadBalance": (losses.LoadBalance(2), []),
     "RouterZ": (losses.RouterZ(), []),
+    "SequenceBalance": (losses.SequenceBalance(2), []),
+    "Dispersive": (losses.Dispersive(), []),
+    "GramAnchoring": (losses.GramAnchoring(), [Y]),
     "DeepSupervision": (losses.DeepSupervision(), [LABELS]),
 }
 
@@ -207,9 +210,11 @@ def test_a_sample_of_zeros_has_a_moderate_gradient(name, run):
     assert with_gradient(run(getattr(losses, name)()), student, Y)[1].abs().max() < 10
 
 
-@pytest.mark.parametrize("name", sorted({*losses.__all__} - {"TokenLoss"}))
+@pytest.mark.parametrize("name", sorted({*losses.__all__} - {"TokenLoss", "RouterBias"}))
 def test_an_empty_batch_gives_zero_and_nan_is_not_hidden(name):
     others = {
+        "InfoNCE": (lambda x, y: losses.InfoNCE()(x.flatten(1), y.flatten(1)), [Y]),
+        "GuidedAttention": (lambda x: losses.GuidedAttention()(x, None), []),
         "InterCTC": (losses.InterCTC(), [LABELS[:, :1]]),
         "AttentionTransfer": (losses.AttentionTransfer(), [Y]),
         "AttentionScores": (losses.AttentionScores(), [Y]),

@@ -61,12 +61,36 @@ CALLS = {
     "InterCTC": (losses.InterCTC(), CTC),
     "AttentionScores": (losses.AttentionScores(), [TEACHER, MASK]),
     "AttentionRelations": (losses.AttentionRelations(), [TEACHER[..., :3], MASK]),
+    "GramAnchoring": (losses.GramAnchoring(), [TEACHER[..., :3], MASK]),
+    "GuidedAttention": (losses.GuidedAttention(), [F.pad(MASK, (1, 0), value=1), MASK]),
+    "Dispersive": (losses.Dispersive(), [MASK]),
+    "SequenceBalance": (losses.SequenceBalance(2), [MASK]),
 }
 MASKED = [*OVER_TOKENS, "SimilarityPreserving", "AttentionScores", "AttentionRelations"]
+MASKED += ["GramAnchoring", "GuidedAttention", "Dispersive", "SequenceBalance"]
 
 
 def test_every_loss_is_covered():
-    assert {*CALLS, "TokenLoss"} == set(losses.__all__)
+    assert {*CALLS, "TokenLoss", "InfoNCE", "RouterBias"} == set(losses.__all__)
+
+
+def test_gram_anchoring_and_the_balance_of_each_sequence():
+    pairs = [
+        (x[m == 1].numpy(), y[m == 1].numpy())
+        for x, y, m in zip(STUDENT, TEACHER, MASK, strict=True)
+    ]
+    grams = [[unit_rows(each) @ unit_rows(each).T for each in pair] for pair in pairs]
+    expected = np.concatenate([((x - y) ** 2).mean(1) for x, y in grams]).mean()
+    assert losses.GramAnchoring()(STUDENT, TEACHER, MASK).item() == pytest.approx(expected)
+    for logits in (STUDENT, STUDENT.flatten(0, 1)):
+        found = losses.SequenceBalance(2)(logits, MASK)
+        assert found.item() == pytest.approx(np.mean([balance(x) for x, _ in pairs]))
+
+
+def test_info_nce_within_the_batch():
+    similarities = unit_rows(STUDENT[0].numpy()) @ unit_rows(TEACHER[0].numpy()).T / 0.5
+    expected = -np.log(softmax(similarities, 1).diagonal()).mean()
+    assert losses.InfoNCE(0.5)(STUDENT[0], TEACHER[0]).item() == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("name", OVER_TOKENS)

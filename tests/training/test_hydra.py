@@ -43,6 +43,7 @@ def test_the_access_group(option, kept):
 ONLY_THE_USER_KNOWS = {
     "attention_transfer": {"sites": "resnet.encoder", "inputs[0].teacher": "resnet.encoder"},
     "deep_supervision": {"head.out_features": 96},
+    "dispersive": {"sites": "**.0/hidden_states"},
     "hint": {"head.out_features": 32},
     "interctc": {"sites": "**.0/hidden_states", "head": "lm_head"},
 }
@@ -53,14 +54,25 @@ def stock_model(name, seed):
     if name == "attention_transfer":
         sizes = {"embedding_size": 4, "hidden_sizes": [4], "depths": [1]}
         return hf.ResNetForImageClassification(hf.ResNetConfig(**sizes))
-    family = "mixtral" if name in ("load_balance", "router_z") else "llama"
+    if name == "guided_attention":
+        sizes = {
+            "encoder_layers": 1,
+            "decoder_layers": 1,
+            "encoder_ffn_dim": 4,
+            "decoder_ffn_dim": 4,
+        }
+        return hf.BartForConditionalGeneration(
+            hf.BartConfig(vocab_size=96, d_model=32, dropout=0.0, **sizes)
+        ).train()
+    family = "mixtral" if name in ("load_balance", "router_z", "sequence_balance") else "llama"
     model = causal_families.build(family, hidden_size=32, vocab_size=96)
     for parameter in model.parameters():
         nn.init.normal_(parameter, std=0.3)
     return model.train()
 
 
-@pytest.mark.parametrize("name", options("aux_loss"))
+# A router's bias has no gradient. It is tested with the other ways of balancing.
+@pytest.mark.parametrize("name", [name for name in options("aux_loss") if name != "router_bias"])
 def test_every_ready_term_trains_a_stock_model_and_ignores_its_padding(name):
     node = config(f"aux_loss={name}").aux_loss
     filled = ONLY_THE_USER_KNOWS.get(name, {})
@@ -75,13 +87,14 @@ def test_every_ready_term_trains_a_stock_model_and_ignores_its_padding(name):
         call = {"input_ids": ids.where(mask == 1, padding), "attention_mask": mask}
         call["labels"] = ids.where(mask == 1, -100)
         call = {"pixel_values": pixels} if name == "attention_transfer" else call
-        model = am.WithAuxLosses(stock_model(name, 0), terms, teacher=stock_model(name, 1))
+        teacher = am.View() if name == "info_nce" else stock_model(name, 1)
+        model = am.WithAuxLosses(stock_model(name, 0), terms, teacher=teacher)
         torch.manual_seed(0)
         call["aux_inputs"] = {"target": ids[:, :1], **lengths}
         totals.append(model.materialize(**call)(**call)[1].total)
         totals[-1].backward()
-        assert next(model.parameters()).grad.any()
-    assert totals[0] > 0
+        assert next((model.terms if name == "eagle3" else model).parameters()).grad.any()
+    assert totals[0] < 0 if name == "dispersive" else totals[0] > 0
     torch.testing.assert_close(*totals)
 
 

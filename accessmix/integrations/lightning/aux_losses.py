@@ -17,6 +17,7 @@ from accessmix.integrations.trainers import WrappedMethods, begin_run, connect
 from accessmix.training.attach import Attachment
 from accessmix.training.attached.connection import Connection
 from accessmix.training.parallel.trainers import check_lightning_strategy
+from accessmix.training.step import learning_rates
 from accessmix.training.step.logs import RunningMeans
 from accessmix.training.step.optimisers import refuse_heads_left_out
 from accessmix.training.terms.term import Batch
@@ -170,9 +171,13 @@ class _Hooks:
 
     on_exception = teardown
 
-    def on_fit_start(self, *_: object) -> None:
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if any(map(nn.parameter.is_lazy, self.connection.terms.parameters())):
             raise AccessError("A lazy head has no size yet. Call aux.materialize(x, ...) first.")
+        schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
+        for optimizer in trainer.optimizers:
+            own = [each for each in schedulers if each.optimizer is optimizer]
+            learning_rates.split_groups(optimizer, own, self._step.evaluator)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         refuse_heads_left_out(self.connection.terms, trainer.optimizers)
@@ -196,7 +201,9 @@ class _Hooks:
         index = trainer.fit_loop.epoch_loop.batch_idx
         if not self._has_begun or index % trainer.accumulate_grad_batches == 0:
             self._begin(trainer, batch, index)
-        with self.connection.collect(self._given(batch), self._step.names(True)) as losses:
+        with self.connection.collect(
+            self._given(batch), self._step.names(True), self._training_means
+        ) as losses:
             output = step(batch, *args, **kwargs)
         if output is None:
             self._has_skipped = True
@@ -218,7 +225,7 @@ class _Hooks:
         if self._has_stepped:
             self._has_stepped = False
             self._step.end_if_open()
-            self._training_means.add_gradients()
+            self._training_means.add_step()
             pl_module.log_dict(self._training_means.take(), on_step=True, on_epoch=False)
 
     def on_validation_batch_start(
@@ -241,7 +248,7 @@ class _Hooks:
         means = self._evaluation_means.setdefault(str(self._loader), RunningMeans(self._step))
         if not names:
             return step(batch, *args, **kwargs)
-        with self.connection.collect(given, names) as losses:
+        with self.connection.collect(given, names, means) as losses:
             output = step(batch, *args, **kwargs)
         if losses.has_passes():
             means.add_rows(losses.rows())

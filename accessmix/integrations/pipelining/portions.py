@@ -14,7 +14,9 @@ from accessmix.core.sites.wildcards import has_wildcard
 from accessmix.errors import AccessError, errors_start_with
 from accessmix.integrations.pipelining.carried import Claim
 from accessmix.integrations.pipelining.cut import Cut
-from accessmix.training.terms.term import TEACHER, SiteInput, Term, head_parts, read_weight
+from accessmix.training.terms import heads
+from accessmix.training.terms.sources import TEACHER, GivenInput, SiteInput, TermInput
+from accessmix.training.terms.term import Term, read_weight
 
 Weight = float | tuple[float, ...]
 
@@ -63,7 +65,7 @@ def split(terms: Mapping[str, Term], cut: Cut, first: bool) -> Split:
     local, portions, held = {}, {}, dict[tuple[str, str], bool]()
     for name, term in terms.items():
         with errors_start_with(f"In the term {name!r}"):
-            sites = _sites(cut, term)
+            sites = _sites(cut, _first_of_chain(terms, term))
             held |= {(name, site.name): cut.has(site.module) for site in sites}
             positions = [index for index, site in enumerate(sites) if cut.has(site.module)]
             own = copy.copy(term)
@@ -84,7 +86,24 @@ def split(terms: Mapping[str, Term], cut: Cut, first: bool) -> Split:
                 local[name] = own
             items = cut.items_of_lists(site.path for site in sites)
             held |= {("", path): is_held for path, is_held in items}
+    for name, term in local.items():
+        for entry in (term.origin(), *term.sources()):
+            if isinstance(entry, TermInput) and entry.term in portions:
+                raise AccessError(
+                    f"The term {name!r} reads the head of {entry.term!r}, whose sites don't all "
+                    "lie in its own stage."
+                )
     return Split(local, portions, Claim.of(held) if held else None)
+
+
+def _first_of_chain(terms: Mapping[str, Term], term: Term) -> Term:
+    """The term whose sites `term` starts from, which is itself unless it reads another's head."""
+    for _ in terms:
+        origin = term.origin()
+        term = terms.get(origin.term, term) if isinstance(origin, TermInput) else term
+    if not term.selectors:
+        raise AccessError("in a pipeline, its sites have to start in the model's own pass.")
+    return term
 
 
 def _sites(cut: Cut, term: Term) -> list[_Site]:
@@ -110,31 +129,34 @@ def _in_stage(cut: Cut, selectors: list[Selector], advice: str) -> list[Selector
 
 def _point_into_stage(term: Term, cut: Cut, first: bool) -> None:
     """Have the term's head, loss and inputs mean in the stage what they mean in the whole model."""
-    parts = head_parts(term.head)
-    if parts and not (term.per_site and len(parts) == 1):  # That one is only copied.
+    if term.stages and not (term.per_site and len(term.stages) == 1):  # That one is only copied.
         with errors_start_with("head"):
-            term.head = [each for part in parts for each in _head_in_stage(cut, part)]
-            term.head = term.head[0] if len(term.head) == 1 else term.head
+            found = [_head_in_stage(cut, stage.part) for stage in term.stages]
+        term.head = [
+            stage._replace(part=part).written()
+            for stage, part in zip(term.stages, found, strict=True)
+        ]
     loss: Any = cut.counterpart(term.loss, _OWN_COPY)
     term.loss, sources = loss, list(term.sources())
     for index, entry in enumerate(sources):
         with errors_start_with(f"inputs[{index}]"):
             fn: Any = cut.counterpart(entry.fn, _OWN_COPY)
             if isinstance(entry, SiteInput) and not entry.from_teacher:
-                found = [_input_in_stage(cut, selector, first) for selector in entry.selectors]
-                entry = entry._replace(selectors=[each for some in found for each in some])
+                lists = [_input_in_stage(cut, selector, first) for selector in entry.selectors]
+                entry = entry._replace(selectors=[each for some in lists for each in some])
             sources[index] = entry._replace(fn=fn)
-    term.inputs, masks = sources[: len(term.inputs)], sources[len(term.inputs) :]
-    term.mask = masks[0] if masks else term.mask
+    term.set_sources(sources)
 
 
-def _head_in_stage(cut: Cut, part: object) -> list[Any]:
+def _head_in_stage(cut: Cut, part: object) -> Any:
+    part = heads.function_or_path(cut.whole, part)
     if not isinstance(part, str):
-        return [cut.counterpart(part, _OWN_COPY)]
+        return cut.counterpart(part, _OWN_COPY)
     selectors = parse_required(part)
     if not all(each.path and len(cut.sites(each)) == 1 for each in selectors):
         raise AccessError(f"it must be one module's path, not {part!r}.")
-    return [each.text for each in _in_stage(cut, selectors, _OWN_COPY)]
+    paths = [each.text for each in _in_stage(cut, selectors, _OWN_COPY)]
+    return paths[0] if len(paths) == 1 else "{" + ",".join(paths) + "}"
 
 
 def _input_in_stage(cut: Cut, selector: Selector, first: bool) -> list[Selector]:
@@ -154,7 +176,7 @@ def check_teachers_of_stage(terms: Mapping[str, Term], cut: Cut, names: Collecti
     for name, term in terms.items():
         inputs = [each for each in term.sources() if isinstance(each, SiteInput)]
         selectors = [s for each in inputs if each.from_teacher for s in each.selectors]
-        for part in head_parts(term.head):
+        for part, *_ in term.stages:
             selectors += parse_required(part[TEACHER]) if isinstance(part, Mapping) else []
         if "" not in names:
             selectors = [s._replace(path=s.path[1:]) for s in selectors if s.path[0] in names]
@@ -172,14 +194,21 @@ def selectors_in_model(term: Term) -> list[Selector]:
 
 
 def _refuse_what_cannot_be_split(term: Term) -> None:
-    parts: list[object] = [term.loss, *([] if term.per_site else head_parts(term.head))]
+    parts: list[object] = [term.loss, *([] if term.per_site else [s.part for s in term.stages])]
     shared = [part for part in parts if isinstance(part, nn.Module)]
     if any(parameter.requires_grad for part in shared for parameter in part.parameters()):
         raise AccessError(
             "its sites lie in several stages, which would each train a copy of its head or its "
             f"loss. {_ONE_FOR_EACH_STAGE}, or set per_site=True."
         )
-    if term.gradient_share is not None or any(isinstance(e, SiteInput) for e in term.sources()):
+    if term.metrics or isinstance(term.sites, Mapping):
+        what = "metrics" if term.metrics else "a dict as its sites"
+        raise AccessError(
+            f"its sites lie in several stages, so it can't have {what}. {_ONE_FOR_EACH_STAGE}."
+        )
+    if term.gradient_share is not None or any(
+        not isinstance(e, GivenInput) for e in term.sources()
+    ):
         what = "a gradient_share" if term.gradient_share else "inputs from other sites"
         raise AccessError(
             f"its sites lie in several stages, so it can't have {what}. {_ONE_FOR_EACH_STAGE}."

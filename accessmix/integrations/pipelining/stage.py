@@ -70,7 +70,7 @@ class CarryAuxLosses(WithAuxLosses):
         measure_gradients: bool = False,
     ) -> None:
         self._first, self._has_whole = check_flag(first, "first"), whole is not None
-        split = portions.Split(read_terms(terms), {}, None)
+        split = portions.Split(read_terms(terms, part if whole is None else whole), {}, None)
         cut = None if whole is None else Cut(part, whole)
         if cut is None:
             portions.refuse_means_by_stage(split.terms)
@@ -202,7 +202,7 @@ class CarryAuxLosses(WithAuxLosses):
             output = self.net(*args, **kwargs)
         else:
             self._refuse_unknown_replicas()
-            output, evaluated = self._evaluate(args, kwargs, given, logs=True)
+            output, evaluated = self._evaluate(args, kwargs, given, logs=self._means.metrics)
             self._note(evaluated)
         outputs = tuple(output) if isinstance(output, (tuple, list)) else (output,)
         tensors = nested.tensors(outputs)
@@ -248,7 +248,9 @@ class CarryAuxLosses(WithAuxLosses):
         """Log a pass. In training, a micro-batch counts there as much as it does in the loss."""
         rows, prefix = [], "aux/" if self.training else "eval_aux/"
         for key, value, size in evaluated.rows:
-            value = value / (self._portions[key[0]].divisor if key[0] in self._portions else 1)
+            name = key[0].partition(".")[0]
+            is_split = name in self._portions and key[1] != ""  # A site's own row is whole.
+            value = value / (self._portions[name].divisor if is_split else 1)
             rows.append((key, lasting(value), size))
         drain_when_run()
         here.state.log.write(_Logged(self._means, rows, prefix))

@@ -75,13 +75,22 @@ def _check_trainer(trainer: Any) -> None:
 def _why_unserved(trainer: Any) -> str | None:
     if trainer.model_init is not None:
         return "with model_init, which makes a new model for each run. Pass the model itself"
-    if "aux/" in str(trainer.args.metric_for_best_model) and trainer.args.greater_is_better:
-        return "that takes the highest value of a term for the best. Set greater_is_better=False"
     return TrainerEngine(trainer).why_unserved()
 
 
+def _refuse_highest_loss(arguments: Any, connection: Connection) -> None:
+    evaluator, key = connection.evaluator, str(arguments.metric_for_best_model).partition("aux/")[2]
+    metrics = [f"{n}/{m}" for n in evaluator.all_names() for m in evaluator.term(n).term.metrics]
+    if key and key not in metrics and arguments.greater_is_better:
+        raise AccessError(
+            "add_aux_losses can't serve a trainer that takes the highest value of a term for the "
+            "best. Set greater_is_better=False."
+        )
+
+
 def _connect(trainer: Any, connection: Connection, methods: WrappedMethods) -> None:
-    connection.rules = connection.rules._replace(not_for_teachers=_NOT_FOR_TEACHERS)
+    _refuse_highest_loss(trainer.args, connection)
+    connection.evaluator.not_for_teachers = _NOT_FOR_TEACHERS
     connection.precision = trainer.accelerator.autocast
     columns = Columns(trainer, connection)
     steps = TrainingSteps(trainer, connection, methods, columns)
@@ -92,8 +101,9 @@ def _connect(trainer: Any, connection: Connection, methods: WrappedMethods) -> N
     _place(trainer, connection)
     if _needs_a_pass(connection):
         _materialize(trainer, connection)
+    teachers = connection.evaluator.teachers
     TrainerEngine(trainer).cast(
-        [connection.terms, *connection.evaluator.teachers.separate_models()]
+        [connection.terms, *teachers.separate_models(), *teachers.averaged_heads()]
     )
     join_optimisers(trainer, connection, methods)
     handler, hide = trainer.callback_handler, functools.partial(_without_heads, connection)

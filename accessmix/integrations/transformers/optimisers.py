@@ -13,6 +13,8 @@ from accessmix.engines.optimizer_steps import parameter_ids
 from accessmix.errors import AccessError
 from accessmix.integrations.trainers import WrappedMethods
 from accessmix.training.attached.connection import Connection
+from accessmix.training.parallel.trainers import TrainerEngine
+from accessmix.training.step import learning_rates
 
 
 def join_optimisers(trainer: Any, connection: Connection, methods: WrappedMethods) -> None:
@@ -24,10 +26,22 @@ def join_optimisers(trainer: Any, connection: Connection, methods: WrappedMethod
         heads = {name: id(p) in ids for name, p in model.named_parameters() if id(p) in own}
         return [n for n in method(model) if n not in heads] + [n for n in heads if heads[n]]
 
+    def with_rates(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        is_new = trainer.optimizer is None
+        optimizer = method(*args, **kwargs)
+        if is_new:
+            learning_rates.split_groups(trainer.optimizer, [], connection.evaluator)
+        return optimizer
+
+    if learning_rates.rates_of(connection.evaluator):
+        TrainerEngine(trainer).refuse_optimizer_without_groups()
+        methods.wrap(trainer, "create_optimizer", with_rates)
     methods.wrap(trainer, "get_decay_parameter_names", decayed)
     connection.on_removal.append(lambda: _take_heads_out(trainer.optimizer, connection))
     if trainer.optimizer is not None:
         _add_heads(trainer.optimizer, connection)
+        schedulers = [] if trainer.lr_scheduler is None else [trainer.lr_scheduler]
+        learning_rates.split_groups(trainer.optimizer, schedulers, connection.evaluator)
 
 
 def _of_term(method: Callable[[nn.Module], list[str]], term: Any) -> list[str]:

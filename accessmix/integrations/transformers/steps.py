@@ -101,7 +101,9 @@ class TrainingSteps:
         # The trainer may replace a key of its batch, or take one out, before it calls the model.
         own = self._columns.for_model(inputs)
         given = ChainMap(own, self._columns.for_terms(inputs))  # type: ignore[arg-type]
-        with self._connection.collect(given, self._connection.step.names(True)) as losses:
+        with self._connection.collect(
+            given, self._connection.step.names(True), self._means
+        ) as losses:
             result = method(model, own, *args, **kwargs)
         if losses.has_passes():
             self._micro_batch.blocks.append(losses)
@@ -136,7 +138,7 @@ class TrainingSteps:
 
     def on_optimizer_step(self) -> None:
         self._connection.step.end_if_open()
-        self._means.add_gradients()
+        self._means.add_step()
 
     def _log(self, method: Method, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
         # A user's own call of `log`, perhaps on one rank alone, has no learning rate.
@@ -199,7 +201,7 @@ class Evaluation:
         if hasattr(self._trainer.model, "generate"):  # The pass that counts comes after it.
             methods.wrap(self._trainer.model, "generate", _paused)
         try:
-            with torch.no_grad(), self._connection.collect(given, names) as losses:
+            with torch.no_grad(), self._connection.collect(given, names, self._means) as losses:
                 with torch.set_grad_enabled(has_gradients):
                     result = method(model, inputs, *args, **kwargs)
         finally:

@@ -19,8 +19,9 @@ from accessmix.engines.module_classes import inside_engine
 from accessmix.errors import AccessError, listed
 from accessmix.model import adapters
 from accessmix.training.attached.child import AttachedTerms, PlainSave, way_to_host
-from accessmix.training.attached.passes import BlockContext, CallRules, Collection, Context
+from accessmix.training.attached.passes import BlockContext, Collection, Context
 from accessmix.training.parallel import wrappers
+from accessmix.training.step.logs import RunningMeans
 from accessmix.training.step.state import SavedState
 from accessmix.training.step.step import Step
 from accessmix.training.terms import evaluator
@@ -43,12 +44,13 @@ class Connection:
         tree = Tree(inside_engine(with_wrappers.root))
         self.model, self.terms = tree.root, AttachedTerms()
         self._way = way_to_host(self.model)
-        bind(read_terms(terms), self.model, self.terms, adapters.base_path(tree))
+        bind(read_terms(terms, self.model), self.model, self.terms, adapters.base_path(tree))
         wrappers.check_wrappers_inside(with_wrappers, self.terms, wrappers.ATTACH_FIRST)
         self._was_sharded = any(map(sharding.is_sharded, self._way))
         self.evaluator = Evaluator({"model": self.model}, "model", self.terms, teacher)
         self.step = self.terms.owning_step = Step(self.evaluator, *args, **options)
-        self.rules = CallRules()
+        self.call_comes_first = False
+        """Whether an argument of the model's call replaces the batch's key of its name."""
         self.precision: Context = contextlib.nullcontext
         """The trainer's autocast."""
         self.is_attached = True
@@ -59,8 +61,10 @@ class Connection:
         for module in [each for each in self._way if hasattr(type(each), "save_pretrained")]:
             vars(module)["save_pretrained"] = PlainSave(module)
 
-    def collect(self, given: Batch, names: list[str] | None = None) -> Collection:
-        """A block for the terms of the model's mode, or for a trainer's `names`, with logs."""
+    def collect(
+        self, given: Batch, names: list[str] | None = None, logs: RunningMeans | None = None
+    ) -> Collection:
+        """A block for the terms of the model's mode, or for a trainer's `names` and `logs`."""
         if not self.is_attached:
             raise AccessError("These terms have been removed from the model. Attach them again.")
         trains = torch.is_grad_enabled()
@@ -69,7 +73,13 @@ class Connection:
         if trains and names is None and not (self.model.training or self.terms.mode_was_chosen):
             self.step.refuse_eval_mode()
         self.step.before_pass(trains)
-        setting = BlockContext(self.step, self._way, self.rules, self.precision, names is not None)
+        setting = BlockContext(
+            self.step,
+            self._way,
+            self.call_comes_first,
+            self.precision,
+            None if logs is None else logs.metrics,
+        )
         return Collection(
             setting, self.step.names(self.model.training) if names is None else names, given
         )
@@ -98,6 +108,13 @@ class Connection:
         # The model is put back as it was afterwards, and the new heads must not be.
         with self.without_heads(), sharding.runnable(self.model):
             evaluator.materialize(self.evaluator, args, kwargs, given)
+
+    def predict(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], given: Batch
+    ) -> dict[str, Any]:
+        with self.precision():
+            run_heads = evaluator.predict(self.evaluator, args, kwargs, given)
+            return sharding.with_parameters_of(self._way, run_heads)
 
     @contextlib.contextmanager
     def without_heads(self) -> Iterator[None]:

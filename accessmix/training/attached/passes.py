@@ -32,17 +32,9 @@ from accessmix.training.step.losses import AuxLosses, PassLosses, Row
 from accessmix.training.step.step import Step
 from accessmix.training.teachers.arguments import Arguments, copy_arguments
 from accessmix.training.terms.criteria import Number
+from accessmix.training.terms.metrics import MetricTotals
 from accessmix.training.terms.selection import PassTensors, by_site
 from accessmix.training.terms.term import Batch
-
-
-class CallRules(NamedTuple):
-    """What a trainer knows of the calls that it makes."""
-
-    not_for_teachers: tuple[str, ...] = ()
-    """The keywords that only the student understands."""
-    call_comes_first: bool = False
-    """Whether an argument of the model's call takes the place of the batch's key of that name."""
 
 
 def _has_gradients() -> bool:
@@ -83,10 +75,15 @@ class _CallEnd(SiteRecord):
 
 class _ModelCalls(CallTap[SiteRecord]):
     def __init__(
-        self, trains: bool, copies: bool, keys: list[str], device_type: str, rules: CallRules
+        self,
+        trains: bool,
+        copies: bool,
+        keys: list[str],
+        device_type: str,
+        left_out: tuple[str, ...],
     ) -> None:
         self.trains, self.copies, self.keys = trains, copies, keys
-        self.device_type, self.rules = device_type, rules
+        self.device_type, self.left_out = device_type, left_out
 
     def enter(self, route: Route, call: ModuleCall) -> None:
         record = CallStart(route, "")
@@ -98,8 +95,7 @@ class _ModelCalls(CallTap[SiteRecord]):
         record.labels = [key for key in inputs if isinstance(inputs[key], Tensor)][1:]
         record.call = Arguments(tuple(call.args), dict(call.kwargs))
         if record.may_count and self.copies:
-            left_out = self.rules.not_for_teachers
-            kwargs = {key: value for key, value in call.kwargs.items() if key not in left_out}
+            kwargs = {key: value for key, value in call.kwargs.items() if key not in self.left_out}
             record.arguments = copy_arguments(call.args, kwargs)
         if self.device_type != "meta" and torch.is_autocast_enabled(self.device_type):
             record.autocast = torch.get_autocast_dtype(self.device_type)
@@ -127,11 +123,9 @@ class PassScope(Scope):
     Each pass with gradients counts; in a block without, each that would have had them.
     """
 
-    def __init__(
-        self, step: Step, names: list[str], rules: CallRules, on_pass: Callable[[], None]
-    ) -> None:
+    def __init__(self, step: Step, names: list[str], on_pass: Callable[[], None]) -> None:
         super().__init__(step.evaluator.net, strict=True)
-        self._step, self._names, self._rules = step, names, rules
+        self._step, self._names = step, names
         self._open_calls = OpenCalls()
         self._on_pass: Callable[[], None] | None = on_pass
         self.trains = torch.is_grad_enabled()
@@ -156,7 +150,9 @@ class PassScope(Scope):
             routes.add(watched.tap, selection.collector.selectors_at(watched.positions))
         copies = evaluator.teachers.needs_arguments(selection.teacher_positions(names))
         keys = [key for name in names for key in selection.given_keys(name)]
-        calls = _ModelCalls(self.trains, copies, keys, evaluator.device().type, self._rules)
+        calls = _ModelCalls(
+            self.trains, copies, keys, evaluator.device().type, evaluator.not_for_teachers
+        )
         routes.add(calls.deliver_to(self._on_call), MODEL)
         if (towers := selection.watched_calls(names)) is not None:
             noting = NoteCalls(towers.describe).deliver_to(self._open_calls.on_record)
@@ -227,10 +223,10 @@ class BlockContext(NamedTuple):
 
     step: Step
     way_to_heads: list[nn.Module]
-    rules: CallRules
+    call_comes_first: bool
     precision: Context
     """The trainer's autocast, which Accelerate applies only inside the model's `forward`."""
-    logs: bool
+    logs: MetricTotals | None
 
 
 class _Total(KeptTensor):
@@ -258,7 +254,7 @@ class Collection:
     def __enter__(self) -> Self:
         if self._scope is not None:
             raise AccessError("This block has been used. Call aux.collect() again for each batch.")
-        self._scope = PassScope(self._setting.step, self._names, self._setting.rules, self._on_pass)
+        self._scope = PassScope(self._setting.step, self._names, self._on_pass)
         self._scope.open()
         return self
 
@@ -310,19 +306,21 @@ class Collection:
         wrappers.check_running_wrappers(evaluator.net, evaluator.terms)
         if each.call is not None:
             inputs = each.call.inputs
-            first = each.call.labels if self._setting.rules.call_comes_first else []
+            first = each.call.labels if self._setting.call_comes_first else []
             given = {**inputs, **given, **{key: inputs[key] for key in first if key in inputs}}
         chosen = selection.student_positions(names)
         sites = selection.collector.group(each.records, scope.matches, chosen)
         selection.refuse_wrong_keys(names, scope.matches)
+        arguments = None if each.call is None else each.call.arguments
         teacher_sites = evaluator.teachers.run(
             selection.teacher_positions(names),
-            None if each.call is None else each.call.arguments,
+            arguments,
             given,
             selection.teachers_may_stop(names, sites),
         )
+        views = selection.run_views(names, arguments, given)
         tensors = PassTensors(
-            names, each.records, sites, teacher_sites, by_site(each.records), each.call_ids
+            names, each.records, sites, teacher_sites, by_site(each.records), each.call_ids, views
         )
         call = None if each.call is None else each.call.call
 
@@ -359,8 +357,9 @@ class Collection:
     @property
     def parts(self) -> dict[str, Tensor]:
         """Each term's value, unweighted and detached."""
-        results = self._read()
-        return {n: _mean([each.losses.parts[n] for _, each in results]) for n in self._names}
+        parts = [each.losses.parts for _, each in self._read()]
+        keys = {key: None for each in parts for key in each}
+        return {key: _mean([each[key] for each in parts if key in each]) for key in keys}
 
     @property
     def main_weight(self) -> float | Tensor:

@@ -19,6 +19,7 @@ from accessmix.engines.function_mode import changing_state
 from accessmix.engines.graphs import unless_traced
 from accessmix.engines.tensors import is_on_mesh, replicated, whole
 from accessmix.engines.vocabulary import has_sharded_classes, taken_apart
+from accessmix.heads import FunctionStage
 from accessmix.losses import TokenLoss
 from accessmix.losses.chunks import LazyLogits
 from accessmix.training import devices
@@ -72,6 +73,7 @@ def is_ours(function: object) -> bool:
 
 def needs_plain_tensors(function: object) -> bool:
     """Whether `function` is a ready loss, or a function or layer of torch, not parallelised."""
+    function = function.function if isinstance(function, FunctionStage) else function
     if is_ours(function) or not isinstance(function, nn.Module):
         is_torchs = str(getattr(function, "__module__", "")).split(".")[0] == "torch"
         return is_torchs or is_ours(function)

@@ -47,6 +47,14 @@ class TrainerEngine:
             return "that has wrapped its model already. Add the terms before it trains"
         return None
 
+    def refuse_optimizer_without_groups(self) -> None:
+        state = self._trainer.accelerator.state
+        if self.owns_optimizer and "optimizer" in state.deepspeed_plugin.deepspeed_config:
+            raise AccessError(
+                "A term has an lr, but the optimiser in DeepSpeed's config has one rate for all. "
+                "Leave it out there, and set it in the TrainingArguments."
+            )
+
     def cast(self, modules: Iterable[nn.Module]) -> None:
         """Give heads and teachers the precision to which DeepSpeed casts the model.
 

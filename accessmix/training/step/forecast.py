@@ -51,13 +51,14 @@ def count_by_passes(
     """Count each of `calls` by a pass. `like`, from a whole pass, shows if one may stop early."""
     is_optional = any(evaluator.term(name).term.optional for name in names)
     stop = not is_optional and all(part.key[2] == "0" for part in like if part.key[0] in names)
+    stop = stop and not evaluator.selection.reads_later_calls(names)
     found: list[list[Tally]] = []
     with restoring_state(evaluator.terms), leaving_no_trace(evaluator.net):
         for call, given in calls:
             _, tensors = evaluator.run_pass(names, *call, given, only_counts=True, stop=stop)
             found.append([])
-            for name, (evaluations, _) in evaluator.selection.pair(tensors, given).items():
-                values = evaluator.values(name, evaluations, tensors, given, only_counts=True)
+            for name, (evaluations, _) in evaluator.pair(tensors, given).items():
+                values = evaluator.values(name, evaluations, given, only_counts=True)
                 for evaluation, value in zip(evaluations, values, strict=True):
                     # The basis is made now, as its function holds the site's tensor.
                     basis = None if value.basis is None else _returning(value.basis())

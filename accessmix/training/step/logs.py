@@ -5,7 +5,11 @@ from __future__ import annotations
 import collections
 import math
 from collections.abc import Iterable, Mapping
+from typing import Any
 
+from torch import Tensor
+
+from accessmix.errors import AccessError
 from accessmix.training import devices
 from accessmix.training.parallel import ranks
 from accessmix.training.step import weighing
@@ -13,6 +17,7 @@ from accessmix.training.step.forecast import Key
 from accessmix.training.step.losses import Row
 from accessmix.training.step.step import Step
 from accessmix.training.terms.criteria import Number
+from accessmix.training.terms.metrics import MetricTotals
 
 Sums = dict[Key, tuple[float, float]]
 """For each call of each site: its values times their sizes, and those sizes."""
@@ -23,6 +28,8 @@ class RunningMeans:
     def __init__(self, step: Step) -> None:
         self._step = step
         self._sums: dict[Key, tuple[Number, Number]] = {}
+        self.metrics: MetricTotals = {}
+        self._prefix = "aux/"
 
     def add(self, key: str, value: Number, size: Number) -> None:
         self._add((key, "", ""), value, size)
@@ -33,14 +40,20 @@ class RunningMeans:
         self._sums[key] = (total + weighing.unless_zero(size, value), sizes + size)
 
     def add_rows(self, rows: Iterable[Row], scale: float = 1.0, prefix: str = "aux/") -> None:
-        for (name, site, call), value, size in rows:
+        self._prefix = prefix
+        for (head, site, call), value, size in rows:
+            name, _, suffix = head.partition(".")
             is_sum = self._step.evaluator.term(name).term.reduction == "sum"
+            logged = f"{prefix}{name}/{suffix}" if suffix else prefix + name
             # The sites of a sum are added up, and all else is averaged.
-            key = (prefix + name, site, call) if is_sum else (prefix + name, "", site + call)
+            key = (logged, site, call) if is_sum else (logged, "", site + call)
             self._add(key, value, size * scale)
 
-    def add_gradients(self) -> None:
-        """Add the gradient statistics of a step, once it has ended."""
+    def add_step(self) -> None:
+        """Add a step's routers' loads and gradient statistics, once it has ended."""
+        for term in map(self._step.evaluator.term, self._step.names(True)):
+            if term.criterion.moves_bias and math.isfinite(term.loss_function().overload):
+                self.add(f"aux/{term.name}/overload", term.loss_function().overload, 1.0)
         gradients = self._step.gradients
         if gradients is None:
             return
@@ -56,6 +69,9 @@ class RunningMeans:
 
     def take_sums(self) -> Sums:
         """Hand over this rank's sums since the last call."""
+        for key in sorted(self.metrics):
+            value = _computed(key, self.metrics.pop(key), self._step.group)
+            self.add(self._prefix + key, value, 1.0)
         sums, self._sums = self._sums, {}
         numbers = iter(devices.read([number for pair in sums.values() for number in pair]))
         return {key: (next(numbers), next(numbers)) for key in sums}
@@ -63,6 +79,18 @@ class RunningMeans:
     def take(self) -> dict[str, float]:
         """The means since the last call. All ranks have to call it."""
         return means_of(ranks.gather_objects(self.take_sums(), self._step.group))
+
+
+def _computed(key: str, metric: Any, group: ranks.Group) -> Tensor:
+    """The value of a metric of torchmetrics, over all ranks of `group`."""
+    if group is ranks.ALONE:
+        metric.distributed_available_fn = lambda: False
+    elif group is not None:
+        metric.process_group = group
+    value = metric.compute()
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        raise AccessError(f"The metric {key!r} can't be logged, as it computes no single number.")
+    return value.reshape(())
 
 
 def means_of(replicas: Iterable[Mapping[Key, tuple[float, float]]]) -> dict[str, float]:

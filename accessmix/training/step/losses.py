@@ -22,17 +22,22 @@ from accessmix.training.step.step import Step
 from accessmix.training.step.totals import ROWS, PassTallies
 from accessmix.training.step.weighing import Weights
 from accessmix.training.teachers.arguments import Arguments
-from accessmix.training.terms import criteria
+from accessmix.training.terms import criteria, metrics
 from accessmix.training.terms.criteria import Number
 from accessmix.training.terms.gates import Gates, gate_of
 from accessmix.training.terms.masking import WRONG_MASK
+from accessmix.training.terms.metrics import MetricTotals
 from accessmix.training.terms.pairing import Pairing
 from accessmix.training.terms.selection import PassTensors
 from accessmix.training.terms.term import Batch
 from accessmix.training.terms.value import Value
 
 Row = tuple[Key, Number, Number]
-"""One entry for the logs: a key, a value, and how much it counts in a mean over batches."""
+"""One entry for the logs: a key, a value, and how much it counts in a mean over batches.
+
+The key starts with the term's name, a dot, and any name of a part, a site or a metric.
+"""
+ALL_SITES = "*"
 
 
 class AuxLosses(NamedTuple):
@@ -41,7 +46,7 @@ class AuxLosses(NamedTuple):
     total: Tensor
     """The weighted sum of the terms, with its graph."""
     parts: dict[str, Tensor]
-    """Each term's value, unweighted and detached."""
+    """Each term's value, unweighted and detached. Its loss's parts and its metrics follow a `/`."""
     main_weight: float | Tensor
     """The weight that the main loss is meant to have."""
 
@@ -95,11 +100,14 @@ def evaluate(
     call: Arguments | None,
     device: torch.device,
     number: int = 0,
-    logs: bool = False,
+    totals: MetricTotals | None = None,
 ) -> PassLosses:
-    """The losses of pass `number` of a micro-batch. `device` serves if no site fired."""
-    evaluator, trains = step.evaluator, torch.is_grad_enabled()
-    paired = evaluator.selection.pair(tensors, given)
+    """The losses of pass `number` of a micro-batch. `device` serves if no site fired.
+
+    A logger gives its `totals`, and gets rows.
+    """
+    evaluator, trains, logs = step.evaluator, torch.is_grad_enabled(), totals is not None
+    paired = evaluator.pair(tensors, given)
     wrappers.check_optional_heads(evaluator.net, evaluator.terms, paired, step.number)
     device = tensors.records[0].tensor.device if tensors.records else device
     is_announced, sizes = trains and step.totals is not None, {}
@@ -138,14 +146,28 @@ def evaluate(
             [_times(scales[i], gated_values[i]) for i in range(len(own))]
         )
         total = total + weighted if isinstance(total, Tensor) else weighted
-        detached = [each.detach() for each in numbers]
-        # It may equal the total, and inductor 2.14 would then detach both.
-        values[name] = lasting(_as_tensor(reduced(detached), device))
-        if logs and trains:
-            shares = [weighing.unless_zero(scales[i], detached[i]) for i in range(len(own))]
-            rows.append(((name, "", ""), reduced(shares), 1.0))
-        elif logs:
-            rows += [(own[i].key, detached[i], _size(step, own[i], sizes)) for i in range(len(own))]
+        by_key = {"": [each.detach() for each in numbers], **_parts_of_loss(term.values, device)}
+        for key, detached in by_key.items():
+            # It may equal the total, and inductor 2.14 would then detach both.
+            values[f"{name}/{key}" if key else name] = lasting(
+                _as_tensor(reduced(detached), device)
+            )
+            if logs and trains:
+                shares = [weighing.unless_zero(scales[i], detached[i]) for i in range(len(own))]
+                rows.append(((f"{name}.{key}", ALL_SITES, ""), reduced(shares), 1.0))
+            elif logs:
+                counts = [_size(step, each, sizes) for each in own]
+                rows += [
+                    ((f"{name}.{key}", *own[i].key[1:]), detached[i], counts[i])
+                    for i in range(len(own))
+                ]
+        if logs and (len(term.paired.sites) > 1 or evaluator.term(name).is_portion):
+            counts = [1.0 if trains else _size(step, each, sizes) for each in own]
+            rows += _rows_by_site(name, term.paired, by_key[""], scales if trains else None, counts)
+        if evaluator.term(name).term.metrics:
+            for key, (mean, count) in _metrics(step, name, term.values, totals, device).items():
+                values[f"{name}/{key}"] = mean
+                rows += [((f"{name}.{key}", "", ""), mean, count)] * logs
         for value in [each for each in term.values if each.on_mesh is not None][:1]:
             by_mesh[name] = value.on_mesh
         if evaluator.term(name).term.takes_from_main:
@@ -153,8 +175,9 @@ def evaluate(
                 0.0 if from_main is None else from_main
             )
     for name in evaluator.all_names():
-        if name in step.ended or (name in paired and evaluator.term(name).term.optional):
-            total = total + devices.moved(wrappers.touching_heads(evaluator.term(name)), device)
+        bound = evaluator.term(name)
+        if name in step.ended or bound.is_only_a_head() or (name in paired and bound.term.optional):
+            total = total + devices.moved(wrappers.touching_heads(bound), device)
     weighing.check_main_weight(
         {n: evaluator.term(n).term for n in paired}, paired, step.main_weight
     )
@@ -165,6 +188,47 @@ def evaluate(
         unless_traced(step.watch_backward, total)
     losses = AuxLosses(total, values, main_weight)
     return PassLosses(losses, rows, by_mesh, from_main, main_factor)  # type: ignore[arg-type]
+
+
+def _parts_of_loss(values: list[Value], device: torch.device) -> dict[str, list[Tensor]]:
+    """For each key of a loss's dict, a number for each evaluation."""
+    parts = [each.parts or {} for each in values]
+    keys = {key: None for each in parts for key in each}
+    zero = torch.zeros((), device=device) if keys else None
+    return {key: [devices.moved(each.get(key, zero), device) for each in parts] for key in keys}  # type: ignore[misc]
+
+
+def _rows_by_site(
+    name: str,
+    paired: Pairing,
+    values: list[Tensor],
+    scales: list[Number] | None,
+    counts: list[Number],
+) -> list[Row]:
+    return [
+        (
+            (f"{name}.{each.calls.site}", "", f"{each.call}"),
+            values[index] if scales is None else weighing.unless_zero(scales[index], values[index]),
+            counts[index],
+        )
+        for index, each in enumerate(paired.evaluations)
+    ]
+
+
+def _metrics(
+    step: Step, name: str, values: list[Value], totals: MetricTotals | None, device: torch.device
+) -> dict[str, tuple[Tensor, Number]]:
+    """Each metric's mean over all that the term has counted in this pass, and that count."""
+    functions = metrics.in_use(name, step.evaluator.term(name).term.metrics, totals)
+    found = [each.measure(functions) for each in values if each.measure is not None]
+    follows_masks = step.evaluator.term(name).criterion.follows_masks
+    counts = [devices.moved(each.count, device) if follows_masks else 1.0 for each in values]
+    count = torch.as_tensor(sum(counts), device=device)
+    sums = {
+        key: sum([each[key].to(device) * counts[i] for i, each in enumerate(found)])
+        for key in (found[0] if found else ())
+    }
+    return {key: (total / (count + (count == 0)), count) for key, total in sums.items()}
 
 
 def _averaging(step: Step, name: str) -> str:
@@ -201,9 +265,7 @@ def _values(
     # Ranks may evaluate different numbers of batches, so there none can wait for another.
     if bound.syncs_balance() and torch.is_grad_enabled():
         in_step = functools.partial(step.assignments_so_far, bound.loss_function())
-    values = step.evaluator.values(
-        name, paired.evaluations, tensors, given, gates, measures, in_step
-    )
+    values = step.evaluator.values(name, paired.evaluations, given, gates, measures, in_step)
     return _Term(paired, as_written, weights, gates, values)
 
 

@@ -16,8 +16,16 @@ from accessmix.capture.collector import WatchedGradients
 from accessmix.engines import graphs, optimizer_steps, sharding
 from accessmix.engines.graphs import lasting_copy
 from accessmix.errors import AccessError, check_count, check_flag, check_number, listed
+from accessmix.model import routers
 from accessmix.training.parallel import ranks
-from accessmix.training.step import batches, from_graphs, optimisers, state, weighing
+from accessmix.training.step import (
+    batches,
+    from_graphs,
+    learning_rates,
+    optimisers,
+    state,
+    weighing,
+)
 from accessmix.training.step.batches import MAIN
 from accessmix.training.step.forecast import Tally
 from accessmix.training.step.gradients import TermGradients
@@ -46,8 +54,9 @@ class Step:
         terms = {name: evaluator.term(name).term for name in evaluator.all_names()}
         weighing.check_main_weight(terms, {}, self.main_weight)
         shares = {n: t.gradient_share for n, t in terms.items() if t.gradient_share is not None}
+        can_measure = [n for n in terms if evaluator.selection.can_measure(n)]
         measured = [
-            n for n, t in terms.items() if n in shares or (self.measures_all and not t.detach)
+            n for n in can_measure if n in shares or (self.measures_all and not terms[n].detach)
         ]
         self.gradients = TermGradients(measured, shares) if measured or self.measures_all else None
         self.replicas: ranks.Group = None
@@ -97,6 +106,7 @@ class Step:
     def names(self, training: bool) -> list[str]:
         """The terms that count in this mode."""
         running = [name for name in self.evaluator.all_names() if name not in self.ended]
+        running = [name for name in running if not self.evaluator.term(name).is_only_a_head()]
         return [n for n in running if training or not self.evaluator.term(n).term.training_only]
 
     def is_scheduled(self) -> bool:
@@ -108,9 +118,10 @@ class Step:
         return self.gradients is not None or any(syncs)
 
     def depends_on_steps(self) -> bool:
-        return (
-            self.is_scheduled() or self._accumulates() or bool(self.evaluator.teachers.averages())
-        )
+        evaluator = self.evaluator
+        follows = any([evaluator.term(name).follows_steps for name in evaluator.all_names()])
+        has_averages = bool(evaluator.teachers.averages())
+        return follows or has_averages or self.is_scheduled() or self._accumulates()
 
     def written_counts(self) -> dict[str, Count]:
         counts = {name: self.evaluator.term(name).term.count for name in self.names(True)}
@@ -287,6 +298,7 @@ class Step:
         evaluator, self._unseen_steps = self.evaluator, None
         self.check()
         self.is_open = False
+        self._tell_terms()
         for average in evaluator.teachers.averages().values():
             average.update(evaluator.net)
         if self.gradients is not None:
@@ -296,6 +308,23 @@ class Step:
         self.drop()
         self.count.add_(1)
         self._find_ended()
+
+    @torch.no_grad()
+    def _tell_terms(self) -> None:
+        """Move routers' biases, and call the heads and losses that follow steps."""
+        evaluator = self.evaluator
+        for name in [n for n in evaluator.all_names() if evaluator.term(n).criterion.moves_bias]:
+            keys = [key.partition(".")[::2] for key in self._assignments]
+            loads = {path: self._assignments[f"{n}.{path}"] for n, path in keys if n == name}
+            changes = evaluator.term(name).loss_function().changes(list(loads.values()))
+            for path, change in zip(loads, changes, strict=True):
+                bias = routers.bias_of(evaluator.selection.survey.tree, path)
+                own = sharding.laid_out_as(bias, change.reshape(sharding.whole_shape(bias)))
+                sharding.local(bias).add_(own.to(sharding.local(bias)))
+        terms = [evaluator.term(name) for name in evaluator.all_names() if name not in self.ended]
+        followers = [each for term in terms if term.follows_steps for each in term.step_followers()]
+        for follower in {id(each): each for each in followers}.values():
+            follower.after_optimizer_step()
 
     def end_by_hand(self) -> None:
         """End the step, unless the optimiser has. From now on, only this ends steps."""
@@ -317,6 +346,7 @@ class Step:
             )
             if not any(id(p) in held for module in modules for p in module.parameters()):
                 return False
+            learning_rates.check(optimizer, self.evaluator)
             self._optimizers.add(optimizer)
             self._unseen_steps = None
         return True

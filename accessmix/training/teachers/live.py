@@ -29,7 +29,7 @@ from accessmix.training.parallel import meshes
 from accessmix.training.parallel.teachers import able_to_stop
 from accessmix.training.teachers.arguments import Arguments
 from accessmix.training.teachers.moving_average import MovingAverage, copy_of
-from accessmix.training.teachers.teacher import Teacher
+from accessmix.training.teachers.teacher import Teacher, View
 from accessmix.training.terms import heads
 from accessmix.training.terms.term import Batch
 
@@ -54,12 +54,12 @@ class LiveTeacher:
                     f"adapters=False needs a PEFT model, not a {type(model).__name__}."
                 )
             adapters.refuse_changed_base(model)
-        elif self.is_student:
+        elif self.is_student and not isinstance(options, View):
             raise AccessError(
                 "The teacher is the model itself. To learn from one of the model's own sites, "
                 "use the input {'site': selector, 'detach': True}; to learn from its past, "
                 "am.Teacher(ema=0.999); from the model under its adapters, "
-                "am.Teacher(adapters=False)."
+                "am.Teacher(adapters=False); from a second pass, am.View()."
             )
         self.collector = Collector({"model": model}, "model", [], detach=True)
         self.survey = Survey(model)
@@ -119,6 +119,11 @@ class LiveTeacher:
         self, arguments: Arguments, given: Batch, chosen: tuple[int, ...], stop: bool
     ) -> dict[int, dict[str, list[Any]]]:
         """The teacher's sites at the `chosen` selectors. Its logits are lazy."""
+        return self._as_teacher(self._collect, self.prepared(arguments, chosen), chosen, stop)
+
+    @torch_private.no_graph_of_its_own
+    def prepared(self, arguments: Arguments, chosen: tuple[int, ...]) -> Arguments:
+        """`arguments`, so that the model keeps documents apart and makes no logits in vain."""
         args, kwargs = arguments
         if self._reads_across and kwargs.get(MASK) is None and "position_ids" in kwargs:
             _refuse_packed(kwargs["position_ids"], self.model)
@@ -128,7 +133,7 @@ class LiveTeacher:
         served = self.logit_sites.served
         if self._backbone and all([p in served or p in self._in_backbone for p in chosen]):
             kwargs = self._with_few_logits(kwargs)
-        return self._as_teacher(self._collect, Arguments(args, kwargs), chosen, stop)
+        return Arguments(args, kwargs)
 
     def _with_few_logits(self, kwargs: Kwargs) -> Kwargs:
         """A teacher in an engine, or in compiled code, can't stop before its output layer."""
@@ -139,14 +144,15 @@ class LiveTeacher:
 
     @torch_private.no_graph_of_its_own
     def _as_teacher(self, function: Callable[..., T], *args: object) -> T:
+        trains = self.options.mode == "train"
         if self.options.adapters:
-            return in_eval_mode(self.model, function, *args)
+            return in_mode(self.model, trains, function, *args)
         # Edits and captures that are open on the student are not meant for its teacher.
         state = here.state
         was_paused, state.paused = state.paused, state.paused or self.is_student
         try:
             with self.model.disable_adapter():  # type: ignore[operator]
-                return in_eval_mode(self.model, function, *args)
+                return in_mode(self.model, trains, function, *args)
         finally:
             state.paused = was_paused
 
@@ -197,6 +203,24 @@ def in_eval_mode(model: nn.Module, function: Callable[..., T], *args: object) ->
     finally:
         for module in training:
             module.training = True
+
+
+@torch_private.no_graph_of_its_own
+def in_mode(model: nn.Module, trains: bool, function: Callable[..., T], *args: object) -> T:
+    """Call `function` with `model` in eval mode, or in train mode on copies of its buffers."""
+    if not trains:
+        return in_eval_mode(model, function, *args)
+    modules = list(devices.modules_of(model))
+    before = [(each.training, dict(torch_private.own_buffers(each))) for each in modules]
+    try:
+        for module in modules:
+            module.training, buffers = True, torch_private.own_buffers(module)
+            buffers.update({name: b.clone() for name, b in buffers.items() if b is not None})
+        return function(*args)
+    finally:
+        for index, module in enumerate(modules):
+            module.training = before[index][0]
+            torch_private.own_buffers(module).update(before[index][1])
 
 
 def call_frozen(way: list[nn.Module], value: Any) -> Any:

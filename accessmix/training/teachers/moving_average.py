@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Container, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -66,19 +67,40 @@ class MovingAverage:
             self._has_started = torch.tensor(False, device="cpu")
         self._wide: dict[str, Tensor] = {}
         """The averages of half-precision weights, in which a step of 0.001 would be rounded off."""
+        self._head: nn.Module | None = None
+        """If this is the average of a term's head, the student's own."""
+        self._model = teacher
+        with torch.inference_mode(False):
+            self._steps = torch.zeros((), dtype=torch.int64, device="cpu")
+        self._share = 0.0
+        """What the last step took from the student."""
         self._pairs(student)
 
-    @property
-    def decay(self) -> float:
+    def of_head(self, copy: nn.Module, head: nn.Module) -> MovingAverage:
+        """An average of `head`, in `copy`, that moves as this one does."""
+        average = MovingAverage(copy, head, self._options, is_copy=True)
+        average._head, average._model, average.group = head, self.teacher, self.group
+        average._steps.copy_(self._steps)
+        return average
+
+    def written_decay(self) -> Any:
         """The `ema` that users set on their `Teacher`, or on the model that `.teacher` is."""
-        return read_decay(vars(self.teacher).get("ema", self._options.ema))
+        own = vars(self._model).get("ema")
+        return self._options.ema if own is None else read_decay(own)
+
+    def _share_of_next_step(self) -> float:
+        decay, options = self.written_decay(), self._options
+        updates, rest = divmod(int(self._steps.add_(1)), options.every)
+        if isinstance(decay, tuple):
+            decay = decay[0] + (decay[1] - decay[0]) * min((updates - 1) / (options.ramp or 1), 1)
+        return 0.0 if rest else 1 - decay
 
     def start_again(self) -> None:
         self._has_started.fill_(False)
 
     def _pairs(self, student: nn.Module) -> list[list[tuple[str, Tensor, Tensor]]]:
         """The parameters, then the buffers, each as its name, the teacher's and the student's."""
-        groups = []
+        groups, student = [], student if self._head is None else self._head
         for own, students in zip(_tensors(self.teacher), _tensors(student), strict=True):
             own = _once_each(own)
             wrong = [n for n in own if n not in students or _differ(own[n], students[n])]
@@ -93,6 +115,7 @@ class MovingAverage:
     @torch.no_grad()
     def start(self, student: nn.Module, training: bool) -> None:
         """Start the average before a pass. Until training, the student may be loaded or synced."""
+        self._follow_head()
         if self._has_started:
             return
         self._has_started.fill_(training)
@@ -104,14 +127,23 @@ class MovingAverage:
             if training and sharding.local(own).shape == own.shape and not is_on_mesh(own):
                 ranks.take_from_first(own.detach(), self.group)
 
+    def _follow_head(self) -> None:
+        """An engine moves the student's head by itself, and would leave this copy behind."""
+        first = None if self._head is None else next(self._head.parameters(), None)
+        if first is not None and not first.is_meta:
+            self.teacher.to(first.device)
+
     @torch.no_grad()
     def update(self, student: nn.Module) -> None:
+        self._share = self._share_of_next_step()
+        if int(self._steps) % self._options.every:
+            return
         parameters, buffers = self._pairs(student)
         for name, own, students in parameters:
             if not own.is_floating_point():
                 continue  # A quantised weight isn't trained.
             average = self._average(name, own)
-            average.lerp_(sharding.laid_out_as(own, students).to(average), 1 - self.decay)
+            average.lerp_(sharding.laid_out_as(own, students).to(average), self._share)
             self._round_into(own, name)
         for _, own, students in buffers:
             own.copy_(sharding.laid_out_as(own, students))
@@ -125,7 +157,7 @@ class MovingAverage:
             if id(students) in parameters and own.is_floating_point():
                 average = self._average(name, own)
                 share = sharding.laid_out_as(own, students).to(average)
-                average.add_(share, alpha=sign * (1 - self.decay))
+                average.add_(share, alpha=sign * self._share)
                 self._round_into(own, name)
 
     def _round_into(self, own: Tensor, name: str) -> None:
@@ -149,7 +181,9 @@ class MovingAverage:
         entry = sharding.as_whole_entry if is_whole else sharding.as_entry
         parameters = _once_each(_tensors(self.teacher)[0]).items()
         averages = {name: entry(own, self._average(name, own)) for name, own in parameters}
-        return state_of(self.teacher, averages, self._has_started)
+        counts = self._options.ramp is not None or self._options.every > 1
+        steps = {"@steps": self._steps} if counts else {}
+        return {**state_of(self.teacher, averages, self._has_started), **steps}
 
     @torch.no_grad()
     def load(self, state: Mapping[str, Tensor]) -> None:
@@ -162,6 +196,7 @@ class MovingAverage:
                     "strict=False."
                 )
         self._has_started.copy_(state["@has_started"])
+        self._steps.copy_(state.get("@steps", self._steps))
         for group in _tensors(self.teacher):
             for name, own in _once_each(group).items():
                 part = sharding.laid_out_as(own, state[name])

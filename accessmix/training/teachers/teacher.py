@@ -10,6 +10,7 @@ from torch import nn
 
 from accessmix.errors import (
     AccessError,
+    check_count,
     check_flag,
     check_keys,
     check_number,
@@ -22,7 +23,7 @@ from accessmix.training.terms.config import instantiate_node
 
 UNNAMED = ""
 """The name of a teacher that was given alone."""
-_KEYS = ("model", "inputs", "ema", "adapters", "dump")
+_KEYS = ("model", "inputs", "ema", "adapters", "dump", "mode", "ramp", "every")
 
 
 class Teacher(Pickled):
@@ -35,26 +36,45 @@ class Teacher(Pickled):
         inputs: Keys of the batch to call it with, in the place of the student's arguments. A dict
             from keyword to key passes them by name.
         ema: After each optimiser step, it keeps this part of its weights and takes the rest from
-            the student's. If `model` is the student, a copy of it is made.
+            the student's. If `model` is the student, a copy of it is made. With two numbers, it
+            rises linearly from the first to the second.
         adapters: False runs a PEFT model with its adapters off, at no second copy of the weights.
         dump: A folder that `dump_teacher` has written, which stands in for the model.
+        mode: "train" runs it with dropout and the batch's statistics. Its buffers stay as they are.
+        ramp: The number of updates over which `ema` rises.
+        every: Update the average in one of this many steps.
     """
 
     dump: str | None = None
+    mode = "eval"
+    ramp: int | None = None
+    every = 1
 
     def __init__(
         self,
         model: nn.Module | None = None,
         inputs: Sequence[str] | Mapping[str, str] | str | None = None,
-        ema: float | None = None,
+        ema: float | Sequence[float] | None = None,
         adapters: bool = True,
         dump: str | os.PathLike[str] | None = None,
+        *,
+        mode: str = "eval",
+        ramp: int | None = None,
+        every: int = 1,
     ) -> None:
         if not (model is None or isinstance(model, nn.Module)):
             raise AccessError(f"A teacher's model must be an nn.Module, not {model!r}.")
         self.model = model
         self.inputs = _read_inputs(plain(inputs, "the teacher's inputs"))
-        self.ema = ema
+        if mode not in ("eval", "train") or (mode == "train" and dump is not None):
+            raise AccessError(f"mode must be 'eval', or 'train' for a model, not {mode!r}.")
+        self.mode, self.every = mode, check_count(every, "every", least=1)
+        self.ramp = None if ramp is None else check_count(ramp, "ramp", least=1)
+        self.ema: Any = plain(ema, "ema")
+        if isinstance(self.ema, tuple) != (ramp is not None) or (ema is None and self.every != 1):
+            raise AccessError(
+                "ramp goes with two decays, as in ema=[0.996, 1.0], ramp=1000, and every needs ema."
+            )
         self.adapters = check_flag(adapters, "adapters")
         if self.ema is not None and not self.adapters:
             raise AccessError("With its adapters off a teacher doesn't change. Leave out ema.")
@@ -69,7 +89,14 @@ class Teacher(Pickled):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "ema":
-            value = None if value is None else read_decay(value)
+            if isinstance(value, (list, tuple)) and len(value) == 2 and self.ramp is not None:
+                value = tuple(map(read_decay, value))
+            elif isinstance(value, (list, tuple)):
+                raise AccessError(
+                    "A rising ema is two decays and a ramp: ema=[0.996, 1.0], ramp=1000."
+                )
+            elif value is not None:
+                value = read_decay(value)
             if "ema" in vars(self) and (value is None) != (self.ema is None):
                 raise AccessError("A teacher can't gain or lose its ema. Make a new am.Teacher.")
         super().__setattr__(name, value)
@@ -78,6 +105,20 @@ class Teacher(Pickled):
         """The keys of the batch that the teacher reads."""
         inputs = self.inputs or []
         return list(inputs.values()) if isinstance(inputs, dict) else inputs
+
+
+class View(Teacher):
+    """A second pass of the model itself, with gradients. Its sites are named as a teacher's are.
+
+    >>> two_views = {"code": am.View(inputs={"input_ids": "code_ids"})}
+
+    Args:
+        inputs: Keys of the batch to call the model with, as for `Teacher`. Without them, the pass
+            is repeated, with other dropout.
+    """
+
+    def __init__(self, inputs: Sequence[str] | Mapping[str, str] | str | None = None) -> None:
+        super().__init__(inputs=inputs)
 
 
 def read_decay(ema: object) -> float:

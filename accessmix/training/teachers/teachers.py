@@ -21,8 +21,8 @@ from accessmix.training.parallel.teachers import is_spread, shard_like
 from accessmix.training.teachers.arguments import Arguments, arguments_for, copy_arguments, fitted
 from accessmix.training.teachers.dumped import DumpedTeacher
 from accessmix.training.teachers.live import LiveTeacher
-from accessmix.training.teachers.moving_average import MovingAverage
-from accessmix.training.teachers.teacher import UNNAMED, Teacher
+from accessmix.training.teachers.moving_average import MovingAverage, copy_of
+from accessmix.training.teachers.teacher import UNNAMED, Teacher, View
 from accessmix.training.terms.term import Batch
 
 Indices = tuple[int, ...]
@@ -46,6 +46,7 @@ class Teachers:
             for name, each in declared.items()
         }
         self._are_sharded = False
+        self._head_averages: dict[str, MovingAverage] = {}
         self._places: list[_Place] = []
         self._heads: dict[str, list[tuple[str, tuple[str, ...]]]] = {}
         self._student = {"model": bare_model(student)}
@@ -54,8 +55,9 @@ class Teachers:
     def declared(self) -> Teacher | dict[str, Teacher] | None:
         """The teachers as they would be written to make these again."""
         options = {name: copy.copy(teacher.options) for name, teacher in self._by_name.items()}
-        for name, average in self.averages().items():
-            options[name].ema = average.decay
+        for name, teacher in self._by_name.items():
+            if teacher.average is not None:
+                options[name].ema = teacher.average.written_decay()
         return options.get(UNNAMED, options or None)
 
     def set_student(self, student: nn.Module) -> None:
@@ -78,7 +80,59 @@ class Teachers:
         return [self._student["model"], *self.separate_models()]
 
     def averages(self) -> dict[str, MovingAverage]:
-        return {n: t.average for n, t in self._by_name.items() if t.average is not None}
+        """Those of the model by their teachers' names, and then those of heads."""
+        own = {n: t.average for n, t in self._by_name.items() if t.average is not None}
+        return {**own, **self._head_averages}
+
+    def average_head(self, teacher: str, term: str, head: nn.Module) -> None:
+        """Have a moving average follow `head` too, unless it does already."""
+        if f"{teacher}@{term}" not in self._head_averages:
+            model = self.averages()[teacher]
+            self._head_averages[f"{teacher}@{term}"] = model.of_head(copy_of(head).eval(), head)
+
+    def averaged_head(self, teacher: str, term: str) -> nn.Module:
+        if f"{teacher}@{term}" not in self._head_averages:
+            raise AccessError(f"The head of {term!r} has no size yet. Call materialize first.")
+        return self._head_averages[f"{teacher}@{term}"].teacher
+
+    def averaged_heads(self) -> list[nn.Module]:
+        return [each.teacher for each in self._head_averages.values()]
+
+    def trains(self, name: str) -> bool:
+        return self._options(name).mode == "train"
+
+    def inputs_of(self, name: str) -> list[str] | dict[str, str] | None:
+        return self._options(name).inputs
+
+    def is_view(self, name: str) -> bool:
+        return isinstance(self._options(name), View)
+
+    def like_student(self) -> list[str]:
+        """The names of the moving averages and the views, which have the student's sites."""
+        return [n for n, t in self._by_name.items() if t.average is not None or self.is_view(n)]
+
+    def view_of(self, selectors: list[Selector]) -> tuple[str | None, list[Selector]]:
+        """The view that `selectors` are in, if any, and what they select in the student."""
+        owners = [self._owner(each) for each in selectors]
+        views = {name for name, _ in owners if self.is_view(name)}
+        if views and len({name for name, _ in owners}) > 1:
+            raise AccessError("one input can't hold the sites of a view and of another teacher.")
+        return next(iter(views), None), [selector for _, selector in owners]
+
+    @torch_private.no_graph_of_its_own
+    def calls_of_views(
+        self, positions: Indices, students: Arguments | None, given: Batch
+    ) -> dict[str, Arguments]:
+        """What the model is to be called with, for each view that has one of the selectors."""
+        calls = {}
+        for name, own in self._chosen(positions).items():
+            teacher = self._by_name[name]
+            if isinstance(teacher, LiveTeacher) and self.is_view(name):
+                arguments = arguments_for(teacher.options, students, given, copies=True)
+                calls[name] = teacher.prepared(
+                    arguments, tuple([self._places[p].position for p in own])
+                )
+        return calls
 
     def given_keys(self, positions: Indices) -> list[str]:
         return [key for name in self._chosen(positions) for key in self._options(name).given_keys()]
@@ -184,6 +238,8 @@ class Teachers:
         chosen, sites = self._chosen(positions), {}
         for name, own in chosen.items():
             teacher = self._by_name[name]
+            if self.is_view(name):
+                continue
             arguments = arguments_for(teacher.options, students, given, copies=len(chosen) > 1)
             if not teacher.is_student and teacher.options.dump is None:
                 student, casts = self._student["model"], self._is_sharded()

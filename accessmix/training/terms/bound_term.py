@@ -15,22 +15,14 @@ from accessmix import torch_private
 from accessmix.core.sites.selectors import parse_required, split_path
 from accessmix.core.sites.tree import Tree
 from accessmix.engines import graphs
-from accessmix.errors import AccessError, check_flag, errors_start_with
-from accessmix.heads import ModelHead
+from accessmix.errors import AccessError, check_flag, errors_start_with, listed
+from accessmix.heads import ForModel, ModelHead
 from accessmix.model import adapters
 from accessmix.model.survey import module_at
 from accessmix.training.terms import heads
 from accessmix.training.terms.criteria import criterion_of
-from accessmix.training.terms.term import (
-    AUTO,
-    TEACHER,
-    SiteInput,
-    Term,
-    check_reduction,
-    head_parts,
-    read_schedule,
-    read_weight,
-)
+from accessmix.training.terms.sources import TEACHER, SiteInput, Stage
+from accessmix.training.terms.term import AUTO, Term, check_reduction, read_schedule, read_weight
 
 _SETTINGS: dict[str, Callable[[object], object]] = {
     "weight": read_weight,
@@ -43,7 +35,12 @@ _SETTINGS: dict[str, Callable[[object], object]] = {
 """What a user may read and set as `model.terms.<name>.weight`, each with its check."""
 _FIXED = (
     *("sites", "inputs", "per_site", "optional", "count", "mask", "summed"),
-    *("recompute", "gradient_share", "skip_when_ended"),
+    *("recompute", "gradient_share", "skip_when_ended", "lr", "metrics"),
+)
+
+NO_SHIFT = (
+    "with a shift, some positions have to be left out, which this loss can't do. Use a ready loss, "
+    "one of torch's, or subclass am.losses.TokenLoss."
 )
 
 Link = int | tuple[str, ...] | str | ModelHead
@@ -74,6 +71,8 @@ class BoundTerm(nn.Module):
         """A weight that was set, in a tensor, as compiled code guards on a number's value."""
         self.has_changed = True
         """Whether the model has yet to be read for this loss and this head."""
+        self.is_read = False
+        """Whether another term reads the result of its head."""
         # A head or a loss that is part of the model is not registered here a second time.
         self.head: nn.Module | None = None
         self.heads = nn.ModuleDict()
@@ -92,6 +91,9 @@ class BoundTerm(nn.Module):
         for index, entry in enumerate(term.sources()):
             if isinstance(entry.fn, nn.Module) and id(entry.fn) not in paths:
                 self.add_module(f"fn{index}", entry.fn)
+        if term.lr is not None and head is None and not [*self.parameters()]:
+            raise AccessError("lr is for the term's own modules, but it has none. Leave it out.")
+        self.follows_steps = bool(self.step_followers())
 
     def _choose_criterion(self, loss: Any) -> None:
         criterion, term = criterion_of(loss, self.term.summed), self.term
@@ -99,6 +101,18 @@ class BoundTerm(nn.Module):
             raise AccessError(
                 "mask can't be applied to this loss, which gets the whole tensors. Subclass "
                 "am.losses.TokenLoss, or give your function the mask among its inputs."
+            )
+        if term.keywords and not criterion.takes_keywords:
+            raise AccessError(
+                f"{listed(term.keywords)} are not the arguments that follow the first in this "
+                "loss. Give its inputs as a list, and bind its options with functools.partial."
+            )
+        shifted = [i for i, entry in enumerate(term.loss_sources()) if entry.shift]
+        if shifted and not criterion.takes_shifts:
+            raise AccessError(NO_SHIFT)
+        if criterion.mask_index in shifted and criterion.mask_index < len(term.inputs):
+            raise AccessError(
+                "the loss's own mask can't have a shift. Write it as the term's mask."
             )
         if criterion.mask_index is not None:
             wanted = criterion.mask_index
@@ -117,10 +131,12 @@ class BoundTerm(nn.Module):
         """Note where the head's parts are, and return what the term has to own."""
         own: list[nn.Module] = []
         links: list[Link] = []
-        parts = head_parts(self.term.head)
+        stages, self.stage_starts = self.term.stages, [0]
+        """For each stage of the head, and for its end, the index in `chain`."""
         # A module of the model is copied for each site only if it is the whole head.
-        copies_any = self.term.per_site and len(parts) == 1
-        for part in parts:
+        copies_any = self.term.per_site and len(stages) == 1
+        for stage in stages:
+            part = heads.function_or_path(tree, stage.part)
             if isinstance(part, str):
                 links += heads.paths_of_head(tree, parse_required(part))
             elif isinstance(part, ModelHead):
@@ -132,6 +148,14 @@ class BoundTerm(nn.Module):
             else:
                 links.append(len(own))
                 own.append(part)
+                for module in [each for each in part.modules() if isinstance(each, ForModel)]:
+                    module.build_once(tree.root)
+            is_one_module = len(links) == self.stage_starts[-1] + 1
+            if (stage.inputs and not is_one_module) or (
+                stage.frozen and isinstance(links[-1], int)
+            ):
+                raise AccessError(f"inputs and frozen are for one module, not for {stage.part!r}.")
+            self.stage_starts.append(len(links))
         if self.term.per_site and not own:
             raise AccessError("per_site copies new modules, but all of these are the model's.")
         if () in links:
@@ -143,7 +167,12 @@ class BoundTerm(nn.Module):
         """What a pickle holds of the term. `Step.restore` takes that."""
         term = copy.copy(self.term)
         own = self.templates[0] if self.templates else self.head
-        term.head = heads.as_written(self.chain, own)
+        links, starts = heads.as_written(self.chain, own), self.stage_starts
+        # A path that stands for several modules stays as it is, so that stages keep their numbers.
+        term.head = [
+            (stage._replace(part=links[start]) if end == start + 1 else stage).written()
+            for stage, start, end in zip(term.stages, starts, starts[1:], strict=False)
+        ] or None
         term.loss, term.weight = self.loss_function(), self.written_weight
         return {"term": term, "heads": dict(self.heads), "training": self.training}
 
@@ -177,7 +206,10 @@ class BoundTerm(nn.Module):
         if name in _SETTINGS:
             self.change(name, value)
             return
-        if name in _FIXED or (name == "head" and is_built and self.term.per_site):
+        has_fixed_head = is_built and (
+            self.term.per_site or self.is_read or self.term.head_sources()
+        )
+        if name in _FIXED or (name == "head" and has_fixed_head):
             raise AccessError(
                 f"The {name} of the term {self.name!r} can't be changed once it is bound to a "
                 "model. Make a new WithAuxLosses, or attach again, and load the old state_dict."
@@ -186,10 +218,28 @@ class BoundTerm(nn.Module):
             with errors_start_with(f"In the term {self.name!r}"):
                 self._choose_criterion(value)
         if name == "head" and is_built:
+            self.term.head = value
             self.chain = () if value is None else (0,)
-        if name in ("head", "loss") and is_built:
-            self.has_changed = True
+            self.stage_starts = [0, 1][: len(self.chain) + 1]
+            value = None if value is None else self.term.stages[0].part
         super().__setattr__(name, value)
+        if name in ("head", "loss") and is_built:
+            self.has_changed, self.follows_steps = True, bool(self.step_followers())
+
+    def step_followers(self) -> list[Any]:
+        """The term's own heads and its loss, as far as they want to know when a step ends."""
+        templates = [] if self.heads else [m for each in self.templates for m in each.modules()]
+        parts = [*self.modules(), *templates, self.loss_function()]
+        return [each for each in parts if hasattr(each, "after_optimizer_step")]
+
+    def is_only_a_head(self) -> bool:
+        return self.is_read and self.loss_function() is None
+
+    def stage_at(self, link: int) -> tuple[Stage, int]:
+        """The stage that a link of `chain` belongs to, and its first input's index as a source."""
+        number = len([start for start in self.stage_starts[1:] if start <= link])
+        earlier = sum([len(stage.inputs) for stage in self.term.stages[:number]])
+        return self.term.stages[number], len(self.term.loss_sources()) + earlier
 
     def _head_name(self, site: str) -> str:
         return heads.head_name(site.removeprefix(self.base_path + ".") if self.base_path else site)
@@ -212,7 +262,7 @@ class BoundTerm(nn.Module):
 
     def count_needs_teachers(self) -> bool:
         """Whether a teacher gives the term's mask or target, or decides which sites count."""
-        sources, criterion = self.term.sources(), self.criterion
+        sources, criterion = self.term.loss_sources(), self.criterion
         has_target = criterion.target_decides or getattr(self.loss_function(), "ignore_index", None)
         deciding = [criterion.mask_index, len(self.term.inputs), *([0] if has_target else [])]
         is_taught = any(
@@ -236,9 +286,10 @@ class BoundTerm(nn.Module):
             )
         return self.heads[self._head_name(site)]
 
-    def links(self, site: str, net: nn.Module) -> list[nn.Module | str | ModelHead]:
-        """The parts of the head at `site`. One that is a teacher's is the text of its path."""
-        own = self._own_head(site)
+    def links(self, site: str | None, net: nn.Module) -> list[nn.Module | str | ModelHead]:
+        """The parts of the head at `site`, or at any. A teacher's is the text of its path."""
+        is_template = site is None and self.templates
+        own = self.templates[0] if is_template else self._own_head(site or "")
         found: list[nn.Module | str | ModelHead] = []
         for link in self.chain:
             if isinstance(link, int):

@@ -19,7 +19,7 @@ from accessmix.errors import AccessError
 from accessmix.losses import chunks
 from accessmix.losses.chunks import LazyLogits, materialized
 from accessmix.losses.maths import features_last, mismatch, tokens, widen
-from accessmix.losses.routing import Routing
+from accessmix.losses.routing import Routing, sequence_lengths, sequence_numbers
 from accessmix.losses.token_loss import AlignedArguments, both
 from accessmix.model import routers
 
@@ -67,6 +67,28 @@ class Criterion:
 
     takes_lazy_logits = False
     takes_sharded_classes = False
+    takes_keywords = False
+    reads_documents = False
+    moves_bias = False
+    """Whether it changes a router's bias, and has no gradient."""
+
+    @property
+    def takes_shifts(self) -> bool:
+        """Whether each position stands by itself, so that any can be left out."""
+        return self.follows_masks and not self.pairs_tokens
+
+    def aligned(self, tensors: Sequence[Any], at: CountedPositions) -> list[Any]:
+        """The loss's arguments, each moved by its shift."""
+        first, *inputs = tensors
+        if not any(at.shifts):
+            return list(tensors)
+        dims = self.positions(first.shape, at.dim)
+        for index, each in enumerate(inputs):
+            rank = len(getattr(each, "shape", ()))
+            axis = dims[at.axis] if rank == first.dim() else at.axis % len(dims)
+            is_moved = at.shifts[index] and rank > axis  # Another shape is refused by the loss.
+            inputs[index] = each.roll(-at.shifts[index], axis) if is_moved else each
+        return [first, *inputs]
 
     def written_dim(self, loss: Any) -> int | None:
         return getattr(loss, "dim", None)
@@ -89,7 +111,7 @@ class Criterion:
 
 
 class _Function(Criterion):
-    keeps_arguments = False
+    keeps_arguments, takes_keywords = False, True
 
     def __init__(self, summed: bool) -> None:
         self.averaging = SUM if summed else EXAMPLES
@@ -106,14 +128,12 @@ class _TokenLoss(Criterion):
         self.takes_sharded_classes = loss.is_over_classes and loss.is_library_code()
 
     def value(self, loss: Any, call: Call, tensors: Sequence[Any], at: CountedPositions) -> Any:
-        first, *inputs = _with_features_last(tensors[: len(loss.argument_names)], at.dim)
+        first, *inputs = with_features_last(tensors[: len(loss.argument_names)], at.dim)
         loss.check_shapes([first, *inputs])
-        axis = at.axis % max(first.dim() - 1, 1)
-        inputs = [t.roll(-at.shifts[i], axis) if at.shifts[i] else t for i, t in enumerate(inputs)]
         return call(AlignedArguments([first, *inputs], at.real))
 
 
-def _with_features_last(tensors: Sequence[Any], dim: int) -> list[Any]:
+def with_features_last(tensors: Sequence[Any], dim: int) -> list[Any]:
     shape = tensors[0].shape
     if dim != len(shape):
         return features_last(tensors, dim)
@@ -128,14 +148,22 @@ class _BatchLoss(Criterion):
 
     def value(self, loss: Any, call: Call, tensors: Sequence[Any], at: CountedPositions) -> Any:
         if self.needs_dim:
-            return loss.along_last(*_with_features_last(tensors[:2], at.dim), at.real)
+            return loss.along_last(*with_features_last(tensors[:2], at.dim), at.real)
         return call(
-            *(tensors[:2] if at.real is None else _with_features_last(tensors[:2], at.dim)), at.real
+            *(tensors[:2] if at.real is None else with_features_last(tensors[:2], at.dim)), at.real
         )
 
 
+class _Dispersion(Criterion):
+    averaging, follows_masks, mask_index = MICRO_BATCH, True, 0
+
+    def value(self, loss: Any, call: Call, tensors: Sequence[Any], at: CountedPositions) -> Any:
+        first = tensors[0] if at.real is None else with_features_last(tensors[:1], at.dim)[0]
+        return call(first, at.real)
+
+
 class _Balance(Criterion):
-    follows_masks, mask_index, reads_router = True, 0, True
+    follows_masks, mask_index, reads_router, takes_shifts = True, 0, True, False
 
     def __init__(self, sync: bool) -> None:
         self.averaging = COUNTED if sync else MICRO_BATCH
@@ -144,19 +172,57 @@ class _Balance(Criterion):
         return -1
 
     def value(self, loss: Any, call: Call, tensors: Sequence[Any], at: CountedPositions) -> Any:
-        logits, routed = tokens(tensors[0], at.real), at.routed
-        if routed is not None and routed.top_k and loss.top_k not in (None, routed.top_k):
-            raise AccessError(
-                f"top_k is {loss.top_k}, but the model sends each token to {routed.top_k} of its "
-                "experts. Leave top_k out."
-            )
-        chosen = loss.largest(logits) if routed is None or routed.chosen is None else routed.chosen
-        scores = routers.probabilities(logits, "softmax" if routed is None else routed.scoring)
-        routing = Routing.of(whole(chosen), scores, at.real)
+        routing = Routing.of(*_chosen_and_scores(loss, tensors[0], at), at.real)
         if at.in_step is None:
             return routing.balance(routing.assignments)
         numbers = at.in_step(routing.assignments)
         return routing.balance(numbers[:-1]) * numbers[-1]
+
+
+def _chosen_and_scores(loss: Any, site: Tensor, at: CountedPositions) -> tuple[Tensor, Tensor]:
+    logits, routed = tokens(site, at.real), at.routed
+    if routed is not None and routed.top_k and loss.top_k not in (None, routed.top_k):
+        raise AccessError(
+            f"top_k is {loss.top_k}, but the model sends each token to {routed.top_k} of its "
+            "experts. Leave top_k out."
+        )
+    chosen = loss.largest(logits) if routed is None or routed.chosen is None else routed.chosen
+    scores = routers.probabilities(logits, "softmax" if routed is None else routed.scoring)
+    return whole(chosen), scores
+
+
+class _BiasBalance(_Balance):
+    moves_bias = True
+
+    def __init__(self) -> None:
+        self.averaging = MICRO_BATCH
+
+    def value(self, loss: Any, call: Call, tensors: Sequence[Any], at: CountedPositions) -> Any:
+        if at.routed is None or at.routed.chosen is None:
+            raise AccessError(
+                "RouterBias can't see which experts were chosen. Select the router's own logits, "
+                "with no head."
+            )
+        load = Routing.of(*_chosen_and_scores(loss, tensors[0].detach(), at), at.real).assignments
+        if at.in_step is not None:
+            at.in_step(load)
+        return load.new_zeros(())
+
+
+class _SequenceBalance(_Balance):
+    reads_documents = True
+
+    def __init__(self) -> None:
+        self.averaging = COUNTED
+
+    def count(
+        self, loss: Any, shape: Sequence[int], inputs: Sequence[Any], at: CountedPositions
+    ) -> Number:
+        numbers = sequence_numbers(shape[:-1], at.documents, at.real)
+        return (sequence_lengths(numbers, at.real) > 0).sum()
+
+    def value(self, loss: Any, call: Call, tensors: Sequence[Any], at: CountedPositions) -> Any:
+        return loss.of_routing(*_chosen_and_scores(loss, tensors[0], at), at.real, at.documents)
 
 
 class _PairsOfTokens(Criterion):
@@ -182,7 +248,7 @@ class _Rows(Criterion):
     averaging = COUNTED
 
     def __init__(self, dims: Callable[[int], list[int]], reduction: str = "mean") -> None:
-        self.dims, self.averaging = dims, SUM if reduction == "sum" else COUNTED
+        self.dims, self.averaging = dims, reduction if reduction in (SUM, MICRO_BATCH) else COUNTED
 
     def positions(self, shape: Sequence[int], dim: int) -> list[int]:
         return self.dims(len(shape))
@@ -252,6 +318,7 @@ class _TorchClassLoss(_TorchLoss):
         if not inputs or not isinstance(inputs[0], Tensor) or inputs[0].is_floating_point():
             return super().count(loss, shape, inputs, at)
         options, target = _options(loss, self.names), whole(inputs[0]).long()
+        target = target.roll(-at.shifts[0], at.axis) if any(at.shifts[:1]) else target
         counts: Any = both(target != options.get("ignore_index", -100), at.real)
         weight = inputs[1] if len(inputs) > 1 else options.get("weight")
         if weight is None:
@@ -293,7 +360,7 @@ class _TorchClassLoss(_TorchLoss):
 
         real = at.real if is_soft else both(target != ignored, at.real)
         total = chunks.sum_over_tokens(sum_of_rows, [logits, target], real, is_known=True)
-        count = self.count(loss, logits.shape, [target], at)
+        count = self.count(loss, logits.shape, [target], at._replace(shifts=()))
         return total if self.averaging == SUM else total / (count + (count == 0))
 
 
@@ -367,6 +434,16 @@ def _of_ours(loss: Any) -> Criterion | None:
         return None  # A subclass with a call of its own may average over anything.
     if isinstance(loss, losses.TokenLoss):
         return _TokenLoss(loss)
+    if isinstance(loss, losses.RouterBias):
+        return _BiasBalance()
+    if isinstance(loss, losses.SequenceBalance):
+        return _SequenceBalance()
+    if isinstance(loss, losses.Dispersive):
+        return _Dispersion()
+    if isinstance(loss, losses.InfoNCE):
+        return _Rows(lambda rank: [0], "mean" if loss.size else MICRO_BATCH)
+    if isinstance(loss, (losses.GramAnchoring, losses.GuidedAttention)):
+        return _PairsOfTokens(False)
     if isinstance(loss, losses.LoadBalance):
         return _Balance(loss.sync)
     if isinstance(loss, (losses.AttentionScores, losses.AttentionRelations)):

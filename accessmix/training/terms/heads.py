@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
@@ -15,15 +17,18 @@ from accessmix.core.matching import make_routes
 from accessmix.core.module_call import signature_of
 from accessmix.core.sites import nested
 from accessmix.core.sites.kinds import FUNCTION, OUTPUT
-from accessmix.core.sites.selectors import Selector, split_path
+from accessmix.core.sites.selectors import Selector, parse_required, split_path
 from accessmix.core.sites.tree import Tree
 from accessmix.core.sites.wildcards import has_wildcard
 from accessmix.core.taps import Tap
 from accessmix.errors import AccessError
+from accessmix.heads import FunctionStage
 from accessmix.model import adapters, positions
 from accessmix.model.positions import MASK, PADDING_MASK, Tokens
 from accessmix.model.survey import LanguageModel, module_at
 from accessmix.training import devices
+from accessmix.training.terms.signatures import argument_names, check_arguments, positional_names
+from accessmix.training.terms.sources import Stage, read_function
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -43,6 +48,21 @@ def paths_of_head(tree: Tree, selectors: list[Selector]) -> list[tuple[str, ...]
             raise AccessError(f"it must be one module's path, not {selector.text!r}.")
         found.append(split_path(paths[0]))
     return found
+
+
+def function_or_path(tree: Tree, part: Any) -> Any:
+    """A stage's text is a module's path if the model has that, and else a function's."""
+    if not isinstance(part, str) or not all(map(str.isidentifier, part.split("."))):
+        return part
+    selectors = adapters.in_base_model(tree, parse_required(part))
+    package, dot, _ = part.partition(".")
+    if any(tree.match(each.path) for each in selectors) or not dot:
+        return part
+    first = adapters.in_base_model(tree, parse_required(package))[0]
+    # A misspelt path is then reported with the model's nearest names.
+    is_package = package in sys.modules or importlib.util.find_spec(package) is not None
+    is_path = not is_package or bool(tree.match(first.path))
+    return part if is_path else FunctionStage(read_function(part, "it"))
 
 
 def as_written(chain: Sequence[object], own: Any) -> Any:
@@ -142,9 +162,27 @@ def _follow(layer: nn.Module, args: tuple[object, ...]) -> None:
 _TORCHS, _CAUSAL_BLOCK, _BLOCK, _UNMASKED = "torch's", "causal block", "block", "unmasked"
 
 
-def way_to_mask(head: nn.Module) -> str:
+_DOCUMENTS, _BOTH = "documents", "documents and mask"
+_MASKS = (MASK, _DOCUMENTS, "mask", "src_mask")
+
+
+def check_stage(head: nn.Module, stage: Stage, number: int, has_masks: bool) -> None:
+    """Refuse a part of a head whose arguments can't be filled."""
+    count = 1 if stage.keywords else 1 + len(stage.inputs)
+    for layer in [head] if stage.inputs else layers_of(head):
+        filled = list(_no_masks(way_to_mask(layer, stage))) if has_masks else []
+        check_arguments(layer, f"stage {number} of its head", count, stage.keywords, filled)
+
+
+def way_to_mask(head: nn.Module, stage: Stage) -> str:
     """How `head` takes a mask: a kind of layer, or its argument's name. Empty if it needs none."""
-    names = signature_of(head).named
+    written = stage.keywords or positional_names(head)[1 : 1 + len(stage.inputs)]
+    if any(name in _MASKS or name.endswith(PADDING_MASK) for name in written):
+        return ""
+    is_function = isinstance(head, FunctionStage)
+    names = argument_names(head) if is_function else signature_of(head).named
+    if _DOCUMENTS in names:
+        return _BOTH if MASK in names else _DOCUMENTS
     if isinstance(head, (nn.TransformerEncoder, nn.TransformerEncoderLayer)):
         return _TORCHS
     if MASK in names and type(head).__module__.startswith("transformers."):
@@ -163,20 +201,25 @@ def layers_of(head: nn.Module) -> list[nn.Module]:
     return [layer for child in head for layer in layers_of(child)]
 
 
-def masks_for(head: Any, way: str, value: object, tokens: Tokens, axes: str) -> dict[str, Tensor]:
+def _no_masks(way: str) -> dict[str, Any]:
+    """The arguments for a tensor with no padding, as `forward` may have no default for them."""
+    names = (MASK, _DOCUMENTS) if way == _BOTH else (way,)
+    return {n: None for n in names if n in (MASK, _DOCUMENTS) or n.endswith(PADDING_MASK)}
+
+
+def masks_for(head: Any, way: str, value: object, tokens: Tokens, axes: str) -> dict[str, Any]:
     if not way or not isinstance(value, Tensor) or value.dim() != 3:
-        return {}
-    sizes, is_time_first = value.shape[:2], axes == positions.TIME_FIRST
-    real = documents = positions.laid_documents(tokens, sizes, axes)
-    if tokens.mask is not None:
-        table = positions.real_tokens(tokens)[0]
-        real = positions.laid_mask(table, tokens.name, sizes, axes, is_written=False)
-    if real is None:
-        return {}
-    real = (torch.ones_like(real, dtype=torch.bool) if tokens.mask is None else real).to(
-        value.device
-    )
+        return _no_masks(way)
+    real, documents = positions.laid_tokens(tokens, value.shape[:2], axes)
+    if real is None and documents is None:
+        return _no_masks(way)
+    is_time_first = axes == positions.TIME_FIRST
+    real = (torch.ones_like(documents, dtype=torch.bool) if real is None else real).to(value.device)  # type: ignore[arg-type]
     real = real.T if is_time_first else real
+    if documents is not None:
+        documents = (documents.T if is_time_first else documents).to(value.device)
+    if way in (_DOCUMENTS, _BOTH):
+        return {_DOCUMENTS: documents} | ({MASK: real.long()} if way == _BOTH else {})
     if way == _UNMASKED or (way.endswith(PADDING_MASK) and documents is not None):
         raise AccessError(
             f"its head has attention, which would read padding or other documents. Give the head's "
@@ -188,7 +231,6 @@ def masks_for(head: Any, way: str, value: object, tokens: Tokens, axes: str) -> 
         return {MASK: real.long()}
     attends = real[:, None, :].expand(-1, real.shape[1], -1)
     if documents is not None:
-        documents = (documents.T if is_time_first else documents).to(value.device)
         attends = attends & (documents[:, :, None] == documents[:, None, :])
     if way == MASK:
         return {MASK: attends[:, None]}

@@ -13,8 +13,10 @@ from accessmix.errors import AccessError
 from accessmix.losses.token_loss import TokenLoss, both, with_partners
 from accessmix.model import positions
 from accessmix.model.positions import BATCH_FIRST, IGNORED, MASK, TIME_FIRST, Tokens
+from accessmix.training import devices
 from accessmix.training.terms.criteria import CountedPositions, Criterion, Number
-from accessmix.training.terms.term import AUTO, LABELS, GivenInput, Input, Term
+from accessmix.training.terms.sources import GivenInput, Input, TermInput
+from accessmix.training.terms.term import AUTO, LABELS, Term
 
 WRONG_MASK = (
     "A term's mask holds a negative number or a fraction. A mask is 0 at the padding, and a "
@@ -33,6 +35,8 @@ class Place(NamedTuple):
     label_shift: int | None
     labels_at: int | None = None
     """Which input is the very tensor that the model was given as its labels, under another key."""
+    shifts: tuple[int, ...] = ()
+    """The shifts of the heads' inputs. A position that lacks such a partner doesn't count."""
 
 
 class MaskReading(NamedTuple):
@@ -62,6 +66,8 @@ def key_of(entry: Input) -> str | None:
     """An input's key in a batch. An argument of the model's call usually keeps its name there."""
     if isinstance(entry, GivenInput):
         return entry.key
+    if isinstance(entry, TermInput):
+        return None
     selector = entry.selectors[0]
     is_argument = selector.kind is INPUT and len(selector.pattern) == 1 and not entry.from_teacher
     return selector.pattern[0] if is_argument else None
@@ -83,7 +89,7 @@ def read_masks(
     like: Any,
 ) -> MaskReading:
     """The positions that count, from the sources' `values`. `like` is on the loss's device."""
-    sources, tokens = term.sources(), place.tokens
+    sources, tokens = term.loss_sources(), place.tokens
     deciding = [i for i in range(len(term.inputs)) if criterion.target_decides]
     if not criterion.follows_masks:
         return MaskReading(CountedPositions(), [], deciding, False)
@@ -103,6 +109,7 @@ def read_masks(
 
     # The loss's own mask says which tokens are real. The term's only chooses among the positions.
     real, chosen, labelled, is_auto = None, None, None, term.mask is not None
+    mask_shift = sources[-1].shift if len(sources) > len(term.inputs) else None
     for index in (criterion.mask_index, len(term.inputs)):
         if index is None or index >= len(sources) or values[index] is None or index in deciding:
             continue
@@ -125,22 +132,32 @@ def read_masks(
 
     shifts = [
         _shift(loss, name_of(entry) == LABELS or i == place.labels_at, values[i], place)
+        if entry.shift is None
+        else entry.shift * (values[i] is not None)
         for i, entry in enumerate(term.inputs)
     ]
-    label_shift = (
-        0 if labelled is None else _label_shift(labelled, place, "write the mask yourself")
-    )
+    if mask_shift is None and labelled is not None:
+        mask_shift = _label_shift(labelled, place, "write the mask yourself")
+    if labelled is None and chosen is None:
+        mask_shift = 0  # It is optional, and absent.
+    every_shift = {*shifts, *place.shifts, mask_shift or 0} - {0}
+    if place.shifts and len(sizes) != 2:
+        raise AccessError(
+            "an input of its head has a shift, so the loss needs the positions [batch, tokens], "
+            f"and not {sizes}."
+        )
     axis = 0 if place.axes == TIME_FIRST and len(sizes) == 2 else -1
     documents = None
-    if criterion.pairs_tokens or label_shift or any(shifts):
+    if criterion.pairs_tokens or criterion.reads_documents or every_shift:
         documents = positions.laid_documents(tokens, sizes, axes_)
         documents = None if documents is None else documents.to(like.device)
-    counts = both(real, chosen)
-    for shift in {*shifts} - {0}:
+    counts = real
+    for shift in every_shift:
         counts = both(counts, with_partners(real, documents, sizes, shift, axis, like))
-    if labelled is not None and label_shift:
-        later = labelled.roll(-label_shift, axis)
-        labelled = later & with_partners(real, documents, sizes, label_shift, axis, like)
+    for mask in (chosen, labelled):
+        counts = both(
+            counts, mask.roll(-mask_shift, axis) if mask_shift and mask is not None else mask
+        )
     for index in _label_inputs(term, criterion, loss):
         target = values[index]
         if isinstance(target, Tensor) and target.shape == tuple(sizes):
@@ -151,7 +168,7 @@ def read_masks(
             counts = both(
                 counts, has_label.roll(-shifts[index], axis) if shifts[index] else has_label
             )
-    at = CountedPositions(dim, both(counts, labelled), documents, tuple(shifts), axis)
+    at = CountedPositions(dim, counts, documents, tuple(shifts), axis)
     return MaskReading(
         at, wrong, deciding, reads_mask or (documents is not None and tokens.mask is not None)
     )
@@ -166,7 +183,7 @@ def basis_of(
     place: Place,
     found: MaskReading,
 ) -> Basis:
-    sources, tokens, deciding = term.sources(), place.tokens, found.deciding
+    sources, tokens, deciding = term.loss_sources(), place.tokens, found.deciding
     deciding = [
         i
         for i in deciding
@@ -197,7 +214,9 @@ def basis_of(
         return criterion.count(loss, other, values[: len(term.inputs)], at)
 
     needs_pass = place.axes == positions.ROWS or tokens.length is not None
-    is_told = not (needs_pass or criterion.counts_scores) and (way is not None or not tensors)
+    # Without a tensor to count from, the count has to grow with the site's size.
+    by_size = not tensors and found.at.real is None and not criterion.reads_documents
+    is_told = not (needs_pass or criterion.counts_scores) and (way is not None or by_size)
     return Basis(tuple(shape), dims, tensors, axes_, count if is_told else None)  # type: ignore[arg-type]
 
 
@@ -277,6 +296,24 @@ def _label_shift(labels: Tensor, place: Place, fix: str) -> int:
     return place.label_shift
 
 
+def shifted(value: Any, shift: int, site: Any, place: Place) -> Any:
+    """A head's input, with each position's value from `shift` later in its document, or else 0."""
+    sizes = tuple(getattr(site, "shape", ()))[:-1]
+    if len(sizes) != 2 or not isinstance(value, Tensor) or tuple(value.shape[:2]) != sizes:
+        raise AccessError(
+            "an input of its head has a shift, so it and the tensor have to start with the same "
+            f"[batch, tokens]. They are {list(getattr(value, 'shape', ()))} and "
+            f"{list(getattr(site, 'shape', ()))}."
+        )
+    real, documents = devices.moved(
+        positions.laid_tokens(place.tokens, sizes, place.axes), value.device
+    )
+    axis = 0 if place.axes == TIME_FIRST else 1
+    has_value = with_partners(real, documents, sizes, shift, axis, value)
+    lacks = ~has_value.reshape(*sizes, *[1] * (value.dim() - 2))
+    return value.roll(-shift, axis).masked_fill(lacks, 0)
+
+
 def labels_at(term: Term, loss: Any, target: object, tokens: Tokens) -> int | None:
     """The index of the input that is the model's labels under another key, if one is.
 
@@ -288,7 +325,9 @@ def labels_at(term: Term, loss: Any, target: object, tokens: Tokens) -> int | No
 
 
 def needs_label_shift(term: Term, loss: Any) -> bool:
-    names = [name_of(entry) for entry in term.sources()]
+    names = [name_of(entry) for entry in term.loss_sources() if entry.shift is None]
+    if term.inputs and all(entry.shift is not None for entry in term.loss_sources()):
+        return False
     if getattr(loss, "ignore_index", None) is not None and getattr(loss, "shift", 0) is None:
         return True
     return LABELS in names and (term.mask != AUTO or type(loss).__module__.split(".")[0] != "torch")

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from accessmix.capture.collector import SiteTensors
+from accessmix.core.taps import TensorRecord
 from accessmix.engines.tensors import is_on_mesh
 from accessmix.errors import AccessError, misspelt, nearest
-from accessmix.losses.chunks import materialized
+from accessmix.losses.chunks import LazyLogits, materialized
 from accessmix.model.logit_sites import ServedLogits
 from accessmix.training import devices
 from accessmix.training.parallel import meshes
 from accessmix.training.parallel.meshes import OnReplica
 from accessmix.training.parallel.shards import Shards
-from accessmix.training.terms.term import Batch, GivenInput, SiteInput
+from accessmix.training.terms.sources import GivenInput, Input, SiteInput, TermInput
+from accessmix.training.terms.term import Batch
 
 
 class SiteCalls(NamedTuple):
@@ -30,6 +33,9 @@ class SiteCalls(NamedTuple):
     """Whether an input's tensors are one rank's shards, under tensor parallelism."""
     logits: tuple[ServedLogits, str] | None = None
     """If the tensors are the last hidden states behind the site's logits: how, and their site."""
+    records: Sequence[TensorRecord] = ()
+    """For a term's own site, the record of each call, which knows the calls around it."""
+    records_of_pass: Sequence[TensorRecord] = ()
 
     @property
     def source(self) -> str:
@@ -83,7 +89,7 @@ def _once_each(sites: list[SiteCalls]) -> list[SiteCalls]:
 def pair(
     name: str,
     sites: list[SiteCalls],
-    inputs: list[tuple[GivenInput | SiteInput, list[SiteCalls]]],
+    inputs: list[tuple[Input, list[SiteCalls]]],
     given: Batch,
     optional: bool,
 ) -> Pairing:
@@ -104,7 +110,7 @@ def pair(
         for call, tensor in enumerate(calls.tensors):
             arguments = [
                 _partner(name, sites, position, call, entry, partners)
-                if isinstance(entry, SiteInput)
+                if not isinstance(entry, GivenInput)
                 else from_caller[index]
                 for index, (entry, partners) in enumerate(inputs)
             ]
@@ -119,11 +125,11 @@ def _partners_of(sites: list[SiteCalls], partners: list[SiteCalls]) -> list[Site
 def _unless_idle(
     sites: list[SiteCalls],
     position: int,
-    inputs: list[tuple[GivenInput | SiteInput, list[SiteCalls]]],
+    inputs: list[tuple[Input, list[SiteCalls]]],
 ) -> SiteCalls:
     """A site's calls, or a gap if it is an expert with no tokens or its partner didn't fire."""
     calls = sites[position]
-    is_idle = all([tensor.numel() == 0 for tensor in calls.tensors])
+    is_idle = all([tensor.shape.numel() == 0 for tensor in calls.tensors])
     for entry, listed in inputs:
         partners = _partners_of(sites, listed)
         if not entry.optional and len(partners) in (1, len(sites)):
@@ -142,6 +148,8 @@ def apply(
 
 def _given(name: str, site: str, entry: GivenInput, given: Batch) -> Argument:
     key = entry.key
+    if not key:
+        return Argument(None, "", is_shared=False)
     if key not in given and not entry.optional:
         hint = nearest(key, [str(each) for each in given])
         raise AccessError(
@@ -161,12 +169,13 @@ def _given(name: str, site: str, entry: GivenInput, given: Batch) -> Argument:
 
 
 def _through_fn(
-    entry: SiteInput, calls: SiteCalls, follow: Callable[[], Shards | None]
+    entry: SiteInput | TermInput, calls: SiteCalls, follow: Callable[[], Shards | None]
 ) -> SiteCalls:
     tensors, are_shards = [], False
+    is_computed = entry.fn is not None or (isinstance(entry, SiteInput) and entry.reduction)
     for given in calls.tensors:
-        given = given if entry.fn is None and entry.reduction is None else materialized(given)
-        is_detached = entry.detach and isinstance(given, Tensor)
+        given = materialized(given) if is_computed else given
+        is_detached = entry.detach and isinstance(given, (Tensor, LazyLogits))
         tensor, shards = given.detach() if is_detached else given, follow()
         if shards is None:
             tensors.append(apply(entry.fn, tensor))
@@ -175,34 +184,63 @@ def _through_fn(
         run = functools.partial(apply, entry.fn, tensor, shards.on_replica)
         tensors.append(shards.through_last(f"the fn of {calls.site!r}", tensor, (), run))
         are_shards = are_shards or shards.is_shard
-    return SiteCalls(calls.site, tensors, calls.is_shared, are_shards)
+    return SiteCalls(calls.site, tensors, calls.is_shared, are_shards, None, *calls[5:])
+
+
+def one_call(name: str, entry: SiteInput, calls: SiteCalls) -> SiteCalls:
+    """`calls` with the one alone that `entry` names, if it names one."""
+    number, count = entry.call, len(calls.tensors)
+    if number is None or count == 0:
+        return calls
+    if not -count <= number < count:
+        if entry.optional:
+            return calls._replace(tensors=[])
+        raise AccessError(
+            f"The term {name!r} reads call {number} of {calls.site!r}, which has had {count} in "
+            "this pass. Calls count from 0."
+        )
+    kept = slice(number % count, number % count + 1)
+    return calls._replace(tensors=calls.tensors[kept], records=calls.records[kept])
 
 
 def transformed(
     name: str,
-    entry: GivenInput | SiteInput,
+    entry: Input,
     partners: list[SiteCalls],
     follow: Callable[[], Shards | None],
+    ranks_of_maps: Sequence[int],
 ) -> list[SiteCalls]:
     """An input's sites after its `detach`, its `fn` and its `reduction`, in that order."""
     if isinstance(entry, GivenInput):
         return []
     partners = [_through_fn(entry, calls, follow) for calls in partners]
     fired = [each for each in _once_each(partners) if each.tensors]
-    if entry.reduction is None or not fired:
+    if isinstance(entry, TermInput) or entry.reduction is None or not fired:
         return partners
-    shapes = [[tensor.shape for tensor in each.tensors] for each in fired]
+    sites, first = [each.site for each in fired], fired[0]
+    dim, rank = -1 if entry.dim is None else entry.dim, first.tensors[0].dim()
+    is_cat = entry.reduction == "cat"
+    if is_cat and entry.dim is None and rank in ranks_of_maps:
+        raise AccessError(
+            f"The term {name!r} joins {sites} along their features, but they may be a "
+            "convolution's maps. Write dim: 1 for channels, or dim: -1."
+        )
+    kept = [index for index in range(rank) if not is_cat or index not in (dim, dim + rank)]
+    shapes = [
+        [(t.dim(), [t.shape[i] for i in kept if i < t.dim()]) for t in each.tensors]
+        for each in fired
+    ]
     if any([each != shapes[0] for each in shapes]):
         raise AccessError(
-            f"The term {name!r} can't take the {entry.reduction} of "
-            f"{[each.site for each in fired]}, whose shapes or numbers of calls differ."
+            f"The term {name!r} can't take the {entry.reduction} of {sites}, whose shapes or "
+            "numbers of calls differ."
         )
     divisor = len(fired) if entry.reduction == "mean" else 1
-    calls = range(len(fired[0].tensors))
-    columns = [[each.tensors[call] for each in fired] for call in calls]
-    joined = [sum(devices.moved(each, each[0].device)) / divisor for each in columns]
+    columns = [[each.tensors[call] for each in fired] for call in range(len(first.tensors))]
+    columns = [devices.moved(each, each[0].device) for each in columns]
+    joined = [torch.cat(each, dim) if is_cat else sum(each) / divisor for each in columns]
     are_shards = any([each.are_shards for each in fired])
-    return [SiteCalls(" + ".join([each.site for each in fired]), joined, False, are_shards)]
+    return [SiteCalls(" + ".join(sites), joined, False, are_shards, None, *first[5:])]
 
 
 def _partner(
@@ -210,7 +248,7 @@ def _partner(
     sites: list[SiteCalls],
     position: int,
     call: int,
-    entry: SiteInput,
+    entry: SiteInput | TermInput,
     partners: list[SiteCalls],
 ) -> Argument:
     partners = _partners_of(sites, partners)
@@ -221,7 +259,10 @@ def _partner(
             "for each. If some may not fire, set optional."
         )
     own, partner = sites[position], partners[position if len(partners) > 1 else 0]
-    source = f"the teacher's {partner.site!r}" if entry.from_teacher else repr(partner.site)
+    if isinstance(entry, TermInput):
+        source = f"the head of {entry.term!r}"
+    else:
+        source = f"the teacher's {partner.site!r}" if entry.from_teacher else repr(partner.site)
     if entry.optional and not partner.tensors:
         return Argument(None, source, is_shared=False)
     if len(partner.tensors) not in (1, len(own.tensors)):

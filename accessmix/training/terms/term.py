@@ -6,23 +6,34 @@ import dataclasses
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from accessmix.core.sites.selectors import Selector, Sites, check_ordered, parse_required, spelled
+from accessmix.core.sites.selectors import Selector, Sites, check_ordered, spelled
 from accessmix.errors import (
     AccessError,
     check_count,
     check_flag,
     check_keys,
     check_number,
-    nearest,
-    reworded,
 )
-from accessmix.heads import ModelHead
+from accessmix.losses import TokenLoss
 from accessmix.pickling import Pickled, upgrades
+from accessmix.training.terms.signatures import check_arguments, positional_names
+from accessmix.training.terms.sources import (
+    HeadPart,
+    Input,
+    Origin,
+    SiteInput,
+    read_function,
+    read_input,
+    read_inputs,
+    read_origin,
+    read_stages,
+    written_inputs,
+)
 
 
 @dataclass(frozen=True)
@@ -69,43 +80,10 @@ class Schedule(Pickled):
         return factor.to(torch.float32)
 
 
-GIVEN, SITE, TEACHER = SOURCES = ("given", "site", "teacher")
-"""The keys of which an input that is written as a dict has one."""
-
 Batch = Mapping[str, Any]
 """What the caller gives for the terms, usually the batch."""
 Count = str | Callable[[Batch], "Tensor | float"]
-HeadPart = nn.Module | ModelHead | str | Mapping[str, str]
 AUTO, LABELS = "auto", "labels"
-
-
-class GivenInput(NamedTuple):
-    """A further argument of a loss, which the caller gives under `key`."""
-
-    key: str
-    fn: Callable[[Any], object] | None = None
-    optional: bool = False
-
-    def written(self) -> dict[str, Any]:
-        return {GIVEN: self.key, "fn": self.fn, "optional": self.optional}
-
-
-class SiteInput(NamedTuple):
-    """A further argument of a loss, from other sites of the model or from a teacher's."""
-
-    selectors: list[Selector]
-    from_teacher: bool
-    detach: bool
-    fn: Callable[[Any], object] | None = None
-    optional: bool = False
-    reduction: str | None = None
-
-    def written(self) -> dict[str, Any]:
-        source = {TEACHER if self.from_teacher else SITE: spelled(self.selectors)}
-        return source | dict(zip(self._fields[2:], self[2:], strict=True))
-
-
-Input = GivenInput | SiteInput
 
 
 class Term(Pickled):
@@ -114,17 +92,21 @@ class Term(Pickled):
     >>> term = am.Term("blocks.3", F.cross_entropy, head=nn.Linear(64, 10), inputs=["target"])
 
     Args:
-        sites: One selector or several.
-        loss: Returns one number. Without it, the tensor is itself the loss.
+        sites: One selector or several. A dict is written as one of `inputs`: it may take another
+            term's result, one call of a site, several sites joined, or a view's sites.
+        loss: Returns one number, or a dict of them, which are added up. Without it, the tensor is
+            itself the loss, unless another term reads this one's head.
         weight: The term's factor in the total, or a list with one for each site.
-        head: A module for all sites; or the path of one in the model, which stays the model's; or
-            `am.heads.ModelHead()`; or `{"teacher": path}`; or a list of these, for a chain.
+        head: A module or a function for all sites; or the path of a module in the model, which
+            stays the model's; or `am.heads.ModelHead()`; or `{"teacher": path}`; or
+            `{"module": one of those, "inputs": [...]}`; or a list of these, for a chain.
         per_site: Give each site its own copy of `head`.
-        inputs: The loss's further arguments. Each is a key of the batch, or a dict with one of
-            "given" (that key), "site" and "teacher" (a selector). A selector has to yield one
-            site, or one for each of the term's. The dict may also have "fn", which transforms the
-            input; "optional", for None if it is absent; "detach", which stops the gradient into
-            another site; and "reduction", which makes one input of several sites.
+        inputs: The loss's further arguments, as a list, or as a dict by keyword. Each is a key of
+            the batch, or a dict with one of "given" (that key), "site" and "teacher" (a selector)
+            and "term" (a name). A selector has to yield one site, or one for each of the term's.
+            The dict may also have "fn", which transforms the input; "optional", for None if it is
+            absent; "detach", which stops the gradient; "reduction", which makes one input of
+            several sites; "call", for one call alone; and "shift", for a later position's value.
         reduction: "mean" or "sum" over the sites. A site's calls are always averaged.
         schedule: A factor on the weight, by training step.
         training_only: Leave the term out in eval mode.
@@ -141,17 +123,19 @@ class Term(Pickled):
             that the site is in, "labels" for those that predict a label, None for all, or a mask,
             written as one of `inputs`.
         summed: The loss is a function of your own that returns a sum, and not a mean.
+        lr: The learning rate of the term's own modules.
+        metrics: Name -> a function that gets what the loss gets and returns a mean, for the logs.
     """
 
     def __init__(
         self,
-        sites: Sites,
+        sites: Sites | Mapping[str, Any],
         loss: Callable[..., Tensor] | None = None,
         weight: float | Sequence[float] = 1.0,
         *,
         head: HeadPart | Sequence[HeadPart] | None = None,
         per_site: bool = False,
-        inputs: Iterable[str | Mapping[str, Any]] | str | None = (),
+        inputs: Iterable[str | Mapping[str, Any]] | Mapping[str, Any] | str | None = (),
         reduction: str = "mean",
         schedule: Schedule | Mapping[str, Any] | None = None,
         training_only: bool = False,
@@ -164,18 +148,21 @@ class Term(Pickled):
         skip_when_ended: bool = False,
         mask: str | Mapping[str, Any] | None = AUTO,
         summed: bool = False,
+        lr: float | None = None,
+        metrics: Mapping[str, Callable[..., Any] | str] | None = None,
     ) -> None:
-        self.selectors = parse_required(sites)
+        origin = self._origin = read_origin(sites)
+        is_own = isinstance(origin, SiteInput) and not origin.from_teacher
+        self.selectors: list[Selector] = origin.selectors if is_own else []  # type: ignore[union-attr]
         self.sites = sites
         self.loss = loss
         self.weight = read_weight(weight)
         self.head = head
         self.per_site = check_flag(per_site, "per_site")
-        listed = [inputs] if isinstance(inputs, (str, Mapping)) else inputs or ()
-        if not isinstance(listed, Iterable):
-            raise AccessError(f"inputs must be a list, not {inputs!r}.")
-        self.inputs = [_input(entry, f"inputs[{index}]") for index, entry in enumerate(listed)]
-        if isinstance(self.weight, tuple) or any(map(_is_paired, self.inputs)):
+        self.inputs, self.keywords = _in_order_of(loss, *read_inputs(inputs, "inputs"))
+        if isinstance(self.weight, tuple) or any(
+            map(_is_paired, self.inputs + self.head_sources())
+        ):
             check_ordered(
                 sites, "the term pairs its sites with their weights or inputs by position"
             )
@@ -190,18 +177,36 @@ class Term(Pickled):
         self.gradient_share = _share(gradient_share)
         self.skip_when_ended = check_flag(skip_when_ended, "skip_when_ended")
         is_word = mask is None or mask == AUTO
-        self.mask: str | Input | None = cast(str, mask) if is_word else _input(mask, "mask")
+        self.mask: str | Input | None = cast(str, mask) if is_word else read_input(mask, "mask")
         self.summed = check_flag(summed, "summed")
+        self.lr = None if lr is None else check_number(lr, "lr")
+        self.metrics = _read_metrics(metrics)
+        if self.lr is not None and self.lr <= 0:
+            raise AccessError(
+                f"lr must be above 0, not {lr!r}. To keep a head as it is, freeze it."
+            )
         if self.summed and self.count is not None:
             raise AccessError("A sum needs no count. Leave out count, or summed.")
         if isinstance(loss, type) or not (loss is None or callable(loss)):
             raise AccessError(f"loss must be a function or a loss object, as L2(), not {loss!r}.")
         if loss is None and self.inputs:
             raise AccessError("inputs are arguments of a loss, but the term has none. Set loss.")
-        parts = head_parts(head)
-        if per_site and not any(isinstance(part, nn.Module) for part in parts):
+        if per_site and not any(isinstance(stage.part, nn.Module) for stage in self.stages):
             raise AccessError("per_site copies the head for each site, so head must be a module.")
         self.check_settings()
+
+    @property
+    def head(self) -> Any:
+        return self._head
+
+    @head.setter
+    def head(self, head: Any) -> None:
+        self._head, self.stages = head, read_stages(head)
+
+    def origin(self) -> Origin:
+        """Where the tensors come from that go through the head."""
+        origin = self._origin
+        return origin._replace(selectors=self.selectors) if self.selectors else origin  # type: ignore[call-arg]
 
     def check_settings(self) -> None:
         """Refuse the settings that contradict each other."""
@@ -218,13 +223,25 @@ class Term(Pickled):
                 "skip_when_ended needs a schedule that ends at 0, such as {hold: 1000, decay: 1}."
             )
 
+    def loss_sources(self) -> list[Input]:
+        """The loss's inputs, then a mask of the term's own."""
+        is_word = self.mask is None or isinstance(self.mask, str)
+        return self.inputs if is_word else [*self.inputs, self.mask]  # type: ignore[list-item]
+
+    def head_sources(self) -> list[Input]:
+        return [entry for stage in self.stages for entry in stage.inputs]
+
     def sources(self) -> list[Input]:
-        """All that the term reads beside its sites: the loss's inputs, then a mask of its own."""
-        return (
-            self.inputs
-            if self.mask is None or isinstance(self.mask, str)
-            else [*self.inputs, self.mask]
-        )
+        """All that the term reads beside its sites."""
+        return self.loss_sources() + self.head_sources()
+
+    def set_sources(self, sources: Iterable[Input]) -> None:
+        """Put other entries in the places of the `sources`."""
+        rest = iter(sources)
+        self.inputs = [next(rest) for _ in self.inputs]
+        if not (self.mask is None or isinstance(self.mask, str)):
+            self.mask = next(rest)
+        self.stages = [s._replace(inputs=tuple(next(rest) for _ in s.inputs)) for s in self.stages]
 
     def __copy__(self) -> Term:
         twin = object.__new__(type(self))
@@ -232,8 +249,11 @@ class Term(Pickled):
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {**vars(self), "inputs": [entry.written() for entry in self.inputs]}
-        state["sites"] = spelled(state.pop("selectors"))
+        derived = ("_origin", "selectors", "_head", "stages", "keywords")
+        state = {key: value for key, value in vars(self).items() if key not in derived}
+        state |= {"head": self.head, "inputs": written_inputs(self.inputs, self.keywords)}
+        is_dict = isinstance(self.sites, Mapping)
+        state["sites"] = self.origin().written() if is_dict else spelled(self.selectors)
         if not (self.mask is None or isinstance(self.mask, str)):
             state["mask"] = self.mask.written()
         return state
@@ -241,11 +261,44 @@ class Term(Pickled):
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = upgrades["Term"](state)
         known = inspect.signature(Term.__init__).parameters
-        vars(self).update(state)  # A subclass may have attributes of its own.
+        # A subclass may have attributes of its own.
+        vars(self).update({name: value for name, value in state.items() if name not in known})
         Term.__init__(self, **{name: value for name, value in state.items() if name in known})
 
     def __repr__(self) -> str:
         return f"Term({self.sites!r}, {self.loss!r}, weight={self.weight})"
+
+
+def _in_order_of(
+    loss: Any, inputs: list[Input], keywords: tuple[str, ...]
+) -> tuple[list[Input], tuple[str, ...]]:
+    """Inputs by keyword as a list, if the loss takes them so. A mask is found by its position."""
+    if not keywords or not callable(loss):
+        return inputs, keywords
+    if isinstance(loss, TokenLoss):
+        names = [*loss.argument_names, "mask"]
+    else:
+        check_arguments(loss, "its loss", 1, keywords)
+        names = positional_names(loss)
+    wanted = names[1 : len(keywords) + 1]
+    if set(wanted) != set(keywords):
+        return inputs, keywords
+    return [inputs[keywords.index(name)] for name in wanted], ()
+
+
+def _read_metrics(metrics: object) -> dict[str, Callable[..., Any]]:
+    if not isinstance(metrics, Mapping) and metrics is not None:
+        raise AccessError(f"metrics must be a dict from name to function, not {metrics!r}.")
+    given = (metrics or {}).items()
+    return {str(name): read_function(f, f"metrics.{name}") for name, f in given if f is not None}
+
+
+class TermSet:
+    """Several terms that are written for the model when they are put on it."""
+
+    def terms(self, name: str, model: nn.Module) -> dict[str, Term]:
+        """The terms, by names that start with `name`."""
+        raise NotImplementedError
 
 
 def _is_paired(entry: Input) -> bool:
@@ -278,76 +331,11 @@ def read_count(count: object, key: str) -> Count | None:
     if count is None or (isinstance(count, str) and "." not in count):
         return count
     if isinstance(count, str) or callable(count):
-        return _function(count, key)
+        return read_function(count, key)
     raise AccessError(
         f"{key} must be 'examples', the batch's key of a mask, or a function of the batch, not "
         f"{count!r}."
     )
-
-
-def head_parts(head: object) -> list[HeadPart]:
-    if head is None:
-        return []
-    parts: list[Any] = list(head) if isinstance(head, (list, tuple)) else [head]
-    for part in parts or [head]:
-        is_teachers = isinstance(part, Mapping) and list(part) == [TEACHER]
-        if not (isinstance(part, (nn.Module, ModelHead, str)) or is_teachers):
-            raise AccessError(
-                "head must be an nn.Module, a path in the model, am.heads.ModelHead(), "
-                f"{{'teacher': path}}, or a list of them, not {part!r}."
-            )
-    return parts
-
-
-def locate(path: str, key: str) -> Any:
-    """The object at a dotted path."""
-    from hydra.utils import get_object
-
-    try:
-        return get_object(path)
-    except (ImportError, ValueError) as error:
-        from accessmix import losses
-
-        ours = nearest(path, [f"accessmix.losses.{name}" for name in losses.__all__], most=1)
-        hint = ours if path.startswith("accessmix") else " Give its full dotted path."
-        cause = error.__cause__ or error
-        raise reworded(cause, f"{key}: can't import {path!r}.{hint} ({cause})") from None
-
-
-def _function(function: object, key: str) -> Callable[..., Any]:
-    found = locate(function, key) if isinstance(function, str) else function
-    if isinstance(found, type) or not callable(found):
-        raise AccessError(f"{key} must be a function, or the dotted path of one, not {found!r}.")
-    return cast(Callable[..., Any], found)
-
-
-def _input(entry: object, key: str) -> Input:
-    if isinstance(entry, str):
-        return GivenInput(entry)
-    sources = []
-    if isinstance(entry, Mapping):
-        check_keys(entry, (*SOURCES, "detach", "fn", "optional", "reduction"), key)
-        sources = [source for source in SOURCES if source in entry]
-    if not isinstance(entry, Mapping) or len(sources) != 1:
-        raise AccessError(
-            f"{'A mask' if key == 'mask' else 'Each of inputs'} is a key of the batch, "
-            "{'given': key}, {'site': selector} or "
-            f"{{'teacher': selector}}, not {entry!r}."
-        )
-    fn = None if entry.get("fn") is None else _function(entry["fn"], f"{key}.fn")
-    optional = check_flag(entry.get("optional", False), f"{key}.optional")
-    if sources == [GIVEN]:
-        check_keys(entry, (GIVEN, "fn", "optional"), key)
-        if not isinstance(entry[GIVEN], str):
-            raise AccessError(f"{key}.given must be a key of the batch, not {entry[GIVEN]!r}.")
-        return GivenInput(entry[GIVEN], fn, optional)
-    detach = check_flag(entry.get("detach", False), "detach in inputs")
-    reduction = entry.get("reduction")
-    reduction = None if reduction is None else check_reduction(reduction, f"{key}.reduction")
-    selectors = parse_required(entry[sources[0]])
-    if entry.get("reduction") is None:
-        check_ordered(entry[sources[0]], f"{key} is paired with the term's sites by position")
-    return SiteInput(selectors, sources == [TEACHER], detach, fn, optional, reduction)
 
 
 def read_schedule(schedule: object) -> Schedule | None:

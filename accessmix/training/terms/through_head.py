@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -36,7 +36,7 @@ class EvaluationContext(NamedTuple):
     survey: Survey
     teachers: Teachers
     record: TensorRecord
-    records: list[TensorRecord]
+    records: Sequence[TensorRecord]
     place: Place
     ways_to_mask: tuple[tuple[str, ...], ...]
     """How each layer of each part of the head takes a mask; see `heads.way_to_mask`."""
@@ -50,6 +50,13 @@ class EvaluationContext(NamedTuple):
     only_counts: bool = False
     has_other_calls: bool = False
     """Whether the term evaluates further sites or calls in this pass."""
+    links: tuple[int, int] = (0, 0)
+    """The range of the head's links that run."""
+    is_own_site: bool = True
+    """Whether the tensor is a site's as the model made it, and not joined or a head's result."""
+    is_shared: bool = False
+    """Whether the results are for other terms too."""
+    reads_router: bool = False
 
 
 class Ending(NamedTuple):
@@ -65,12 +72,14 @@ def ending_of(
     bound: BoundTerm, links: list[Any], tensor: Tensor, context: EvaluationContext
 ) -> Ending | None:
     """The ending of a head, if `tensor` has enough tokens for chunks."""
-    is_parallel = context.follow_shards is not None
-    if (
-        not links
-        or is_parallel
-        or not (bound.criterion.takes_lazy_logits and graphs.allows_chunks())
-    ):
+    is_parallel, (start, stop) = context.follow_shards is not None, context.links
+    may_be_lazy = (
+        bound.criterion.takes_lazy_logits or context.is_shared
+    ) and graphs.allows_chunks()
+    if not start < stop == len(links) or is_parallel or not may_be_lazy:
+        return None
+    stage = bound.stage_at(stop - 1)[0]
+    if stage.inputs:
         return None
     link, path = links[-1], bound.chain[-1]
     root, model, part = _language_model(bound, len(links) - 1, link, context)
@@ -91,7 +100,7 @@ def ending_of(
         before = lambda value, call: _through_layers(first, len(links) - 1, value, context)  # noqa: E731
     if layer is None or not layer.takes_chunks(tensor.shape[:-1].numel(), tensor.device):
         return None
-    return Ending(layer, before, isinstance(link, str))
+    return Ending(layer, before, isinstance(link, str) or stage.frozen)
 
 
 def _as_it_is(value: Any, call: Call) -> Any:
@@ -125,7 +134,9 @@ def site_as_logits(
         through = functools.partial(gates.gated, gate=context.gates.outside)
         lazy = lazy_logits(context.net, model, model.way.from_backbone, value, call, through)
         return _kept_for_backward(lazy, bound, context)
-    layers_model = context.survey.output_layers.get(evaluation.calls.site)
+    layers_model = (
+        context.survey.output_layers.get(evaluation.calls.site) if context.is_own_site else None
+    )
     return value if layers_model is None else heads.final_logits(layers_model, context.net, value)
 
 
@@ -147,12 +158,15 @@ def through_link(
     context: EvaluationContext,
     on_replica: meshes.OnReplica | None,
     ending: Ending | None,
+    inputs: Sequence[Any],
 ) -> Any:
     """Run one part of the head. With an `ending`, the result is lazy logits."""
     call: Call = functools.partial(_call, context, on_replica)
     root, model, part = _language_model(bound, index, link, context)
-    if isinstance(link, str):
-        ways = context.teachers.ways_to_head(link)
+    stage, path = bound.stage_at(index)[0], bound.chain[index]
+    is_frozen = isinstance(link, str) or stage.frozen
+    if is_frozen:
+        ways = [way_to(root, path)] if stage.frozen else context.teachers.ways_to_head(link)  # type: ignore[arg-type]
         for way in ways if model is None and ending is None else ways[:-1]:
             value = call_frozen(way, value)
         call = lambda module, tensor: call_frozen([*ways[-1][:-1], module], tensor)  # noqa: E731
@@ -163,8 +177,13 @@ def through_link(
         return _kept_for_backward(lazy, bound, context)
     if model is not None:
         return replay(part, module_at(root, model.path), value, call)
-    if isinstance(link, str):
+    if is_frozen:
         return value
+    if inputs:
+        takes, place = (*context.ways_to_mask[index], "")[0], context.place
+        named = heads.masks_for(link, takes, value, place.tokens, place.axes)
+        named.update(dict(zip(stage.keywords, inputs, strict=False)))
+        return _call(context, on_replica, link, value, () if stage.keywords else inputs, named)
     if not any(context.ways_to_mask[index]):
         return call(link, value)
     return _through_layers(heads.layers_of(link), index, value, context, on_replica)
@@ -181,7 +200,7 @@ def _through_layers(
     for position, layer in enumerate(layers):
         way = ways[position] if ways else ""
         masks = heads.masks_for(layer, way, value, place.tokens, place.axes)
-        value = _call(context, on_replica, layer, value, **masks)
+        value = _call(context, on_replica, layer, value, (), masks)
     return value
 
 
@@ -190,10 +209,13 @@ def _call(
     on_replica: meshes.OnReplica | None,
     module: nn.Module,
     tensor: object,
-    **masks: Tensor,
+    inputs: Sequence[Any] = (),
+    named: Mapping[str, Any] | None = None,
 ) -> Any:
     tensor = heads.fitted_to(module, tensor)
-    gate = devices.moved(context.gates.outside, devices.device_of(tensor))
+    device = devices.device_of(tensor)
+    gate = devices.moved(context.gates.outside, device)
+    inputs, named = devices.moved((tuple(inputs), named), device) if inputs or named else ((), None)
     return meshes.call(
-        module, (tensor,), lambda *plain: gates.call(module, plain, gate, masks), on_replica
+        module, (tensor, *inputs), lambda *plain: gates.call(module, plain, gate, named), on_replica
     )

@@ -1,0 +1,2 @@
+defaults:
+  - term/dispersive@dispersive

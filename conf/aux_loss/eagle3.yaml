@@ -1,0 +1,2 @@
+defaults:
+  - term/eagle3@eagle3

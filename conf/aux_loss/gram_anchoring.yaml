@@ -1,0 +1,2 @@
+defaults:
+  - term/gram_anchoring@gram_anchoring

@@ -1,0 +1,2 @@
+defaults:
+  - term/guided_attention@guided_attention

@@ -1,0 +1,2 @@
+defaults:
+  - term/info_nce@info_nce

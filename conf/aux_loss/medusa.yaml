@@ -1,0 +1,2 @@
+defaults:
+  - term/medusa@medusa

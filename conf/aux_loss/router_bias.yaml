@@ -1,0 +1,2 @@
+defaults:
+  - term/router_bias@router_bias

@@ -1,0 +1,2 @@
+defaults:
+  - term/sequence_balance@sequence_balance
