@@ -42,8 +42,9 @@ experiments: $(VENV)/.examples
 	$(TRAIN) experiment=fixed_weight,gradient_share unit=1e-3,1,1e3 seed=0,1,2 hydra.sweep.dir=outputs/experiments/units
 	$(BIN)/python examples/report.py table outputs/experiments docs/experiments.md
 
-bench: $(VENV)/.dev .venv-peers/.done .venv-nemo/.done
+bench: $(VENV)/.dev .venv-peers/.done .venv-nemo/.done .venv-vocabulary/.done
 	$(BIN)/python benchmarks/run.py --peers .venv-peers/bin/python --nemo .venv-nemo/bin/python
+	PYTHONPATH=$(CURDIR) .venv-vocabulary/bin/python benchmarks/vocabulary.py
 
 # The tests of these libraries are skipped where they are missing, so the import comes first.
 test-nemo: .venv-nemo/.tests

@@ -41,6 +41,10 @@ TARGETS = {
         "time": ("`Trainer` step with an early exit: time", 1.03),
         "memory": ("`Trainer` step with an early exit: peak memory", 1.05),
     },
+    "mtp": {
+        "time": ("A step with `mtp`: time", 1.05),
+        "memory": ("A step with `mtp`: peak memory", 1),
+    },
     "recomputed_exits": {"memory": ("Twelve recomputed exits against one: peak memory", 1.2)},
     "measured_gradients": {"time": ("A step with `measure_gradients`: time", 1.03)},
     "monitor": {
@@ -112,7 +116,7 @@ def peers(options):
         print(f"| {label} | {shown(result['microseconds'])} | {shown(result['ratio'])} |")
     print()
     rows = [
-        target_row("48 layers: added time, against hooks that clone", found["accessmix"], 1.2),
+        target_row("48 layers: added time, against hooks that clone", found["accessmix"], 1.1),
         target_row("The same with one capture, entered again", found["accessmix_prepared"], 1.0),
     ]
     if options.nemo:

@@ -2,6 +2,7 @@
 
 import copy
 import tempfile
+import time
 
 import torch
 import torch.nn.functional as F
@@ -86,6 +87,32 @@ def recomputed_exits():
     (twelve, gradient), (_, expected) = (peak("model.layers.{0..11}", r) for r in (True, False))
     assert_close(gradient, expected)
     return {"memory": [twelve / one]}
+
+
+def mtp():
+    """Both sides get the model's own loss from whole logits, and have the same new layers."""
+    ours, ids = llama(4, 256, 8000), torch.randint(8000, (4, 128))
+    plain, aux = copy.deepcopy(ours), am.attach(ours, {"mtp": am.drafts.MTP()})
+    new = copy.deepcopy(aux.terms.mtp1.head[0])
+
+    def by_hand():
+        plain.zero_grad(), new.zero_grad()
+        output = plain(ids, labels=ids, output_hidden_states=True)
+        tokens, hidden = output.hidden_states[0][:, 1:-1], output.hidden_states[-1][:, :-2]
+        joined = new.eh_proj(torch.cat([new.enorm(tokens), new.hnorm(hidden)], -1))
+        logits = plain.lm_head(new.block.decoder(inputs_embeds=joined)[0])
+        loss = output.loss + 0.3 * F.cross_entropy(logits.flatten(0, 1), ids[:, 2:].flatten())
+        del output, logits
+        loss.backward()
+
+    runs = {"plain": by_hand, "ours": lambda: _step(ours, aux, ids)}
+    seconds = interleave(runs, rounds=20, clock=time.process_time)
+    expected = [each.grad for module in (plain, new) for each in module.parameters()]
+    assert_close([each.grad for each in ours.parameters()], expected)
+    for module in (ours, plain, new):
+        module.zero_grad()
+    memory = peak_bytes(runs["ours"]) / peak_bytes(by_hand)
+    return {"time": ratios(seconds["ours"], seconds["plain"]), "memory": [memory]}
 
 
 def measured_gradients():
