@@ -20,12 +20,19 @@ TERMS = {
 }
 
 
-def continued(model, texts):
-    """Each text's first tokens, and the model's greedy continuation, which drafts have to guess."""
-    prompts = AutoTokenizer.from_pretrained(MODEL)(texts, max_length=PROMPT, truncation=True)
-    ids = torch.tensor(prompts["input_ids"], device=DEVICE)
+def continued(model, texts, count):
+    """Texts' first tokens, and the model's greedy continuations, which drafts have to guess."""
+    tokenizer, found = AutoTokenizer.from_pretrained(MODEL), []
     options = {"max_new_tokens": NEW, "eos_token_id": None, "pad_token_id": 0}
-    return model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+    for start in range(0, len(texts), 2 * count):
+        prompts = tokenizer(texts[start : start + 2 * count], max_length=PROMPT, truncation=True)
+        ids = torch.tensor(prompts["input_ids"], device=DEVICE)
+        ids = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+        # distilgpt2 often gets stuck on one token, which any head would guess.
+        found += ids[(ids.unfold(1, 3, 1).diff() != 0).any(-1).all(-1)]
+        if len(found) >= count:
+            break
+    return torch.stack(found[:count])
 
 
 @torch.no_grad()
@@ -67,9 +74,9 @@ def main(arguments=None):
     options = parser.parse_args(arguments)
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_pretrained(MODEL).to(DEVICE).requires_grad_(False).eval()
-    data = paragraphs(options.held_out)
-    train = continued(model, data["train"]["text"][: 4 * options.steps])
-    held_out = continued(model, data["test"]["text"][:])
+    data = paragraphs(100)
+    train = continued(model, data["train"]["text"][:], 4 * options.steps)
+    held_out = continued(model, data["test"]["text"][:], options.held_out)
 
     drafts = {
         "medusa": am.drafts.Medusa(DEPTH, lr=2e-3),

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import types
 
 import pytest
 import torch
@@ -243,6 +244,10 @@ def test_a_teacher_follows_a_sharded_student_to_its_device():
     class Sharded(TwoHalves):
         def unshard(self):
             """`fully_shard` gives a module this method."""
+
+        def _get_fsdp_state(self):
+            """With no mesh to shard it over, the teacher only moves."""
+            return types.SimpleNamespace(_fsdp_param_group=None)
 
     terms = {"hint": am.Term("first", losses.Hint(), inputs=[{"teacher": "first"}])}
     teacher = TwoHalves("cpu", "cpu")

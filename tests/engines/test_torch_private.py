@@ -13,10 +13,10 @@ from torch.utils.checkpoint import checkpoint
 from accessmix import torch_private
 
 
-def test_private_names_stand_in_one_folder():
+def test_private_names_stand_in_one_file():
     private = re.compile(r"torch(\.\w+)*\._[a-zA-Z]|\._(modules|version|apply|is_view|call_impl)\b")
     files = [p for p in (ROOT / "accessmix").rglob("*.py") if private.search(p.read_text("utf-8"))]
-    assert {file.parent.name for file in files} == {"torch_private"}
+    assert [file.name for file in files] == ["torch_private.py"]
 
 
 def test_the_attributes_of_a_module():

@@ -22,8 +22,11 @@ from accessmix.training import devices
 
 
 def refuse_copy(student: nn.Module) -> None:
-    if any(sharding.is_sharded(m) or deepspeed.gathers_for_itself(m) for m in student.modules()):
-        raise AccessError("A sharded model can't be copied. Give it its teacher before you shard.")
+    if is_spread(student) or any(map(is_on_mesh, student.parameters())):
+        raise AccessError(
+            "A sharded model can't be copied. Give it its teacher before you shard it, and before "
+            "you call parallelize_module."
+        )
 
 
 def is_spread(student: nn.Module) -> bool:

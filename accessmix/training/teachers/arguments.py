@@ -12,7 +12,6 @@ from torch.compiler import is_dynamo_compiling
 from accessmix import torch_private
 from accessmix.capture.collector import Args, Kwargs
 from accessmix.core.sites import nested
-from accessmix.engines import sharding
 from accessmix.engines.tensors import is_on_mesh
 from accessmix.errors import AccessError, reworded
 from accessmix.training import devices
@@ -61,7 +60,9 @@ def _deep_copy(arguments: Arguments) -> Arguments:
 _HALVES = (torch.float16, torch.bfloat16)
 
 
-def fitted(arguments: Arguments, teacher: nn.Module, student: nn.Module, casts: bool) -> Arguments:
+def fitted(
+    arguments: Arguments, teacher: nn.Module, student: nn.Module, casts: bool, has_policy: bool
+) -> Arguments:
     """The student's `arguments`, on the teacher's device and in its dtype.
 
     Half precision is widened for a teacher that is wider. With `casts`, floats are narrowed too.
@@ -74,7 +75,7 @@ def fitted(arguments: Arguments, teacher: nn.Module, student: nn.Module, casts: 
         tensor = leaf.tensor
         if device is not None and tensor.device == source and not is_on_mesh(tensor):
             tensor = tensor.to(device)
-        if tensor.dtype in _HALVES or (casts and tensor.is_floating_point()):
+        if not has_policy and (tensor.dtype in _HALVES or (casts and tensor.is_floating_point())):
             tensor = _in_dtype_of(teacher, tensor, casts)
         if tensor is not leaf.tensor:
             both = nested.replace(both, leaf.address, tensor)
@@ -82,9 +83,9 @@ def fitted(arguments: Arguments, teacher: nn.Module, student: nn.Module, casts: 
 
 
 def _in_dtype_of(teacher: nn.Module, tensor: Tensor, casts: bool) -> Tensor:
-    """`tensor` in the teacher's dtype. One with several dtypes, or with shards, casts itself."""
+    """`tensor` in the teacher's dtype. One with several dtypes casts itself."""
     first = devices.first_parameter(teacher)
-    if first is None or first.dtype == tensor.dtype or sharding.is_sharded(teacher):
+    if first is None or first.dtype == tensor.dtype:
         return tensor
     widens = tensor.dtype in _HALVES and first.dtype in (torch.float32, torch.float64)
     if not (widens or (casts and first.dtype in _HALVES)):

@@ -46,6 +46,8 @@ class Teachers:
             for name, each in declared.items()
         }
         self._are_sharded = False
+        self._without_policy: list[nn.Module] = []
+        """The teachers that were sharded here, so that no policy casts their arguments."""
         self._head_averages: dict[str, MovingAverage] = {}
         self._places: list[_Place] = []
         self._heads: dict[str, list[tuple[str, tuple[str, ...]]]] = {}
@@ -210,9 +212,11 @@ class Teachers:
     def shard(self) -> None:
         """Shard the teachers, once an engine has sharded the student. All ranks have to call it."""
         student = (self.sharded_wrapper and self.sharded_wrapper()) or self._student["model"]
-        if self._by_name and not self._are_sharded and is_distributed() and is_spread(student):
+        may_be_spread = is_distributed() or sharding.is_sharded(student)
+        if self._by_name and not self._are_sharded and may_be_spread and is_spread(student):
             self._are_sharded = True
             for model in self.separate_models():
+                self._without_policy += [] if sharding.is_sharded(model) else [model]
                 shard_like(model, student)
 
     def _is_sharded(self) -> bool:
@@ -243,7 +247,9 @@ class Teachers:
             arguments = arguments_for(teacher.options, students, given, copies=len(chosen) > 1)
             if not teacher.is_student and teacher.options.dump is None:
                 student, casts = self._student["model"], self._is_sharded()
-                arguments = fitted(arguments, teacher.model, student, casts)
+                is_ours = any([each is teacher.model for each in self._without_policy])
+                has_policy = sharding.is_sharded(teacher.model) and not is_ours
+                arguments = fitted(arguments, teacher.model, student, casts, has_policy)
             try:
                 found = teacher.run(
                     arguments, given, tuple([self._places[p].position for p in own]), stop
