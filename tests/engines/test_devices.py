@@ -247,7 +247,7 @@ def test_a_teacher_follows_a_sharded_student_to_its_device():
 
         def _get_fsdp_state(self):
             """With no mesh to shard it over, the teacher only moves."""
-            return types.SimpleNamespace(_fsdp_param_group=None)
+            return types.SimpleNamespace(_fsdp_param_group=None, _is_root=None)
 
     terms = {"hint": am.Term("first", losses.Hint(), inputs=[{"teacher": "first"}])}
     teacher = TwoHalves("cpu", "cpu")
