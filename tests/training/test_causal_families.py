@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 
 import accessmix as am
 from accessmix.model.labels import label_shift, owner_of_labels
-from accessmix.model.logits import language_model, output_layer, read_way
+from accessmix.model.logits import language_model, output_layer, read_way, replay
 
 transformers = pytest.importorskip("transformers")
 build = causal_families.build
@@ -131,7 +131,7 @@ def test_a_projection_after_the_final_norm():
 def test_the_functions_around_the_output_layer():
     model, hidden = tiny_encoder_decoder("t5"), torch.randn(2, 7, 16)
     way, raw = read_way(model), output_layer(model)(hidden)
-    torch.testing.assert_close(way.through_output_layer(model, hidden, call), raw / 4)
+    torch.testing.assert_close(replay(way.through_layer, model, hidden, call), raw / 4)
     assert way.after_output_layer(model, raw) is raw
 
 
@@ -143,7 +143,7 @@ def test_the_output_layer_is_served_even_where_the_last_block_is_not(name):
         logits = model(batch()["input_ids"]).logits
     assert not torch.equal(run["lm_head"], logits)
     assert torch.equal(way.after_output_layer(model, run["lm_head"]), logits)
-    assert torch.equal(way.through_output_layer(model, run["model.norm"], call), logits)
+    assert torch.equal(replay(way.through_layer, model, run["model.norm"], call), logits)
 
 
 class Holder(nn.Module):
@@ -178,7 +178,7 @@ def test_a_way_outlasts_changes_to_the_model():
     root = with_lora(model).to(torch.bfloat16)
     with am.capture(model, "model.layers.1") as run:
         logits = root(input_ids=batch()["input_ids"], use_cache=False).logits
-    assert torch.equal(way.from_last_block(model, run["model.layers.1"], call), logits)
+    assert torch.equal(replay(way.from_block, model, run["model.layers.1"], call), logits)
 
 
 @pytest.mark.parametrize("name", ["gemma2", "mamba", "bart", "beam"])
@@ -243,7 +243,7 @@ def test_fsdp_trains_on_after_a_probe_at_any_time(wrap):
         output = root(**batch())
     read_way(model, root)
     assert label_shift(model, root) == 1
-    assert torch.equal(way.from_last_block(model, run["model.layers.1"], call), output.logits)
+    assert torch.equal(replay(way.from_block, model, run["model.layers.1"], call), output.logits)
     output.loss.backward()
     plain(**batch()).loss.backward()
     for ours, theirs in zip(root.parameters(), plain.parameters(), strict=True):
@@ -302,8 +302,8 @@ def test_a_way_is_traced_whole(name):
     way = read_way(model)
 
     def head(hidden):
-        raw = way.through_output_layer(model, hidden, call)
-        return way.from_last_block(model, hidden, call), way.after_output_layer(model, raw)
+        raw = replay(way.through_layer, model, hidden, call)
+        return replay(way.from_block, model, hidden, call), way.after_output_layer(model, raw)
 
     hidden = torch.randn(4, 2, 7, model.config.hidden_size)
     compiled = torch.compile(head, fullgraph=True, backend="eager")
@@ -353,7 +353,7 @@ def test_a_model_of_ones_own(finish):
     nn.init.constant_(model.scale, 2.0)
     hidden = (9 * torch.randn(5, 11, 8)).requires_grad_()
     before = hidden.clone()
-    ours = way.from_last_block(model, hidden, call)
+    ours = replay(way.from_block, model, hidden, call)
     assert torch.equal(hidden, before)
     theirs = model.norm(finish(model, before)) @ model.embedding.weight.T
     assert torch.equal(ours, theirs)
@@ -376,14 +376,14 @@ def test_a_model_of_ones_own(finish):
 def test_what_would_be_replayed_wrongly_is_refused(finish):
     model = OwnModel(finish)
     with pytest.raises(am.AccessError, match="head="):
-        read_way(model).from_last_block(model, torch.randn(2, 3, 8), call)
+        replay(read_way(model).from_block, model, torch.randn(2, 3, 8), call)
 
 
 def test_a_model_of_ones_own_with_two_lists_of_blocks_is_refused():
     model = OwnModel(lambda model, hidden: hidden)
     model.norm = nn.Sequential(nn.Sequential(nn.Linear(8, 8)), nn.LayerNorm(8))
     with pytest.raises(am.AccessError, match="head="):
-        read_way(model).from_last_block(model, torch.randn(2, 3, 8), call)
+        replay(read_way(model).from_block, model, torch.randn(2, 3, 8), call)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

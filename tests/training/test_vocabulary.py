@@ -155,7 +155,7 @@ def test_classes_that_both_rule_out_add_nothing(options):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"divergence": "kl"}, "divergence must be 'forward', 'reverse', 'jsd'"),
+        ({"divergence": "kl"}, "divergence must be 'forward', 'reverse', 'symmetric', 'jsd'"),
         ({"beta": 0.5}, "beta is for divergence='jsd'"),
         ({"divergence": "jsd", "beta": 1}, "between 0 and 1"),
         ({"top_k": 0}, "top_k must be a whole number"),
