@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
-import types
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -13,16 +11,13 @@ from torch import nn
 from accessmix import torch_private
 from accessmix.capture.collector import Collector, SiteTensors, WatchedCalls
 from accessmix.core.matching import Match, yielded_nothing
-from accessmix.core.module_call import signature_of
-from accessmix.core.sites import functions
-from accessmix.core.sites.functions import is_torch_function
-from accessmix.core.sites.kinds import FUNCTION, INPUT, KINDS, OUTPUT, SiteKind
+from accessmix.core.sites.kinds import KINDS, OUTPUT, SiteKind
 from accessmix.core.sites.selectors import Selector, is_class_segment
 from accessmix.core.sites.tree import Tree
 from accessmix.core.taps import TensorRecord
 from accessmix.engines import graphs
 from accessmix.engines.local_shards import layout_of
-from accessmix.errors import AccessError, add_note, errors_start_with, misspelt, nearest
+from accessmix.errors import AccessError, add_note, errors_start_with
 from accessmix.heads import ModelHead
 from accessmix.model import adapters, logits, positions, routers, towers
 from accessmix.model.logit_sites import LogitSites, constant_logits, lazy_logits
@@ -33,7 +28,7 @@ from accessmix.training.parallel.shards import Plans as ShardPlans
 from accessmix.training.parallel.shards import Shards
 from accessmix.training.teachers.arguments import Arguments
 from accessmix.training.teachers.teachers import Indices, Teachers
-from accessmix.training.terms import heads, masking, pairing, plans
+from accessmix.training.terms import heads, masking, optional_sites, pairing, plans
 from accessmix.training.terms.bound_term import NO_SHIFT, BoundTerm
 from accessmix.training.terms.pairing import SiteCalls
 from accessmix.training.terms.sources import ABSENT, GivenInput, Input, SiteInput, TermInput
@@ -91,64 +86,6 @@ def by_site(records: list[TensorRecord]) -> dict[str, list[TensorRecord]]:
 
 def _may_match_many(selector: Selector) -> bool:
     return any(is_class_segment(part) or "*" in str(part) for part in selector.path)
-
-
-def _refuse_unknown_argument(selector: Selector, modules: list[nn.Module]) -> None:
-    """Refuse an optional input that is misspelt, and would silently be absent for ever."""
-    key = selector.pattern[0] if selector.kind is INPUT and selector.pattern else "*"
-    known = {name for module in modules for name in signature_of(module).named}
-    if "*" in key or key in known or key.lstrip("-").isdecimal():
-        return
-    kinds = [p.kind for m in modules for p in inspect.signature(m.forward).parameters.values()]
-    if inspect.Parameter.VAR_KEYWORD not in kinds or misspelt(key, known):
-        raise AccessError(f"{selector.text!r} names no argument of forward.{nearest(key, known)}")
-
-
-def _refuse_unknown_function(selector: Selector) -> None:
-    function = functions.parsed(selector.pattern[0]).function if selector.kind is FUNCTION else "*"
-    if "*" not in function and not is_torch_function(function):
-        raise AccessError(f"{selector.text!r} can never fire: torch has no function {function!r}.")
-
-
-def _texts_in(cls: type) -> set[str]:
-    """The strings that stand in the methods of a layer."""
-    own = [base for base in cls.__mro__ if not base.__module__.startswith("torch.")]
-    methods = [
-        inspect.unwrap(value)
-        for base in own
-        for value in vars(base).values()
-        if inspect.isfunction(value)
-    ]
-    constants: list[Any] = [getattr(method, "__code__", None) for method in methods]
-    for each in constants:
-        constants += (
-            each.co_consts
-            if isinstance(each, types.CodeType)
-            else each
-            if isinstance(each, tuple)
-            else ()
-        )
-    return {each for each in constants if isinstance(each, str) and each}
-
-
-def _is_misspelt(match: Match) -> bool:
-    """Whether a site that didn't fire is misspelt. A layer may register it in some calls only."""
-    selector, routes = match
-    if selector.kind.fires_in_call:
-        return any(route.offered or route.fired for route in routes)
-    others = {key for route in routes for key in (*route.offered, *route.fired)}
-    texts = {
-        value for route in routes for value in vars(route.module).values() if isinstance(value, str)
-    }
-    texts = (
-        texts.union(*(_texts_in(cls) for cls in {type(route.module) for route in routes})) - others
-    )
-    name = selector.pattern[0]
-    return (
-        bool(others)
-        and "*" not in name
-        and not any(name.startswith(text) for text in texts if text)
-    )
 
 
 class Selection:
@@ -336,8 +273,8 @@ class Selection:
             if optional and selector.kind.fires_in_call and all(reasons):
                 raise AccessError(f"{selector.text!r} can never fire: {reasons[0]}.")
             if optional:
-                _refuse_unknown_function(tree.resolve(selector))
-                _refuse_unknown_argument(selector, [module for _, module in found])
+                optional_sites.refuse_unknown_function(tree.resolve(selector))
+                optional_sites.refuse_unknown_argument(selector, [module for _, module in found])
         positions = self.collector.add_selectors(selectors, gaps, optional)
         for selector, position in zip(selectors, positions, strict=True):
             self._backbones[position] = self.logit_sites.note(selector, position)
@@ -466,7 +403,7 @@ class Selection:
         own = self.own_positions([n for n in names if self._terms[self.plans[n].name].optional])
         for index, position in enumerate(self.student_positions(names) if own else ()):
             match = matches[index]
-            if position in own and not match.has_fired() and _is_misspelt(match):
+            if position in own and not match.has_fired() and optional_sites.is_misspelt(match):
                 raise yielded_nothing(Tree(self.collector.model), match, "")
 
     def pair(
