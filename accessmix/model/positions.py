@@ -8,7 +8,7 @@ The layers around a site say which of its dimensions are tokens, and which are f
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -221,12 +221,12 @@ def token_axes(
     return EITHER if any_time_first else BATCH_FIRST
 
 
-def ranks_of_maps(module: nn.Module) -> set[int]:
-    return {len(m.kernel_size) + 2 for m in module.modules() if isinstance(m, _CONVOLUTIONS)}
+def ranks_of_maps(modules: Iterable[nn.Module]) -> set[int]:
+    return {len(m.kernel_size) + 2 for m in modules if isinstance(m, _CONVOLUTIONS)}
 
 
 def widths_near(way: Sequence[nn.Module], head: Sequence[nn.Module], ranks: set[int]) -> Widths:
-    ranks = ranks.union(*map(ranks_of_maps, head))
+    ranks = ranks | ranks_of_maps(m for part in head for m in part.modules())
     nearest_first = [*reversed(head), *reversed(way)] if ranks else []
     for index, module in enumerate(nearest_first):
         channels, widths = set[int](), set[int]()

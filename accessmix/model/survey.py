@@ -42,7 +42,7 @@ class Survey:
 
     @functools.cached_property
     def ranks_of_maps(self) -> set[int]:
-        return positions.ranks_of_maps(self.tree.root)
+        return positions.ranks_of_maps(self.tree.root.modules())
 
     def can_probe(self) -> bool:
         """Whether the model can run now. One with no values yet, or being sharded, has to wait."""

@@ -133,6 +133,8 @@ def check_terms(schedule, checkpoints=False, scale=1.0, backend=None):
         if loss is not None:
             assert_close(loss, expected)
         values = {"aux/small": mean_square(ups), "aux/exits": sum(early) / 2, "aux/last": main}
+        values |= {f"aux/exits/layers.{n}": each for n, each in enumerate(early, 1)}
+        values |= {f"aux/small/layers.{n}.up": mean_square([each]) for n, each in enumerate(ups)}
         logs = {key: torch.tensor(value) for key, value in pop_logs(run.stages).items()}
         assert_close(logs, values)
 

@@ -23,6 +23,7 @@ from accessmix.model import adapters, logits, positions, routers, towers
 from accessmix.model.logit_sites import LogitSites, constant_logits, lazy_logits
 from accessmix.model.positions import BATCH_FIRST
 from accessmix.model.survey import Survey
+from accessmix.training import devices
 from accessmix.training.parallel.shards import Plan as ShardPlan
 from accessmix.training.parallel.shards import Plans as ShardPlans
 from accessmix.training.parallel.shards import Shards
@@ -122,7 +123,7 @@ class Selection:
                     teachers.add_head(path)
         self.shifts = {name: tuple(sorted(self.plans.shifts(name))) for name in terms}
         self.ranks_of_maps = [
-            tuple(set().union(*map(positions.ranks_of_maps, models)))
+            tuple(positions.ranks_of_maps(m for each in models for m in devices.modules_of(each)))
             for models in ([self.collector.model], teachers.with_student())
         ]
         """The ranks of convolutions' maps in the student, and in it or any teacher."""
