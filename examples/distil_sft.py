@@ -24,7 +24,9 @@ def add_teacher(trainer, teacher, kind, folder):
     top_k = 64 if kind == "top-k" else None
     if kind != "live":
         # The trainer's own collator shows the tokens as training is going to see them.
-        loader = DataLoader(trainer.train_dataset, BATCH_SIZE, collate_fn=trainer.data_collator)
+        # With a generator of its own, the loader leaves the training's dropout as it would be.
+        options = {"collate_fn": trainer.data_collator, "generator": torch.Generator()}
+        loader = DataLoader(trainer.train_dataset, BATCH_SIZE, **options)
         teacher = am.dump_teacher(teacher, loader, Path(folder) / kind, top_k=top_k)
     soft = am.Term("", am.losses.SoftTargets(top_k=top_k), inputs=[{"teacher": ""}])
     add_aux_losses(trainer, {"soft": soft}, teacher)
