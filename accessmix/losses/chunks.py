@@ -47,7 +47,7 @@ def is_large(tokens: int, classes: int, device: torch.device) -> bool:
 def chunk_rows(classes: int, width: int, device: torch.device) -> int:
     """A chunk reads the whole weight, so a wider one needs more rows to keep the product busy."""
     least = 64 if device.type == "cpu" else 1024
-    return max(least, min(width // 4, 2048), _block_elements(device) // classes)
+    return max(least, min(width, 256), min(width // 4, 2048), _block_elements(device) // classes)
 
 
 class LazyLogits(NamedTuple):
