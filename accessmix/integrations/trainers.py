@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from torch.utils.data import IterableDataset
 
-from accessmix.errors import check_keys
+from accessmix.errors import AccessError, check_keys
+from accessmix.model.probing import restoring_state
 from accessmix.training.attached.connection import Connection
 from accessmix.training.step.step import Step
 
@@ -51,3 +55,20 @@ def begin_run(step: Step, global_step: int) -> None:
     step.drop()
     if not (global_step and (step.was_loaded or int(step.count))):
         step.set_count(global_step)
+
+
+def first_batch(loader: Any, model: nn.Module) -> Any:
+    """A batch of two examples. Iterating over the loader would move its random state."""
+    # A stream, and a collator with a generator of its own, must go on as if nothing were taken.
+    data, is_stream = loader.dataset, isinstance(loader.dataset, IterableDataset)
+    try:
+        data = copy.deepcopy(data) if is_stream else data
+        collate = copy.deepcopy(loader.collate_fn, {id(each): each for each in model.modules()})
+    except (TypeError, RuntimeError) as error:
+        raise AccessError(
+            f"The heads can't be sized on a copy of the data ({error}). Call aux.materialize."
+        ) from None
+    with restoring_state(nn.Identity()):
+        if is_stream:
+            return collate(list(itertools.islice(iter(data), 2)))
+        return collate([data[index] for index in range(min(2, len(data)))])

@@ -1,6 +1,10 @@
-"""Models that PEFT has wrapped. They are known by their methods, so PEFT is never imported."""
+"""Models with PEFT's adapters. They are known by their methods, so PEFT is never imported."""
 
 from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
 
@@ -15,9 +19,40 @@ def is_peft_model(module: nn.Module) -> bool:
     return hasattr(type(module), "get_base_model") and hasattr(type(module), "disable_adapter")
 
 
+def configs_of(model: nn.Module) -> dict[str, Any]:
+    """The adapters in `model` by name, whether PEFT has wrapped it or `add_adapter` added them."""
+    tables = [vars(module).get("peft_config") for module in model.modules()]
+    return {name: config for each in tables if each for name, config in each.items()} or dict(
+        getattr(model, "peft_config", {})
+    )
+
+
+@contextlib.contextmanager
+def switched(model: Any, adapter: str | None) -> Iterator[None]:
+    """Run `model` with one adapter, or with none, and then put all back as it was."""
+    # A model of transformers has an `enable_adapters` too, which takes no argument.
+    layers = [m for m in model.modules() if isinstance(getattr(m, "disable_adapters", None), bool)]
+    # PEFT's switches also set what is trained.
+    trained = [(each, each.requires_grad) for layer in layers for each in layer.parameters()]
+    with contextlib.ExitStack() as stack:
+        stack.callback(lambda: [each.requires_grad_(was) for each, was in trained])
+        if adapter is None and is_peft_model(model):
+            stack.enter_context(model.disable_adapter())
+        elif is_peft_model(model):
+            stack.callback(model.set_adapter, model.active_adapter)
+            model.set_adapter(adapter)
+        for layer in [] if is_peft_model(model) else layers:
+            stack.callback(layer.enable_adapters, not layer.disable_adapters)
+            layer.enable_adapters(adapter is not None)
+            if adapter is not None:
+                stack.callback(layer.set_adapter, list(layer.active_adapters))
+                layer.set_adapter(adapter)
+        yield
+
+
 def refuse_changed_base(model: nn.Module) -> None:
     """Refuse adapters that take their first values out of the base weights, or train those too."""
-    for config in getattr(model, "peft_config", {}).values():
+    for config in configs_of(model).values():
         start, bias = getattr(config, "init_lora_weights", True), getattr(config, "bias", "none")
         if (isinstance(start, str) and start not in _KEEP_THE_BASE) or bias not in ("none", None):
             raise AccessError(

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 from typing_extensions import Self
 
+from accessmix.core.state import here
 from accessmix.errors import AccessError, check_number
 from accessmix.pickling import Pickled, upgrades
 from accessmix.training.attached.child import AttachedTerms
@@ -72,6 +73,14 @@ class Attachment(Pickled, Front):
     def collect(self, /, **given: Any) -> Collection:
         """A block that evaluates the model's passes in it. The terms' `inputs` name its keys."""
         return self._connection.collect(given)
+
+    def give(self, /, **inputs: Any) -> None:
+        """Hand the terms inputs that the step has computed, such as mixed labels.
+
+        They take the place of the batch's keys, for the passes that follow in this micro-batch.
+        """
+        here.state.log.drain()  # Compiled code may not have reported the passes before.
+        super().give(**inputs)
 
     def materialize(self, *args: Any, aux_inputs: Batch | None = None, **kwargs: Any) -> Self:
         """Make and size every head from one call of the model, and leave the model as it was.

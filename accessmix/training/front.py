@@ -41,6 +41,13 @@ class Front:
             )
         self._step.begin(listed, self._step.replicas if group is None else group)
 
+    def give(self, /, **inputs: Any) -> None:
+        """Hand the terms inputs that the step has computed, such as mixed labels.
+
+        They take the place of the batch's keys, for the model's coming pass.
+        """
+        self._step.given = {**self._step.given, **inputs}
+
     def after_optimizer_step(self) -> None:
         """End a step by hand. Once it has been called, the optimiser no longer ends any."""
         self._step.end_by_hand()

@@ -196,7 +196,7 @@ class WithAuxLosses(Pickled, torch_private.FollowsConversions, Front):
         given = {} if given is None else given
         if not isinstance(given, (dict, Mapping)):
             raise AccessError("aux_inputs must be a dict, such as {'target': y}.")
-        given = mixed_precision.restored(given)
+        given = step.with_given(mixed_precision.restored(given))
         self._check_settings()
         if trains and (step.depends_on_steps() or step.totals is not None):
             raise_when_run(
@@ -211,6 +211,7 @@ class WithAuxLosses(Pickled, torch_private.FollowsConversions, Front):
         output, tensors = evaluator.run_pass(
             names, args, kwargs, given, step.watched_gradients(names)
         )
+        given = step.with_given(given)  # The model's own `forward` may have called `give`.
         first = [] if tensors.records else nested.find(output, ())
         device = first[0].tensor.device if first else torch.device("cpu")
         evaluated = losses.evaluate(

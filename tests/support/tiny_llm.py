@@ -34,6 +34,11 @@ ONE_PLAIN_STEP = {
     "activation_checkpointing": False,
     "dataloader_pin_memory": False,
 }
+CHECKPOINTING = {"activation_checkpointing": True}
+
+
+def fsdp(**config):
+    return {"fsdp": True, "fsdp_config": {"version": 2, **config}}
 
 
 def allow_fsdp_on_the_cpu():

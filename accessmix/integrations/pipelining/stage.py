@@ -57,6 +57,9 @@ class CarryAuxLosses(WithAuxLosses):
 
     package = "accessmix.integrations.pipelining"
 
+    _was_given = False
+    """Whether `give` was called before the last micro-batch."""
+
     def __init__(
         self,
         part: nn.Module,
@@ -202,6 +205,7 @@ class CarryAuxLosses(WithAuxLosses):
             output = self.net(*args, **kwargs)
         else:
             self._refuse_unknown_replicas()
+            self._refuse_give_for_whole_batch()
             output, evaluated = self._evaluate(args, kwargs, given, logs=self._means.metrics)
             self._note(evaluated)
         outputs = tuple(output) if isinstance(output, (tuple, list)) else (output,)
@@ -233,6 +237,16 @@ class CarryAuxLosses(WithAuxLosses):
                 "Otherwise wrap every earlier stage's module in CarryAuxLosses too."
             )
         return args[:-1], last
+
+    def _refuse_give_for_whole_batch(self) -> None:
+        was_given, is_given = self._was_given, bool(self._step.given)
+        if was_given != is_given:
+            self._was_given = is_given
+        if was_given and not is_given and self._step.is_open:
+            raise AccessError(
+                "give serves one micro-batch, and a schedule runs several. Call it in the stage's "
+                "forward, or pass the whole batch's inputs to the schedule's step in aux_inputs."
+            )
 
     def _refuse_unknown_replicas(self) -> None:
         step = self._step

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import copy
 import functools
-import inspect
-import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import nn
-from torch.utils.data import IterableDataset
-
-from accessmix.errors import AccessError, warn
+from accessmix.errors import AccessError
 from accessmix.integrations.trainers import WrappedMethods, connect
+from accessmix.integrations.transformers import completions
 from accessmix.integrations.transformers.checkpoints import Checkpoints
-from accessmix.integrations.transformers.columns import Columns, model_arguments
+from accessmix.integrations.transformers.columns import Columns
+from accessmix.integrations.transformers.evaluation import Evaluation
 from accessmix.integrations.transformers.optimisers import join_optimisers
-from accessmix.integrations.transformers.steps import Evaluation, TrainingSteps
-from accessmix.model.probing import restoring_state
+from accessmix.integrations.transformers.sizing import size_heads
+from accessmix.integrations.transformers.steps import TrainingSteps
+from accessmix.integrations.transformers.teachers import with_trainers_own
 from accessmix.observe.common import require
 from accessmix.training.attach import Attachment
 from accessmix.training.attached.connection import Connection
@@ -27,12 +24,14 @@ from accessmix.training.parallel.trainers import TrainerEngine
 _WRAPPED = (
     *("get_batch_samples", "training_step", "compute_loss", "log", "prediction_step"),
     *("evaluation_loop", "save_model", "_load_from_checkpoint", "_load_best_model"),
-    *("_set_signature_columns_if_needed", "_prepare_input", "_save"),
+    *("_set_signature_columns_if_needed", "_prepare_input", "_prepare_inputs", "_save"),
     *("_load_optimizer_and_scheduler", "_save_optimizer_and_scheduler"),
 )
 _PAIR_PARAMETERS = {"SyncRefModelCallback": "on_step_end", "BEMACallback": "on_train_begin"}
 """TRL's callbacks that pair the model's parameters with those of a model that has no heads."""
-_NOT_FOR_TEACHERS = ("fused_lm_head", "num_items_in_batch")
+_NOT_FOR_TEACHERS = (
+    *("fused_lm_head", "num_items_in_batch", "support_ids", "score_ids", "router_aux_loss_coef"),
+)
 """The student's own keywords. With TRL's `fused_lm_head`, it would give no logits as teacher."""
 
 
@@ -41,11 +40,13 @@ def add_aux_losses(
 ) -> Attachment:
     """Have `trainer` train, log and save `terms`, whose inputs are the keys of its batches.
 
-    The other arguments are those of `am.attach`, and so is the result.
+    `teacher="trainer"` is the teacher or the reference model that a trainer of TRL holds. The other
+    arguments are those of `am.attach`, and so is the result.
     """
     _check_trainer(trainer)
     if options.get("main_count") is not None:
         raise AccessError("The trainer weighs its main loss itself. Leave out main_count.")
+    teacher = with_trainers_own(teacher, trainer)
     connection, methods = connect(trainer.model, terms, teacher, **options), WrappedMethods()
     connection.on_removal.append(methods.restore)
     try:
@@ -91,6 +92,7 @@ def _refuse_highest_loss(arguments: Any, connection: Connection) -> None:
 def _connect(trainer: Any, connection: Connection, methods: WrappedMethods) -> None:
     _refuse_highest_loss(trainer.args, connection)
     connection.evaluator.not_for_teachers = _NOT_FOR_TEACHERS
+    connection.labels_of = completions.labels_of
     connection.precision = trainer.accelerator.autocast
     columns = Columns(trainer, connection)
     steps = TrainingSteps(trainer, connection, methods, columns)
@@ -99,8 +101,7 @@ def _connect(trainer: Any, connection: Connection, methods: WrappedMethods) -> N
     Evaluation(trainer, connection, methods, columns)
     Checkpoints(trainer, connection, methods)
     _place(trainer, connection)
-    if _needs_a_pass(connection):
-        _materialize(trainer, connection)
+    size_heads(trainer, connection)
     teachers = connection.evaluator.teachers
     TrainerEngine(trainer).cast(
         [connection.terms, *teachers.separate_models(), *teachers.averaged_heads()]
@@ -136,43 +137,3 @@ def _place(trainer: Any, connection: Connection) -> None:
             getattr(teacher, "hf_device_map", None) or TrainerEngine(trainer).shards_teachers()
         ):
             teacher.to(trainer.args.device)
-
-
-def _needs_a_pass(connection: Connection) -> bool:
-    evaluator = connection.evaluator
-    has_copies = any(evaluator.term(name).term.per_site for name in evaluator.all_names())
-    tensors = itertools.chain(connection.terms.parameters(), connection.terms.buffers())
-    return has_copies or any(map(nn.parameter.is_lazy, tensors))
-
-
-def _materialize(trainer: Any, connection: Connection) -> None:
-    """Size the heads on two examples. Iterating over the loader would move its random state."""
-    model = connection.evaluator.net
-    if trainer.train_dataset is not None:
-        loader = trainer.get_train_dataloader()
-    elif trainer.eval_dataset is not None and not isinstance(trainer.eval_dataset, dict):
-        loader = trainer.get_eval_dataloader()
-    else:
-        return  # The user has to call `aux.materialize`; an error says so if it is needed.
-    # A stream, and a collator with a generator of its own, must go on as if nothing were taken.
-    data, is_stream = loader.dataset, isinstance(loader.dataset, IterableDataset)
-    try:
-        data = copy.deepcopy(data) if is_stream else data
-        collate = copy.deepcopy(loader.collate_fn, {id(each): each for each in model.modules()})
-    except (TypeError, RuntimeError) as error:
-        warn(f"The heads can't be sized on a copy of the data ({error}). Call aux.materialize.")
-        return
-    with restoring_state(nn.Identity()):
-        if is_stream:
-            batch = collate(list(itertools.islice(iter(data), 2)))
-        else:
-            batch = collate([data[index] for index in range(min(2, len(data)))])
-    if not isinstance(batch, Mapping):
-        return  # Such a trainer is refused at its first step.
-    batch = dict(trainer._prepare_input(batch))
-    TrainerEngine(trainer).prepare_early_pass(model, batch)
-    named = model_arguments(model)
-    takes_any = all(p.kind is inspect.Parameter.VAR_KEYWORD for p in named.values())
-    arguments = {key: value for key, value in batch.items() if key in named or takes_any}
-    with trainer.accelerator.autocast():
-        connection.materialize((), arguments, batch)

@@ -29,7 +29,7 @@ def model_arguments(model: nn.Module) -> Mapping[str, inspect.Parameter]:
 class Columns:
     def __init__(self, trainer: Any, connection: Connection) -> None:
         evaluator = connection.evaluator
-        read = [key for n in evaluator.all_names() for key in evaluator.selection.given_keys(n)]
+        read = connection.given_keys()
         counts = [evaluator.term(name).term.count for name in evaluator.all_names()]
         read += [count for count in counts if isinstance(count, str) and count != EXAMPLES]
         trainer._set_signature_columns_if_needed()
@@ -65,7 +65,9 @@ class Columns:
         return {**batch, **dict.fromkeys(names, mask)}
 
     def for_model(self, batch: Any) -> Any:
-        if not (self._hides and any(key in batch for key in self._keys)):
+        if not (
+            self._hides and isinstance(batch, Mapping) and any(key in batch for key in self._keys)
+        ):
             return batch
         return {key: value for key, value in batch.items() if key not in self._keys}
 
@@ -144,8 +146,10 @@ class Collator:
         )
         hidden = [column.key for column in columns] if keeps_order else []
         batch = self.collator([{k: v for k, v in e.items() if k not in hidden} for e in examples])
+        if not isinstance(batch, Mapping):  # The trainer reads the examples itself, to generate.
+            return self.collator(examples) if hidden else batch
         for column in columns:
-            if isinstance(batch, Mapping) and column.key not in batch:
+            if column.key not in batch:
                 if not (keeps_order or _has_rows_in_order(examples, batch)):
                     raise AccessError(
                         f"Your data_collator drops the column {column.key!r}, and it can't be seen "

@@ -1,27 +1,24 @@
-"""The terms in a trainer's training steps, in its evaluation and in its logs.
+"""The terms in a trainer's training steps, and in its logs.
 
 Whether `training_step` divides the loss by the number of micro-batches depends on the trainer, the
 model and the version. So the terms don't join the loss that `compute_loss` returns, but the
 one that reaches `accelerator.backward`, where the micro-batches' losses are summed. Only an engine
 may still divide them there.
-
-In evaluation they are reported beside `eval_loss`, and never added to it.
 """
 
 from __future__ import annotations
 
-import inspect
 from collections import ChainMap
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from accessmix.core.scope import paused
 from accessmix.errors import AccessError
 from accessmix.integrations.trainers import WrappedMethods, begin_run
 from accessmix.integrations.transformers.columns import Columns
+from accessmix.integrations.transformers.journal import Snapshot
+from accessmix.integrations.transformers.rehearsals import Rehearsals, with_own_tensors
 from accessmix.training.attached.connection import Connection
 from accessmix.training.attached.passes import Collection
 from accessmix.training.parallel.trainers import TrainerEngine
@@ -30,12 +27,23 @@ from accessmix.training.step.optimisers import refuse_heads_left_out
 
 Method = Callable[..., Any]
 _MAIN = "main_loss"
+_SEVERAL_LOSSES = "its training_step computes or backpropagates several losses"
+_NO_PASS = (
+    "its training step would end without the terms, as no compute_loss called the model with "
+    "gradients"
+)
+
+
+class _NeedsRehearsal(BaseException):
+    """It ends a trainer's first step before any pass, past the handlers in the trainer's code."""
 
 
 class _MicroBatch:
     """What has happened so far in one call of `training_step`."""
 
-    def __init__(self) -> None:
+    def __init__(self, fetched: Any) -> None:
+        self.fetched = fetched
+        """A copy of the batch, if this one is to show whether steps need a rehearsal."""
         self.blocks: list[Collection] = []
         self.added: Tensor | None = None
         """How much the terms have changed the loss by."""
@@ -49,6 +57,11 @@ class TrainingSteps:
         self._means = RunningMeans(connection.step)
         self._engine = TrainerEngine(trainer)
         self._micro_batch: _MicroBatch | None = None
+        self._rehearsals = Rehearsals(trainer, connection, methods, columns)
+        self._batches: list[Any] = []
+        """The step's micro-batches, until it begins."""
+        self._passes: list[int] = []
+        """If the step was rehearsed, the number of passes in each micro-batch."""
         self._announced = self._trained = 0
         self.callback = _callback(self)
         methods.wrap(trainer, "get_batch_samples", self._get_batch_samples)
@@ -58,8 +71,9 @@ class TrainingSteps:
 
     def _unserved(self, cause: str) -> AccessError:
         return AccessError(
-            f"add_aux_losses can't serve this {type(self._trainer).__name__}: {cause}. Use "
-            "am.attach, and add losses.total to your loss yourself."
+            f"add_aux_losses can't serve this {type(self._trainer).__name__}: {cause}. In each "
+            "micro-batch, one compute_loss has to call the model, and its loss has to go to "
+            "accelerator.backward. Subclass the trainer so that it does."
         )
 
     def on_train_begin(self) -> None:
@@ -71,20 +85,50 @@ class TrainingSteps:
 
     def _get_batch_samples(self, method: Method, *args: Any, **kwargs: Any) -> Any:
         result = method(*args, **kwargs)
-        batches = result[0]
+        batches = self._batches = list(result[0])
+        self._announced, self._trained, self._passes = len(batches), 0, []
         if not all(isinstance(batch, Mapping) for batch in batches):
-            raise self._unserved("it makes its batches during the step, so they can't be counted")
-        self._announced, self._trained = len(batches), 0
-        if batches:
+            self._rehearsals.are_needed = True
+        if batches and not self._rehearsals.are_needed:
             self._connection.step.begin([self._columns.for_terms(each) for each in batches], None)
         return result
 
-    def _training_step(self, method: Method, *args: Any, **kwargs: Any) -> Any:
-        micro_batch = self._micro_batch = _MicroBatch()
+    def _training_step(
+        self, method: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        def run(batch: Any) -> Any:
+            return method(model, batch, *args, **kwargs)
+
+        batches, self._batches = self._batches, []
+        if batches and self._rehearsals.are_needed is None:
+            start, fetched = Snapshot(self._trainer), with_own_tensors(inputs)
+            try:
+                return self._train(run, inputs, fetched)
+            except _NeedsRehearsal:
+                start.restore()
+                self._connection.step.with_given({})
+                inputs = fetched
+        if batches and self._rehearsals.are_needed:
+            self._rehearse(run, [inputs, *batches[1:]])
+        return self._train(run, inputs)
+
+    def _rehearse(self, run: Method, batches: list[Any]) -> None:
+        found = self._rehearsals.of_step(run, batches)
+        if any(len(losses) > 1 for losses in found):
+            raise self._unserved(_SEVERAL_LOSSES)
+        if not all(losses and losses[0] for losses in found):
+            raise self._unserved(_NO_PASS)
+        self._passes = [len(passes) for (passes,) in found]
+        coming = [each for (passes,) in found for each in passes]
+        self._connection.step.begin([p.batch for p in coming], None, [p.call for p in coming])
+
+    def _train(self, run: Method, inputs: Any, fetched: Any = None) -> Any:
+        micro_batch = self._micro_batch = _MicroBatch(fetched)
+        self._rehearsals.begin_micro_batch()
         methods = WrappedMethods()
         methods.wrap(self._trainer.accelerator, "backward", self._backward)
         try:
-            loss = method(*args, **kwargs)
+            loss = run(inputs)
         finally:
             methods.restore()
             self._micro_batch = None
@@ -96,15 +140,26 @@ class TrainingSteps:
     def _compute_loss(
         self, method: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
+        def run(batch: Any) -> Any:
+            return method(model, batch, *args, **kwargs)
+
+        if self._rehearsals.found is not None:
+            return self._rehearsals.compute_loss(run, inputs)
         if self._micro_batch is None:
-            return method(model, inputs, *args, **kwargs)
+            return run(inputs)
+        if self._micro_batch.fetched is not None and self._rehearsals.are_needed is None:
+            self._rehearsals.decide(run, inputs, self._micro_batch.fetched)
+            if self._rehearsals.are_needed:
+                raise _NeedsRehearsal
         # The trainer may replace a key of its batch, or take one out, before it calls the model.
         own = self._columns.for_model(inputs)
-        given = ChainMap(own, self._columns.for_terms(inputs))  # type: ignore[arg-type]
+        given: Any = (
+            ChainMap(own, self._columns.for_terms(inputs)) if isinstance(own, Mapping) else {}
+        )  # type: ignore[arg-type]
         with self._connection.collect(
             given, self._connection.step.names(True), self._means
         ) as losses:
-            result = method(model, own, *args, **kwargs)
+            result = run(own)
         if losses.has_passes():
             self._micro_batch.blocks.append(losses)
         return result
@@ -113,20 +168,26 @@ class TrainingSteps:
         micro_batch = self._micro_batch
         assert micro_batch is not None
         if len(micro_batch.blocks) > 1 or micro_batch.added is not None:
-            raise self._unserved("its training_step computes or backpropagates several losses")
+            raise self._unserved(_SEVERAL_LOSSES)
         if not micro_batch.blocks:
-            raise self._unserved(
-                "its training step would end without the terms, as no compute_loss called the "
-                "model with gradients"
-            )
+            raise self._unserved(_NO_PASS)
         losses, count = micro_batch.blocks.pop(), max(self._announced, 1)
         divisor = self._engine.divisor_in_backward(kwargs)
         total, weight = losses.total.to(loss.device), losses.main_weight
-        combined = weight * loss + total / (count / divisor)
+        share = self._share(losses.number_of_passes())
+        combined = weight * loss + total * (share * divisor)
         micro_batch.added = (combined - loss).detach()
-        self._means.add_rows(losses.rows(), 1 / count)
+        self._means.add_rows(losses.rows(), share)
         self._means.add(_MAIN, loss.detach() * (count / divisor), 1 / count)
         return method(combined, *args, **kwargs)
+
+    def _share(self, passes: int) -> float:
+        """The part of the step that this micro-batch is."""
+        if not self._passes:
+            return 1 / max(self._announced, 1)
+        if self._passes[self._trained : self._trained + 1] != [passes]:
+            raise self._unserved("it called the model more or less often than in a rehearsal")
+        return passes / sum(self._passes)
 
     def on_pre_optimizer_step(self) -> None:
         if not self._trained or self._trained != self._announced:
@@ -141,6 +202,8 @@ class TrainingSteps:
         self._means.add_step()
 
     def _log(self, method: Method, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
+        if self._rehearsals.is_pretending:
+            return None
         # A user's own call of `log`, perhaps on one rank alone, has no learning rate.
         if "loss" in logs and "learning_rate" in logs:
             logs.update(self._means.take())
@@ -161,59 +224,3 @@ def _callback(steps: TrainingSteps) -> object:
             steps.on_optimizer_step()
 
     return AuxLossesCallback()
-
-
-def _paused(method: Method, *args: Any, **kwargs: Any) -> Any:
-    with paused():
-        return method(*args, **kwargs)
-
-
-class Evaluation:
-    def __init__(
-        self, trainer: Any, connection: Connection, methods: WrappedMethods, columns: Columns
-    ) -> None:
-        self._trainer, self._connection, self._columns = trainer, connection, columns
-        self._means = RunningMeans(connection.step)
-        methods.wrap(trainer, "evaluation_loop", self._evaluation_loop)
-        methods.wrap(trainer, "prediction_step", self._prediction_step)
-
-    def _evaluation_loop(self, method: Method, *args: Any, **kwargs: Any) -> Any:
-        arguments = inspect.signature(method).bind(*args, **kwargs).arguments
-        prefix = {**arguments, **kwargs}.get("metric_key_prefix", "eval")
-        self._means = RunningMeans(self._connection.step)
-        output = method(*args, **kwargs)
-        output.metrics.update({f"{prefix}_{key}": mean for key, mean in self._means.take().items()})
-        return output
-
-    def _prediction_step(
-        self, method: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        if not isinstance(inputs, Mapping):
-            return method(model, inputs, *args, **kwargs)
-        given = self._columns.for_terms(self._trainer._prepare_input(inputs))
-        names, inputs = (
-            self._connection.names_for_evaluation(given),
-            self._columns.for_model(inputs),
-        )
-        if not names:
-            return method(model, inputs, *args, **kwargs)
-        has_gradients, methods = torch.is_grad_enabled(), WrappedMethods()
-        if hasattr(self._trainer.model, "generate"):  # The pass that counts comes after it.
-            methods.wrap(self._trainer.model, "generate", _paused)
-        try:
-            with torch.no_grad(), self._connection.collect(given, names, self._means) as losses:
-                with torch.set_grad_enabled(has_gradients):
-                    result = method(model, inputs, *args, **kwargs)
-        finally:
-            methods.restore()
-        if losses.has_passes():
-            self._means.add_rows(losses.rows(), self._part_that_is_real())
-        return result
-
-    def _part_that_is_real(self) -> float:
-        """The part of this batch that is new, as Accelerate fills the last ones with repeats."""
-        accelerator, size = self._trainer.accelerator, self._trainer.args.eval_batch_size
-        state = accelerator.gradient_state
-        if accelerator.num_processes == 1 or not state.end_of_dataloader or state.remainder <= 0:
-            return 1.0
-        return float(min(max(state.remainder - accelerator.process_index * size, 0), size) / size)

@@ -6,7 +6,7 @@ Users get an `Attachment`, which is a front on it.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from accessmix.engines import sharding
 from accessmix.engines.module_classes import inside_engine
 from accessmix.errors import AccessError, listed
 from accessmix.model import adapters
+from accessmix.training.attached import rehearsal
 from accessmix.training.attached.child import AttachedTerms, PlainSave, way_to_host
 from accessmix.training.attached.passes import BlockContext, Collection, Context
 from accessmix.training.parallel import wrappers
@@ -53,6 +54,9 @@ class Connection:
         """Whether an argument of the model's call replaces the batch's key of its name."""
         self.precision: Context = contextlib.nullcontext
         """The trainer's autocast."""
+        self.labels_of: Callable[[Batch, Tensor], Tensor | None] | None = None
+        """A trainer's way to the labels of a call's tokens, if neither call nor batch has any."""
+        self.stand_in = rehearsal.stand_in(tree)
         self.is_attached = True
         self.on_removal: list[Callable[[], object]] = []
         """Functions that undo the changes that were made elsewhere, as to a trainer."""
@@ -62,7 +66,11 @@ class Connection:
             vars(module)["save_pretrained"] = PlainSave(module)
 
     def collect(
-        self, given: Batch, names: list[str] | None = None, logs: RunningMeans | None = None
+        self,
+        given: Batch,
+        names: list[str] | None = None,
+        logs: RunningMeans | None = None,
+        is_piecewise: bool = False,
     ) -> Collection:
         """A block for the terms of the model's mode, or for a trainer's `names` and `logs`."""
         if not self.is_attached:
@@ -79,6 +87,9 @@ class Connection:
             self.call_comes_first,
             self.precision,
             None if logs is None else logs.metrics,
+            self.stand_in,
+            self.labels_of,
+            is_piecewise,
         )
         return Collection(
             setting, self.step.names(self.model.training) if names is None else names, given
@@ -97,12 +108,27 @@ class Connection:
             )
         self._trained = []
 
-    def names_for_evaluation(self, batch: Batch) -> list[str]:
+    def given_keys(self, required: bool = False) -> list[str]:
+        """The keys of a batch that the terms and their teachers read."""
+        selection, names = self.evaluator.selection, self.evaluator.all_names()
+        return list({key: None for name in names for key in selection.given_keys(name, required)})
+
+    def names_for_evaluation(self, batch: Batch, further: Container[str] = ()) -> list[str]:
         """The eval-mode terms whose inputs `batch` has. Data for prediction has no labels."""
         needs = {
             n: self.evaluator.selection.given_keys(n, required=True) for n in self.step.names(False)
         }
-        return [name for name, keys in needs.items() if all(batch.get(k) is not None for k in keys)]
+        return [
+            name
+            for name, keys in needs.items()
+            if all(batch.get(key) is not None or key in further for key in keys)
+        ]
+
+    def has_unsized_heads(self) -> bool:
+        terms = [self.evaluator.term(name) for name in self.evaluator.all_names()]
+        tensors = [*self.terms.parameters(), *self.terms.buffers()]
+        has_no_copies = any(each.term.per_site and not each.heads for each in terms)
+        return has_no_copies or any(map(nn.parameter.is_lazy, tensors))
 
     def materialize(self, args: tuple[Any, ...], kwargs: dict[str, Any], given: Batch) -> None:
         # The model is put back as it was afterwards, and the new heads must not be.

@@ -32,6 +32,10 @@ class TrainerEngine:
             self.owns_optimizer and state.deepspeed_plugin.zero_stage == 3
         )
 
+    def may_stop(self, is_inside_call: bool) -> bool:
+        """Whether a pass without gradients may be cut short as it begins, or inside its call."""
+        return not (is_inside_call and (self.shards_modules or self.owns_optimizer))
+
     def why_unserved(self) -> str | None:
         trainer, accelerator = self._trainer, self._trainer.accelerator
         parallelism = getattr(accelerator, "parallelism_config", None)

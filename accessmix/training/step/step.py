@@ -36,6 +36,7 @@ from accessmix.training.terms.evaluator import Evaluator
 from accessmix.training.terms.term import Batch, Count, read_count
 
 _CPU = torch.device("cpu")
+GIVE_FIRST = "no pass of the model followed. Call give before you call the model."
 
 
 class Step:
@@ -69,6 +70,8 @@ class Step:
         self.ended: list[str] = []
         """The terms that are skipped, as their schedules have ended."""
         self.totals: Totals | None = None
+        self.given: dict[str, Any] = {}
+        """What `give` has been handed for the pass that is under way, or else for the next."""
         self.defers_gradients = False
         """Whether a backward pass may leave the weights' gradients for later, as in a pipeline."""
         self.is_open = False
@@ -144,13 +147,15 @@ class Step:
 
     # One pass
 
-    def begin(self, micro_batches: Sequence[Batch], group: ranks.Group) -> None:
-        """Announce the micro-batches of the coming step."""
+    def begin(
+        self, micro_batches: Sequence[Batch], group: ranks.Group, calls: Sequence[Arguments] = ()
+    ) -> None:
+        """Announce the coming step's micro-batches; or, with their `calls`, its single passes."""
         self.drop()
         self.group = group
         self._refresh()
         self.totals = Totals(
-            self.evaluator, micro_batches, self.written_counts(), self._forecasts, group
+            self.evaluator, micro_batches, self.written_counts(), self._forecasts, group, calls
         )
         if self._unseen_steps is not None and self.depends_on_steps():
             self._unseen_steps.check([self.evaluator.net, self.evaluator.terms])
@@ -187,6 +192,14 @@ class Step:
         self._find_ended()
         for name in self.evaluator.all_names():
             self.evaluator.term(name).saved_weight.follow()
+
+    @torch_private.no_graph_from_here
+    def with_given(self, batch: Batch) -> Batch:
+        """`batch`, with what `give` has been handed in the place of its keys. That is used up."""
+        if not self.given:
+            return batch
+        given, self.given = self.given, {}
+        return {**batch, **given}
 
     def watched_gradients(self, names: list[str]) -> WatchedGradients | None:
         if self.gradients is None or not torch.is_grad_enabled():
@@ -291,6 +304,8 @@ class Step:
     def check(self) -> None:
         """Raise unless the micro-batches that ran are those that were announced."""
         totals, self.totals = self.totals, None
+        if unused := self.with_given({}):
+            raise AccessError(f"give was handed {listed(unused)}, but {GIVE_FIRST}")
         if totals is not None:
             totals.check()
 

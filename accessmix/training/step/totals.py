@@ -21,7 +21,7 @@ from accessmix.training.parallel import ranks
 from accessmix.training.step import batches
 from accessmix.training.step.batches import MAIN, CountFailed, describe
 from accessmix.training.step.forecast import Forecast, Key, Tally, count_by_passes
-from accessmix.training.teachers.arguments import Arguments
+from accessmix.training.teachers.arguments import Arguments, copy_arguments
 from accessmix.training.terms import criteria
 from accessmix.training.terms.criteria import Number
 from accessmix.training.terms.evaluator import Evaluator
@@ -73,7 +73,10 @@ class Totals:
         written: Mapping[str, Count],
         forecasts: Forecasts,
         group: ranks.Group,
+        calls: Sequence[Arguments] = (),
     ) -> None:
+        self.calls = calls
+        """If the step was rehearsed, the model's call for each batch, which is then one pass."""
         self._evaluator, self._forecasts, self._group = evaluator, forecasts, group
         self.batches, self._counts = micro_batches, written
         tensors = [batches.tensors_of(batch) for batch in micro_batches]
@@ -121,6 +124,8 @@ class Totals:
 
     def _find(self, given: Batch, call: Arguments | None) -> int:
         """The announced batch that is running. Unless it is recognised, it is the next in turn."""
+        if self.calls:
+            return self._unseen[0]
         named = batches.tensors_of({**(call.kwargs if call else {}), **given})
         tensors = [*named.values(), *nested.tensors(call.args if call else ())]
 
@@ -294,6 +299,8 @@ class Totals:
             return "only parts of the model were called"
         if sharding.has_empty_parameters(self._evaluator.net):
             return sharding.NO_FURTHER_PASS
+        if self.calls:
+            return ""
         if any(set(batch) != set(self.batches[0]) for batch in self.batches):
             return "they have different keys"
         try:
@@ -304,21 +311,19 @@ class Totals:
             return f"the argument {error.args[0]!r} is not in each of them"
         return ""
 
+    def _call_of(self, this: PassTallies, names: list[str], index: int) -> tuple[Arguments, Batch]:
+        batch = self.batches[index]
+        if self.calls:
+            return copy_arguments(*self.calls[index]), batch
+        args, kwargs, given = self._template(this, names)(batch)
+        return Arguments(args, kwargs), {**batch, **given}
+
     def _passes(self, this: PassTallies, names: list[str]) -> list[tuple[int, Tally]]:
         others = [index for index in range(len(self.batches)) if names and index != self._current]
         if not others:
             return []
-        fill = self._template(this, names)
-        calls = [(fill(self.batches[index]), self.batches[index]) for index in others]
-        found = count_by_passes(
-            self._evaluator,
-            names,
-            [
-                (Arguments(args, kwargs), {**batch, **given})
-                for (args, kwargs, given), batch in calls
-            ],
-            this.parts,
-        )
+        calls = [self._call_of(this, names, index) for index in others]
+        found = count_by_passes(self._evaluator, names, calls, this.parts)
         return [(index, part) for index, parts in zip(others, found, strict=True) for part in parts]
 
     def check(self) -> None:
@@ -403,6 +408,6 @@ def _refuse_wrong_counts(pairs: list[tuple[Any, float, float]]) -> None:
 def _other_batches(what: str) -> AccessError:
     return AccessError(
         f"The micro-batches that ran are not those that the step began with: {what}, so their "
-        "weights were wrong. Give begin_step the batches as the model and the terms get them. A "
-        "trainer that changes its batches after it has fetched them can't be served."
+        "weights were wrong. Give begin_step the batches as the model and the terms get them. In a "
+        "trainer, draw random masks in the collator, and not in the step."
     )

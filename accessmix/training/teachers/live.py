@@ -17,7 +17,7 @@ from accessmix.core.sites.selectors import Selector
 from accessmix.core.sites.tree import Tree, bare_model
 from accessmix.core.state import here
 from accessmix.engines import sharding
-from accessmix.errors import AccessError
+from accessmix.errors import AccessError, listed
 from accessmix.losses.chunks import LazyLogits
 from accessmix.model import adapters, logits
 from accessmix.model.logit_sites import LogitSites, constant_logits
@@ -47,13 +47,9 @@ class LiveTeacher:
             model = copy_of(root) if self.is_student else model
             self.average = MovingAverage(model, root, options, is_copy=self.is_student)
             self.is_student = False
-        elif not options.adapters:
+        elif options.adapters is not True:
             model = bare_model(model)  # A call of DDP would take this pass for the student's.
-            if not adapters.is_peft_model(model):
-                raise AccessError(
-                    f"adapters=False needs a PEFT model, not a {type(model).__name__}."
-                )
-            adapters.refuse_changed_base(model)
+            _check_adapters(model, options.adapters)
         elif self.is_student and not isinstance(options, View):
             raise AccessError(
                 "The teacher is the model itself. To learn from one of the model's own sites, "
@@ -145,13 +141,13 @@ class LiveTeacher:
     @torch_private.no_graph_of_its_own
     def _as_teacher(self, function: Callable[..., T], *args: object) -> T:
         trains = self.options.mode == "train"
-        if self.options.adapters:
+        if self.options.adapters is True:
             return in_mode(self.model, trains, function, *args)
         # Edits and captures that are open on the student are not meant for its teacher.
         state = here.state
         was_paused, state.paused = state.paused, state.paused or self.is_student
         try:
-            with self.model.disable_adapter():  # type: ignore[operator]
+            with adapters.switched(self.model, self.options.adapters or None):
                 return in_mode(self.model, trains, function, *args)
         finally:
             state.paused = was_paused
@@ -180,6 +176,21 @@ class LiveTeacher:
         if layer is None:
             return lazy
         return lazy._replace(layer=lambda rows: self._as_teacher(layer, rows))
+
+
+def _check_adapters(model: nn.Module, chosen: bool | str) -> None:
+    names = list(adapters.configs_of(model))
+    if not names:
+        raise AccessError(
+            f"adapters={chosen!r} needs a PEFT model, or one that has had add_adapter. This "
+            f"{type(model).__name__} has no adapter, so add it before the terms."
+        )
+    if chosen is False:
+        adapters.refuse_changed_base(model)
+    elif chosen not in names:
+        raise AccessError(
+            f"adapters must be true, false or an adapter's name ({listed(names)}), not {chosen!r}."
+        )
 
 
 @torch_private.eager_only

@@ -23,6 +23,7 @@ from accessmix.training.terms.config import instantiate_node
 
 UNNAMED = ""
 """The name of a teacher that was given alone."""
+TRAINERS = "trainer"
 _KEYS = ("model", "inputs", "ema", "adapters", "dump", "mode", "ramp", "every")
 
 
@@ -38,7 +39,8 @@ class Teacher(Pickled):
         ema: After each optimiser step, it keeps this part of its weights and takes the rest from
             the student's. If `model` is the student, a copy of it is made. With two numbers, it
             rises linearly from the first to the second.
-        adapters: False runs a PEFT model with its adapters off, at no second copy of the weights.
+        adapters: False runs the model with its adapters off, at no second copy of the weights. A
+            name runs it with that adapter alone.
         dump: A folder that `dump_teacher` has written, which stands in for the model.
         mode: "train" runs it with dropout and the batch's statistics. Its buffers stay as they are.
         ramp: The number of updates over which `ema` rises.
@@ -55,7 +57,7 @@ class Teacher(Pickled):
         model: nn.Module | None = None,
         inputs: Sequence[str] | Mapping[str, str] | str | None = None,
         ema: float | Sequence[float] | None = None,
-        adapters: bool = True,
+        adapters: bool | str = True,
         dump: str | os.PathLike[str] | None = None,
         *,
         mode: str = "eval",
@@ -75,13 +77,14 @@ class Teacher(Pickled):
             raise AccessError(
                 "ramp goes with two decays, as in ema=[0.996, 1.0], ramp=1000, and every needs ema."
             )
-        self.adapters = check_flag(adapters, "adapters")
-        if self.ema is not None and not self.adapters:
+        is_name = isinstance(adapters, str) and adapters != ""
+        self.adapters = adapters if is_name else check_flag(adapters, "adapters")
+        if self.ema is not None and self.adapters is not True:
             raise AccessError("With its adapters off a teacher doesn't change. Leave out ema.")
         if dump is not None:
             if not isinstance(dump, (str, os.PathLike)):
                 raise AccessError(f"dump must be the path of a folder, not {dump!r}.")
-            if model is not None or ema is not None or not adapters:
+            if model is not None or ema is not None or adapters is not True:
                 raise AccessError(
                     "A dump stands in for the model. Leave out model, ema and adapters."
                 )
@@ -119,6 +122,12 @@ class View(Teacher):
 
     def __init__(self, inputs: Sequence[str] | Mapping[str, str] | str | None = None) -> None:
         super().__init__(inputs=inputs)
+
+
+def is_trainers(node: object) -> bool:
+    """Whether `node` asks for the trainer's own teacher: as a word, or as the `model` of a dict."""
+    model = node.get("model") if isinstance(node, Mapping) else node
+    return isinstance(model, str) and model == TRAINERS
 
 
 def read_decay(ema: object) -> float:
@@ -162,6 +171,11 @@ def read_teachers(given: Any) -> dict[str, Teacher]:
 
 
 def _read_teacher(node: object) -> Teacher:
+    if is_trainers(node):
+        raise AccessError(
+            f"{TRAINERS!r} is the teacher that a trainer of TRL holds, so only add_aux_losses for "
+            "such a trainer can take it. Pass the model."
+        )
     if isinstance(node, Mapping) and "_target_" in node:
         node = instantiate_node(node, "teacher")
     if isinstance(node, Teacher):

@@ -240,7 +240,7 @@ class Selection:
     def _why_no_bias(self, name: str, path: str) -> str:
         if not self._bound[name].criterion.moves_bias:
             return ""
-        if adapters.is_peft_model(self.survey.tree.root):
+        if adapters.configs_of(self.survey.tree.root):
             return "PEFT saves only adapters, so a router's bias would be lost. Use LoadBalance."
         try:
             routers.bias_of(self.survey.tree, path)

@@ -1,0 +1,38 @@
+"""The labels of a call in TRL, whose batches hold prompts and completions in several ways."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from accessmix.model.positions import IGNORED, MASK
+from accessmix.training.terms.term import LABELS, Batch
+
+KEYS_OF_CALL = ("input_ids", MASK, LABELS)
+_PAIR = ("chosen_labels", "rejected_labels")
+
+
+def has_completions(batch: Batch) -> bool:
+    return "completion_mask" in batch or all(key in batch for key in _PAIR)
+
+
+def labels_of(batch: Batch, ids: Tensor) -> Tensor | None:
+    """`ids` at the completions of `batch`, and -100 elsewhere; None if they don't hold those."""
+    if not has_completions(batch) or ids.dim() != 2:
+        return None
+    if "completion_mask" in batch:
+        tokens = batch.get("completion_ids", batch.get("input_ids"))
+        mask = batch["completion_mask"] * batch.get("tool_mask", 1)
+        if not isinstance(tokens, Tensor) or tokens.shape != mask.shape:
+            return None
+        missing = ids.shape[1] - tokens.shape[1]
+        labels = F.pad(tokens.masked_fill(mask == 0, IGNORED), (missing, 0), value=IGNORED)
+    else:
+        widened = [
+            F.pad(batch[k], (0, ids.shape[1] - batch[k].shape[1]), value=IGNORED) for k in _PAIR
+        ]
+        labels = torch.cat(widened)
+    labels = labels.to(ids.device)
+    fits = labels.shape == ids.shape and bool(((labels == ids) | (labels == IGNORED)).all())
+    return labels if fits else None

@@ -1,0 +1,216 @@
+"""Finds all passes of a step before the first is made, for a trainer whose batches don't show them.
+
+A term's weight in one pass depends on the real tokens of all of them. But a trainer may generate
+its batches during the step, join two of their tensors, or call the model several times. So its own
+`training_step` is first run on each micro-batch, with no gradients and no backward pass:
+
+- `_prepare_inputs`, in which a trainer generates, runs for real. The real step gets its result, and
+  its changes to the trainer, so nothing is generated twice.
+- `compute_loss` runs until it calls the model, or to its end if it calls that more than once.
+- All else that has changed in the trainer, the model and the random state is put back.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from accessmix.core.sites.tree import bare_model
+from accessmix.errors import add_note
+from accessmix.integrations.trainers import WrappedMethods
+from accessmix.integrations.transformers.columns import Columns
+from accessmix.integrations.transformers.journal import Changes, RandomState, Snapshot
+from accessmix.model.probing import leaving_no_trace
+from accessmix.model.towers import PACKED_MASK
+from accessmix.training.attached import rehearsal
+from accessmix.training.attached.connection import Connection
+from accessmix.training.attached.rehearsal import ModelCall
+from accessmix.training.parallel import ranks
+from accessmix.training.parallel.trainers import TrainerEngine
+from accessmix.training.step import batches
+from accessmix.training.teachers.arguments import Arguments
+from accessmix.training.terms.term import LABELS, Batch
+
+Method = Callable[..., Any]
+_PASS_THEIR_BATCH = ("transformers.trainer", "trl.trainer.sft_trainer")
+"""The modules whose trainers call the model once, with the batch as it was fetched."""
+
+
+class ComingPass(NamedTuple):
+    call: Arguments
+    batch: Batch
+    """The call's tensors, and what the terms will be given."""
+
+
+class _Habit(NamedTuple):
+    """What `compute_loss` has done with a batch of some keys."""
+
+    may_stop: bool
+    """Whether all that matters is known when it calls the model."""
+    runs_model: bool
+    """Whether the model runs in a rehearsal, and so has to be put back."""
+
+
+def with_own_tensors(batch: Any) -> Any:
+    """A copy of a batch, which a trainer may change in place."""
+    if not isinstance(batch, Mapping):
+        return copy.copy(batch)
+    own: Any = copy.copy(batch)
+    own.update({key: each.clone() for key, each in batch.items() if isinstance(each, Tensor)})
+    return own
+
+
+class Rehearsals:
+    def __init__(
+        self, trainer: Any, connection: Connection, methods: WrappedMethods, columns: Columns
+    ) -> None:
+        self._trainer, self._connection, self._columns = trainer, connection, columns
+        names = ("training_step", "_prepare_inputs", "compute_loss")
+        own = [vars(trainer).get(name, getattr(type(trainer), name)) for name in names]
+        is_plain = all(getattr(each, "__module__", "") in _PASS_THEIR_BATCH for each in own)
+        self.are_needed: bool | None = False if is_plain else None
+        """Whether the trainer's steps have to be rehearsed; None until `decide` has seen one."""
+        self.found: list[list[ComingPass]] | None = None
+        """While a step is being rehearsed, the passes of each loss that it has computed."""
+        self.is_pretending = False
+        self._habits: dict[frozenset[str], _Habit] = {}
+        self._prepared: collections.deque[tuple[Any, Changes]] = collections.deque()
+        self._is_prepared = True
+        methods.wrap(trainer, "_prepare_inputs", self._prepare_inputs)
+
+    def decide(self, compute_loss: Callable[[Any], Any], inputs: Any, fetched: Batch) -> None:
+        """Try one loss, to see whether the model gets the batch as it was `fetched`."""
+        start = Snapshot(self._trainer)
+        try:
+            passes, _ = self._passes_of(compute_loss, inputs)
+        finally:
+            start.restore()
+        tensors = batches.tensors_of(self._columns.for_terms(fetched))
+        skipped = () if LABELS in self._connection.given_keys() else (LABELS,)
+        origins = [
+            [
+                _origin(t, tensors)
+                for key, t in batches.tensors_of(each.batch).items()
+                if key not in skipped
+            ]
+            for each in passes
+        ]
+        is_direct = all(None not in each and each == origins[0] for each in origins)
+        self.are_needed = not all(ranks.gather_objects(is_direct))
+
+    def of_step(
+        self, training_step: Method, fetched: Sequence[Any]
+    ) -> list[list[list[ComingPass]]]:
+        """For each micro-batch, the passes of each of its losses."""
+        trainer, methods, found = self._trainer, WrappedMethods(), []
+        self._prepared.clear()
+        start = Snapshot(trainer)
+        methods.wrap(trainer.accelerator, "backward", lambda *_, **__: None)
+        try:
+            for batch in fetched:
+                self.found, self._is_prepared, self.is_pretending = [], False, True
+                training_step(with_own_tensors(batch))
+                found.append(self.found)
+                if not self.found:  # The trainer will be refused.
+                    break
+        except Exception as error:
+            add_note(error, "add_aux_losses ran this step without gradients, to count its tokens.")
+            raise
+        finally:
+            self.found, self._is_prepared, self.is_pretending = None, True, False
+            methods.restore()
+            start.restore()
+        return found
+
+    def begin_micro_batch(self) -> None:
+        self._is_prepared = not self._prepared
+
+    def _prepare_inputs(self, method: Method, inputs: Any) -> Any:
+        if self._is_prepared:
+            return method(inputs)
+        self._is_prepared = True
+        if self.found is None:
+            prepared, changes = self._prepared.popleft()
+            changes.make_again()
+            return prepared
+        before, self.is_pretending = Snapshot(self._trainer), False
+        prepared = method(inputs)
+        self._prepared.append((prepared, before.changes()))
+        self.is_pretending = True
+        return with_own_tensors(prepared)
+
+    def compute_loss(self, compute_loss: Callable[[Any], Any], inputs: Any) -> Any:
+        """What stands in for `compute_loss` while a step is rehearsed."""
+        assert self.found is not None
+        self._is_prepared = True
+        passes, result = self._passes_of(compute_loss, inputs)
+        self.found.append(passes)
+        result = torch.zeros((), device=self._trainer.args.device) if result is None else result
+        return result.detach().requires_grad_() if isinstance(result, Tensor) else result
+
+    def _passes_of(
+        self, compute_loss: Callable[[Any], Any], inputs: Any
+    ) -> tuple[list[ComingPass], Any]:
+        connection, device = self._connection, self._trainer.args.device
+        keys = frozenset(inputs) if isinstance(inputs, Mapping) else frozenset()
+        habit = self._habits.get(keys)
+        own = with_own_tensors(self._columns.for_model(inputs))
+        at_start, has_drawn = None if habit else RandomState(device), list[bool]()
+
+        def stops(_: ModelCall) -> bool:
+            has_drawn.extend([] if at_start is None else [at_start.has_moved()])
+            return habit is not None and habit.may_stop
+
+        was_pretending, self.is_pretending = self.is_pretending, True
+        given_before = connection.step.given
+        with contextlib.ExitStack() as stack:
+            stack.callback(setattr, self, "is_pretending", was_pretending)
+            modules = self._modules() if habit is None or habit.runs_model else []
+            for module in modules:
+                stack.enter_context(leaving_no_trace(module))
+            calls, ran_before, result = rehearsal.rehearse(
+                connection.model, connection.stand_in, lambda: compute_loss(own), stops
+            )
+            at_end = RandomState(device) if modules else None
+        if at_end is not None:  # The next loss draws the numbers that it will draw in the step.
+            at_end.restore()
+        if habit is None:
+            may_stop = len(calls) == 1 and isinstance(result, Tensor) and not any(has_drawn)
+            may_stop = may_stop and TrainerEngine(self._trainer).may_stop(calls[0].is_stand_in)
+            self._habits[keys] = _Habit(may_stop, ran_before or not may_stop)
+        given = connection.step.with_given({})
+        connection.step.given = given_before if self.found is None else {}
+        batch = {**self._columns.for_terms(inputs), **own} if keys else {}
+        return [self._coming(call, batch, given) for call in calls], result
+
+    def _modules(self) -> list[nn.Module]:
+        """The model, and the trainer's other modules that a pass may change, such as its loss."""
+        held = [each for each in vars(self._trainer).values() if isinstance(each, nn.Module)]
+        modules = [self._connection.model, *[bare_model(each) for each in held if each.training]]
+        return list({id(module): module for module in modules}.values())
+
+    def _coming(self, call: ModelCall, batch: Batch, given: Batch) -> ComingPass:
+        connection, tensors = self._connection, rehearsal.tensors_by_name(call)
+        keys = [*connection.given_keys(), PACKED_MASK]
+        labels_of = connection.labels_of if LABELS in keys else None
+        first = [key for key, each in call.inputs.items() if isinstance(each, Tensor)][1:]
+        all_keys = {**rehearsal.merged(batch, call.inputs, first, labels_of), **given}
+        # A written count may read any key. Otherwise, other keys only hide where a mask comes from.
+        others = batch if connection.step.written_counts() else {}
+        read = {key: all_keys[key] for key in keys if key in all_keys}
+        return ComingPass(call.arguments, {**others, **tensors, **read})
+
+
+def _origin(tensor: Tensor, fetched: Mapping[str, Tensor]) -> str | None:
+    """The key of the batch that `tensor` is. Floats may have been mixed, which changes no count."""
+    if tensor.is_floating_point():
+        alike = [key for key, each in fetched.items() if each.shape == tensor.shape]
+    else:
+        alike = batches.keys_of(tensor, fetched, compare=True)
+    return next(iter(alike), None)

@@ -1,0 +1,278 @@
+"""Trainers that generate, join or repeat their batches. Each is exact or refused."""
+
+import copy
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import tiny_llm
+from support.ranks import on_ranks
+from support.tiny_llm import (
+    ONE_PLAIN_STEP,
+    Reference,
+    allow_fsdp_on_the_cpu,
+    collate,
+    dataset,
+    llama,
+    padded,
+    sequences,
+)
+from support.trl_trainers import (
+    assert_adds_its_terms,
+    by_hand,
+    make_trainer,
+    student,
+    terms,
+    watch_passes,
+    weights,
+)
+from torch import nn
+from torch.testing import assert_close
+from transformers import Trainer, TrainingArguments
+
+import accessmix as am
+from accessmix.integrations.transformers import add_aux_losses
+
+CHIEF = ["GRPO", "RLOO", "Distillation", "ORPO", "CPO"]
+OTHERS = ["DPO", "KTO", "GKD", "GMPO", "GOLD", "IWOPD", "SDFT", "SDPO"]
+
+
+@pytest.mark.parametrize("name", CHIEF + OTHERS)
+def test_a_step_gains_the_gradient_of_the_mean_over_its_tokens(name, tmp_path):
+    assert_adds_its_terms(name, tmp_path)
+
+
+@pytest.mark.parametrize("name", CHIEF)
+def test_lora_with_checkpointing(name, tmp_path):
+    assert_adds_its_terms(name, tmp_path, lora=True, **tiny_llm.CHECKPOINTING)
+
+
+@pytest.mark.parametrize("name", ["GRPO", "RLOO"])
+@pytest.mark.parametrize(("steps_per_generation", "accumulation"), [(1, 3), (2, 3), (4, 2)])
+def test_any_steps_per_generation(name, steps_per_generation, accumulation, tmp_path):
+    options = {"steps_per_generation": steps_per_generation, "per_device_train_batch_size": 4}
+    assert_adds_its_terms(name, tmp_path, gradient_accumulation_steps=accumulation, **options)
+
+
+@pytest.mark.parametrize("name", ["ORPO", "CPO"])
+def test_a_short_last_batch(name, tmp_path):
+    assert_adds_its_terms(name, tmp_path, per_device_train_batch_size=3)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("name", CHIEF)
+def test_on_two_ranks(name):
+    assert_adds_its_terms(name, "run", gradient_accumulation_steps=2, ddp_backend="gloo")
+
+
+@on_ranks(2, setup=allow_fsdp_on_the_cpu)
+@pytest.mark.parametrize("name", ["GRPO", "Distillation", "ORPO"])
+def test_under_fsdp2(name):
+    assert_adds_its_terms(
+        name, "run", gradient_accumulation_steps=2, ddp_backend="gloo", **tiny_llm.fsdp()
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("GRPO", {"steps_per_generation": 2, "num_iterations": 2}),
+        ("GRPO", {"steps_per_generation": 1}),
+        ("Distillation", {}),
+        ("GOLD", {}),
+        ("ORPO", {}),
+    ],
+)
+def test_terms_of_no_weight_leave_a_run_and_its_logs_as_they_were(name, options, tmp_path):
+    options = {**options, "max_steps": 4, "gradient_accumulation_steps": 3, "learning_rate": 0.1}
+    runs = []
+    for has_terms in (False, True):
+        model, generated = student(), []
+        model.register_forward_pre_hook(lambda *_, to=generated: to.append(1))
+        trainer = make_trainer(name, model, tmp_path, **options)
+        if has_terms:
+            add_aux_losses(trainer, {"l2": am.Term("model.layers.1", am.losses.L2(), 0.0)})
+        trainer.train()
+        runs.append((weights(model), trainer.state.log_history[:4], len(generated)))
+    (plain, plain_logs, plain_calls), (made, logs, calls) = runs
+    assert_close(made, plain)
+    for own, with_terms in zip(plain_logs, logs, strict=True):
+        own = {
+            k: v for k, v in own.items() if "time" not in k and "per_s" not in k and "perf" not in k
+        }
+        assert {key: with_terms[key] for key in own} == pytest.approx(
+            own, rel=1e-4, abs=1e-4, nan_ok=True
+        )
+    assert calls <= plain_calls + (13 if name == "Distillation" else 2) + 13 * (name == "GOLD")
+
+
+@pytest.mark.parametrize("name", CHIEF)
+def test_evaluation(name, tmp_path):
+    model, probe = student(), tiny_llm.head()
+    start, in_loss = copy.deepcopy(model), []
+    rows = watch_passes(model, lambda: bool(in_loss))
+    trainer = make_trainer(name, model, tmp_path, per_device_eval_batch_size=4)
+    method = "get_batch_loss_metrics" if name in ("ORPO", "CPO") else "compute_loss"
+    loss = getattr(trainer, method)
+
+    def noting(*args, **kwargs):
+        in_loss.append(True)
+        result = loss(*args, **kwargs)
+        in_loss.clear()
+        return result
+
+    add_aux_losses(trainer, terms(probe))
+    setattr(trainer, method, noting)
+    logs = trainer.evaluate()
+    parts = {key: each.item() for key, each in by_hand(start, probe, rows).items()}
+    assert {key: logs[f"eval_aux/{key}"] for key in parts} == pytest.approx(parts, rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["GRPO", "Distillation", "ORPO"])
+def test_lazy_heads_get_their_sizes(name, tmp_path):
+    trainer = make_trainer(name, student(), tmp_path)
+    aux = add_aux_losses(trainer, terms(nn.LazyLinear(32)))
+    before = aux.terms.probe.head.weight.clone()
+    trainer.train()
+    assert before.shape == (32, 16)
+    assert not torch.equal(before, aux.terms.probe.head.weight)
+
+
+@pytest.mark.parametrize(
+    ("name", "lora"),
+    [("Distillation", False), ("GKD", False), ("DPO", False), ("DPO", True), ("GRPO", True)],
+)
+def test_the_trainers_own_teacher(name, lora, tmp_path):
+    model = student(lora)
+    start, rows = copy.deepcopy(model), watch_passes(model)
+    trainer = make_trainer(name, model, tmp_path, **({"beta": 0.1} if name == "GRPO" else {}))
+    teacher = llama(seed=3) if not lora else student("ref" in model.peft_config)
+    with torch.no_grad():  # The student moves on from any copy that the trainer has made of it.
+        for each in (model, start):
+            for key, parameter in each.named_parameters():
+                parameter.mul_(2 if "lora_B.default" in key else 1)
+    term = am.Term("", am.losses.SoftTargets(), inputs=[{"teacher": ""}])
+    add_aux_losses(trainer, {"soft": term}, teacher="trainer")
+    trained = [p.requires_grad for p in model.parameters()]
+    trainer.train()
+
+    own, target = (
+        torch.cat([each(torch.tensor([row])).logits[0] for row in rows]).log_softmax(-1)
+        for each in (start, teacher)
+    )
+    expected = F.kl_div(own, target, reduction="batchmean", log_target=True).item()
+    assert trainer.state.log_history[0]["aux/soft"] == pytest.approx(expected, rel=1e-4)
+    assert trained == [p.requires_grad for p in model.parameters()]
+
+
+def test_a_trainer_with_no_teacher_of_its_own(tmp_path):
+    term = am.Term("", am.losses.SoftTargets(), inputs=[{"teacher": ""}])
+    with pytest.raises(am.AccessError, match="GRPOTrainer holds none"):
+        add_aux_losses(make_trainer("GRPO", student(), tmp_path), {"soft": term}, "trainer")
+    with pytest.raises(am.AccessError, match="only add_aux_losses"):
+        am.attach(student(), {"soft": term}, {"model": "trainer"})
+
+
+def test_a_trainer_without_compute_loss_is_refused_before_any_update(tmp_path):
+    model = student()
+    before, trainer = weights(model), make_trainer("OnlineDPO", model, tmp_path)
+    add_aux_losses(trainer, {"l2": am.Term("model.layers.1", am.losses.L2())})
+    with pytest.raises(am.AccessError, match="no compute_loss called the model"):
+        trainer.train()
+    assert_close(weights(model), before)
+
+
+def squares_by_hand(model, rows):
+    states = [
+        model(torch.tensor([row]), output_hidden_states=True).hidden_states[2][0] for row in rows
+    ]
+    return torch.cat(states).square().mean()
+
+
+def _no_main_loss(model, ids, mask):
+    return 0 * model(ids, attention_mask=mask).logits.sum()
+
+
+class TwoLengths(Trainer):
+    """It calls the model on the batch, and on its first three tokens."""
+
+    def compute_loss(self, model, inputs, **_):
+        ids, mask = inputs["input_ids"], inputs["attention_mask"]
+        self.calls = getattr(self, "calls", 0) + 1
+        self.log({"calls": self.calls})
+        return _no_main_loss(model, ids, mask) + _no_main_loss(model, ids[:, :3], mask[:, :3])
+
+
+class RandomCrop(Trainer):
+    def compute_loss(self, model, inputs, **_):
+        end = random.randint(2, 5) + int(torch.randint(3, ()))
+        self.calls = getattr(self, "calls", 0) + 1
+        return _no_main_loss(model, inputs["input_ids"][:, :end], inputs["attention_mask"][:, :end])
+
+
+class Curriculum(Trainer):
+    """Each micro-batch is longer than the last, by a count that `training_step` keeps."""
+
+    calls = 0
+
+    def training_step(self, *args):
+        loss = super().training_step(*args)
+        self.calls += 1
+        return loss
+
+    def _prepare_inputs(self, inputs):
+        return {key: each[:, : 2 + self.calls] for key, each in inputs.items()}
+
+    def compute_loss(self, model, inputs, **_):
+        return _no_main_loss(model, inputs["input_ids"], inputs["attention_mask"])
+
+
+@pytest.mark.parametrize("cls", [TwoLengths, RandomCrop, Curriculum])
+def test_a_trainer_that_the_library_has_never_seen(cls, tmp_path):
+    model = llama()
+    by_steps, rows, ends = copy.deepcopy(model), watch_passes(model), [0]
+    options = {**ONE_PLAIN_STEP, "max_steps": 2, "learning_rate": 0.1}
+    trainer = cls(model, TrainingArguments(tmp_path, **options), collate, dataset())
+    add_aux_losses(trainer, {"l2": am.Term("model.layers.1", am.losses.L2())})
+    trainer.train()
+
+    optimizer, ends = torch.optim.SGD(by_steps.parameters(), 0.1), len(rows) // 2
+    for of_step in (rows[:ends], rows[ends:]):
+        optimizer.zero_grad()
+        squares_by_hand(by_steps, of_step).backward()
+        optimizer.step()
+    assert_close(weights(model), weights(by_steps), rtol=2e-4, atol=2e-5)
+    assert trainer.calls == 8
+    logged = [each["calls"] for each in trainer.state.log_history if "calls" in each]
+    assert logged == ([*range(1, 9)] if cls is TwoLengths else [])
+
+
+@pytest.mark.parametrize("when", ["in training_step", "before the call", "after the call"])
+def test_give(when, tmp_path):
+    def give(now, inputs):
+        if now == when:
+            labels = inputs["labels"]
+            aux.give(labels=torch.where(labels == -100, labels, 31 - labels))
+
+    class Giving(Trainer):
+        def training_step(self, model, inputs, *args):
+            give("in training_step", inputs)
+            return super().training_step(model, inputs, *args)
+
+        def compute_loss(self, model, inputs, **_):
+            give("before the call", inputs)
+            loss = _no_main_loss(model, inputs["input_ids"], inputs["attention_mask"])
+            give("after the call", inputs)
+            return loss
+
+    model, probe = llama(), tiny_llm.head()
+    reference = Reference(model, probe)
+    trainer = Giving(model, TrainingArguments(tmp_path, **ONE_PLAIN_STEP), collate, dataset())
+    aux = add_aux_losses(trainer, {"probe": tiny_llm.terms(probe)["probe"]})
+    trainer.train()
+
+    batch = padded(sequences())
+    batch["labels"] = torch.where(batch["labels"] == -100, -100, 31 - batch["labels"])
+    (0.2 * tiny_llm.losses_by_hand(reference.model, reference.probe, batch)[1]["probe"]).backward()
+    reference.assert_stepped(model, probe)
