@@ -7,7 +7,7 @@ from accessmix.core.scope import paused
 from accessmix.dump.reading.load import load
 from accessmix.dump.writing.batches import dump_batches
 from accessmix.dump.writing.scope import dump
-from accessmix.edit import edit
+from accessmix.edit.scope import edit
 from accessmix.errors import AccessError, NonFiniteError
 from accessmix.gather import gather
 from accessmix.mixin.config import configure, set_access_cfg

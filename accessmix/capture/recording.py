@@ -371,6 +371,27 @@ class Recording(Mapping[str, Tensor]):
         return "\n".join(lines)
 
 
+class RecordingCopy(Recording):
+    """Another recording's tensors, on the CPU and with no model, so that they can be pickled."""
+
+    def __init__(self, original: Recording) -> None:
+        names = original._sites()
+        self._calls = {n: [t.detach().cpu() for t in original._all(n)] for n in names}
+        self._field_by_name = dict(original._fields())
+
+    def _sites(self) -> Mapping[str, Sequence[Tensor]]:
+        return self._calls
+
+    def _read(self, site: str, call: int) -> Tensor:
+        return self._calls[site][call]
+
+    def _summary(self, site: str) -> str:
+        return describe(self._calls[site][0].shape, self._calls[site][0].dtype)
+
+    def _fields(self) -> Mapping[str, Field]:
+        return self._field_by_name
+
+
 class ModelRecording(Recording):
     """Records of a model that is still at hand, so that classes and second paths are known."""
 

@@ -17,6 +17,7 @@ from accessmix.core.sites.wildcards import Pattern
 from accessmix.core.state import here
 from accessmix.core.taps import Observer, Route, Tap, TensorRecord
 from accessmix.errors import AccessError, listed
+from accessmix.nodes import function_of
 
 Function = Callable[[Tensor], Tensor | Sequence[Tensor] | Mapping[str, Tensor]]
 Reduce = Function | Mapping[Any, Function | None]
@@ -60,21 +61,26 @@ class FieldRecord(TensorRecord):
         return (self.route, self.key, self.field)
 
 
+def _function(written: object) -> Function:
+    if isinstance(written, (str, Mapping)):
+        return function_of(written, "reduce")
+    if not callable(written):
+        raise AccessError(
+            "reduce must be a function of a tensor, or a dict from selectors to such functions, "
+            f"not {written!r}."
+        )
+    return written
+
+
 class Reducer:
     def __init__(self, model: nn.Module, reduce: Reduce | None) -> None:
         self._model = model
         self.function: Function | None = None
         self.rules: list[Rule] = []
-        if isinstance(reduce, Mapping):
-            self.rules = [Rule(parse_required(sites), f) for sites, f in reduce.items()]
-        else:
-            self.function = reduce
-        for function in (self.function, *(rule.function for rule in self.rules)):
-            if function is not None and not callable(function):
-                raise AccessError(
-                    "reduce must be a function of a tensor, or a dict from selectors to such "
-                    f"functions, not {function!r}."
-                )
+        if isinstance(reduce, Mapping) and "_target_" not in reduce:
+            self.rules = [Rule(parse_required(s), _function(f)) for s, f in reduce.items()]
+        elif reduce is not None:
+            self.function = _function(reduce)
 
     def selectors(self, sites: Sites) -> list[Selector]:
         """The selectors of `sites`. If none is given, the rules say which sites are wanted."""

@@ -7,6 +7,7 @@ import itertools
 import weakref
 from collections.abc import Iterator, Mapping, Sequence, ValuesView
 from types import TracebackType
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -30,9 +31,9 @@ from accessmix.core.keep import KeepOptions, KeepValue
 from accessmix.core.log import Log
 from accessmix.core.matching import Match
 from accessmix.core.route_set import MODEL, RouteSet
-from accessmix.core.scope import Scope
+from accessmix.core.scope import Scope, switched
 from accessmix.core.sites.kinds import OUTPUT
-from accessmix.core.sites.selectors import Selector, Sites, parse_required
+from accessmix.core.sites.selectors import Selector, Sites, parse_required, with_config_sites
 from accessmix.core.state import here
 from accessmix.core.stopping import CallEnds, Stopper
 from accessmix.core.taps import SiteRecord, TensorRecord
@@ -319,6 +320,8 @@ def capture(
     grad: bool = False,
     stop: bool = False,
     strict: bool = True,
+    enabled: bool = True,
+    **more: Any,
 ) -> Capture:
     """Keep the tensors at `sites` while the scope is open.
 
@@ -340,13 +343,17 @@ def capture(
         grad: Also keep the gradient at each site, in `.grad`.
         stop: End the forward pass, and the `with` block, once every site has fired.
         strict: Raise, when the scope ends, for a selector that yielded nothing.
+        enabled: If off, the scope does nothing, and stays empty.
     """
+    sites = with_config_sites(capture, sites, more) if more else sites
     options = KeepOptions(
         check_flag(detach, "detach"),
         check_flag(convert_to_cpu, "convert_to_cpu"),
         check_flag(copy, "copy"),
     )
     flags = (check_flag(grad, "grad"), check_flag(stop, "stop"), check_flag(strict, "strict"))
+    if not check_flag(enabled, "enabled"):
+        return switched(Capture(model, [], options, None, None, *flags), False)
     if reduce is None and calls is None:
         return Capture(model, parse_required(sites), options, None, None, *flags)
     reducer, chosen = Reducer(model, reduce), None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from types import TracebackType
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from torch import nn
 from typing_extensions import Self
@@ -20,6 +20,8 @@ from accessmix.engines import checkpoint, patches
 from accessmix.engines.local_shards import RefuseShards, layout_of, refuse_local_shards
 from accessmix.errors import AccessError, listed
 from accessmix.torch_private import eager_only
+
+S = TypeVar("S", bound="Scope")
 
 
 class _Opening(NamedTuple):
@@ -36,6 +38,7 @@ class Scope:
     """Whether the next opening may use the routes of the last; see `RouteSet.start_again`."""
     _last_opening: _Opening | None = None
     _watches_shards = False
+    _is_enabled = True
 
     def __init__(self, model: nn.Module, strict: bool) -> None:
         self._model = model
@@ -57,6 +60,8 @@ class Scope:
     @eager_only
     def open(self) -> Self:
         """Start to see the passes of this thread."""
+        if not self._is_enabled:
+            return self
         if self._opening is not None:
             raise AccessError("This scope is open already. Close it, or make another.")
         state = here.state
@@ -146,6 +151,12 @@ class Scope:
     ) -> bool | None:
         self._close(self._strict and kind is None)
         return None
+
+
+def switched(scope: S, enabled: bool) -> S:
+    """`scope`, which does nothing when it is opened unless it is `enabled`."""
+    scope._is_enabled = enabled
+    return scope
 
 
 def refuse_missed_changes(routes: RouteSet) -> None:

@@ -8,7 +8,7 @@ given no model at all.
 Three more stand with the one feature that needs each. A monitor of gradients patches
 `GradScaler.scale`, in `observe/monitor/taps.py`; `calls=` wraps a model's `generate`, in
 `capture/counting.py`; and terms and monitors follow the optimisers and `GradScaler.step`, in
-`optimizer_steps.py`.
+`optimizer_steps.py`. The callbacks for Hugging Face's `Trainer` patch that class, and not torch.
 """
 
 from __future__ import annotations

@@ -16,35 +16,44 @@ from accessmix.model.probing import restoring_state
 from accessmix.training.attached.connection import Connection
 from accessmix.training.step.step import Step
 
+OPTIONS = ("main_weight", "main_count", "measure_gradients")
+"""The options of `attach`."""
+
 
 class WrappedMethods:
     """Wraps the methods of instances, which works on any subclass and leaves the class alone."""
 
     def __init__(self) -> None:
-        self._before: list[tuple[object, str, object]] = []
+        self._wrapped: list[tuple[object, str, Any]] = []
 
     def wrap(self, instance: object, name: str, wrapper: Callable[..., Any]) -> None:
         """Replace a method of `instance` by `wrapper`, which gets it as its first argument."""
-        method = getattr(instance, name)
+        method, before = getattr(instance, name), vars(instance).get(name)
 
-        @functools.wraps(method)
-        def wrapped(*args: object, **kwargs: object) -> object:
+        def call(*args: object, **kwargs: object) -> object:
+            if wrapped.is_restored:  # Another wrapper has come on top, and still calls this one.
+                return method(*args, **kwargs)
             return wrapper(method, *args, **kwargs)
 
-        self._before.append((instance, name, vars(instance).get(name)))
+        wrapped: Any = functools.update_wrapper(call, method)
+        # Lightning looks through only one wrapper for a step's signature.
+        wrapped.__wrapped__ = method.__wrapped__ if hasattr(before, "is_restored") else method
+        wrapped.is_restored, wrapped.before = False, before
+        self._wrapped.append((instance, name, wrapped))
         vars(instance)[name] = wrapped
 
     def restore(self) -> None:
-        while self._before:
-            instance, name, before = self._before.pop()
-            vars(instance).pop(name, None)
-            if before is not None:
-                vars(instance)[name] = before
+        while self._wrapped:
+            instance, name, wrapped = self._wrapped.pop()
+            wrapped.is_restored = True
+            while getattr(vars(instance).get(name), "is_restored", False):
+                if (before := vars(instance).pop(name).before) is not None:
+                    vars(instance)[name] = before
 
 
 def connect(model: nn.Module, terms: Any, teacher: Any, **options: Any) -> Connection:
     """Attach terms for a trainer, whose step may give the model other labels than it got."""
-    check_keys(options, ("main_weight", "main_count", "measure_gradients"), "add_aux_losses")
+    check_keys(options, OPTIONS, "add_aux_losses")
     connection = Connection(model, terms, teacher, **options)
     connection.call_comes_first = True
     return connection
@@ -57,8 +66,11 @@ def begin_run(step: Step, global_step: int) -> None:
         step.set_count(global_step)
 
 
-def first_batch(loader: Any, model: nn.Module) -> Any:
-    """A batch of two examples. Iterating over the loader would move its random state."""
+def first_batch(loader: Any, model: nn.Module, size: int | None = 2) -> Any:
+    """A batch of the first examples. Iterating over the loader would move its random state.
+
+    With no `size`, each item of the dataset is a batch.
+    """
     # A stream, and a collator with a generator of its own, must go on as if nothing were taken.
     data, is_stream = loader.dataset, isinstance(loader.dataset, IterableDataset)
     try:
@@ -69,6 +81,5 @@ def first_batch(loader: Any, model: nn.Module) -> Any:
             f"The heads can't be sized on a copy of the data ({error}). Call aux.materialize."
         ) from None
     with restoring_state(nn.Identity()):
-        if is_stream:
-            return collate(list(itertools.islice(iter(data), 2)))
-        return collate([data[index] for index in range(min(2, len(data)))])
+        items = iter(data) if is_stream else (data[index] for index in range(len(data)))
+        return collate(next(items) if size is None else list(itertools.islice(items, size)))

@@ -9,6 +9,7 @@ from accessmix.core.keep import KeepOptions
 from accessmix.core.state import global_flags, here, lock
 from accessmix.engines import patches
 from accessmix.errors import AccessError, check_flag, check_keys
+from accessmix.nodes import plain
 from accessmix.torch_private import eager_only
 
 if TYPE_CHECKING:
@@ -78,19 +79,6 @@ def get_options(config: Any) -> KeepOptions:
 
 def _checked_option(key: str, value: object) -> bool:
     return OPTIONS[key] if value is None else check_flag(value, f"The access option {key!r}")
-
-
-def plain(node: Any, where: str, required: bool = True) -> Any:
-    """A config node as dicts and lists, with its interpolations resolved where it stands."""
-    from omegaconf import OmegaConf
-    from omegaconf.errors import OmegaConfBaseException
-
-    if not OmegaConf.is_config(node):
-        return node
-    try:
-        return OmegaConf.to_container(node, resolve=True, throw_on_missing=required)
-    except OmegaConfBaseException as error:
-        raise AccessError(f"Can't read {where}; set or correct this value. {error}") from None
 
 
 def _checked(values: Mapping[str, object]) -> dict[str, object]:

@@ -158,3 +158,8 @@ class Attachment(Pickled, Front):
 def _is_whole(module: nn.Module) -> bool:
     """Whether `module` has been unpickled to its end."""
     return hasattr(module, "training") and all(map(_is_whole, module.children()))
+
+
+def connection_of(aux: Attachment) -> Connection:
+    """What `aux` is a front on, for an integration that has to keep it in a form that pickles."""
+    return aux._connection

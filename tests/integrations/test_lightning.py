@@ -116,7 +116,7 @@ def test_the_monitor_comes_back_from_worker_processes(strategy, tmp_path):
     env = {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]), "TMPDIR": str(tmp_path)}
     result = run_python(Path(__file__), strategy, cwd=tmp_path, env=env)
     assert result.stdout.splitlines()[-1] == "None [0.0, 1.0, 2.0, 3.0, 4.0, 5.0] [0.0, 2.0, 4.0]"
-    assert not list(tmp_path.glob("accessmix-monitor-*"))
+    assert not list(tmp_path.glob("accessmix-result-*"))
 
 
 if __name__ == "__main__":

@@ -146,12 +146,6 @@ def test_a_training_step_may_skip_its_batch():
     assert aux.step == 2
 
 
-class Manual(Task):
-    def __init__(self):
-        super().__init__()
-        self.automatic_optimization = False
-
-
 class Forgets(Task):
     def configure_optimizers(self):
         return torch.optim.SGD(self.net.blocks.parameters(), lr=1.0)
@@ -165,10 +159,8 @@ class CallsAnother(Task):
 @pytest.mark.parametrize(
     ("task", "head", "message"),
     [
-        (Manual, nn.Linear(6, 2), "manual optimisation"),
         (Forgets, nn.Linear(6, 2), "in no optimiser"),
         (CallsAnother, nn.Linear(6, 2), "no pass of the model ran"),
-        (Task, nn.LazyLinear(2), r"Call aux\.materialize"),
     ],
 )
 def test_what_cannot_be_served(task, head, message):
@@ -201,7 +193,9 @@ def test_labels_that_the_step_has_mixed(way):
         for row in zip(x, y, strict=True)
     ]
     trainer = L.Trainer(max_steps=1, **QUIET)
-    add_aux_losses(trainer, task.net, {"t": am.Term("0", F.cross_entropy, inputs=["y"])}, keys="xy")
+    add_aux_losses(
+        trainer, task.net, {"t": am.Term("0", F.cross_entropy, inputs=["y"])}, keys=["x", "y"]
+    )
     trainer.fit(task, DataLoader(rows, 4))
     assert trainer.callback_metrics["aux/t"].item() == pytest.approx(expected)
 
@@ -273,12 +267,6 @@ def test_the_epoch_in_which_swa_gathers_statistics_fetches_nothing_ahead():
         task, DataLoader(rows, 2, collate_fn=lambda r: fetched.append(1) or default_collate(r))
     )
     assert (len(ahead), max(ahead)) == (3 * len(loader()), 0)
-
-
-def test_spawned_workers_are_refused():
-    trainer = L.Trainer(**{**QUIET, "devices": 2}, strategy="ddp_spawn")
-    with pytest.raises(am.AccessError, match="not spawned or forked workers"):
-        add_aux_losses(trainer, Net(), {})
 
 
 @on_ranks(2, fresh=True)

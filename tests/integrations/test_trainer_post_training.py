@@ -89,8 +89,10 @@ def test_terms_of_no_weight_leave_a_run_and_its_logs_as_they_were(name, options,
     runs = []
     for has_terms in (False, True):
         model, generated = student(), []
-        model.register_forward_pre_hook(lambda *_, to=generated: to.append(1))
         trainer = make_trainer(name, model, tmp_path, **options)
+        model.model.embed_tokens.register_forward_pre_hook(
+            lambda *_, to=generated, of=trainer: to.extend([1] * (of.state.global_step > 0))
+        )
         if has_terms:
             add_aux_losses(trainer, {"l2": am.Term("model.layers.1", am.losses.L2(), 0.0)})
         trainer.train()
@@ -104,7 +106,7 @@ def test_terms_of_no_weight_leave_a_run_and_its_logs_as_they_were(name, options,
         assert {key: with_terms[key] for key in own} == pytest.approx(
             own, rel=1e-4, abs=1e-4, nan_ok=True
         )
-    assert calls <= plain_calls + (13 if name == "Distillation" else 2) + 13 * (name == "GOLD")
+    assert calls == plain_calls  # After the first step, nothing is generated or computed twice.
 
 
 @pytest.mark.parametrize("name", CHIEF)

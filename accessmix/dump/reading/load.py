@@ -37,6 +37,8 @@ from accessmix.dump.reading.row_order import RowOrder
 from accessmix.dump.reading.runs import RunReader
 from accessmix.errors import AccessError, check_count, check_flag, listed
 
+_MANIFESTS = "rank*.json"
+
 
 class Rows(Dataset[Tensor]):
     """The rows of all calls of one site."""
@@ -191,7 +193,20 @@ def load(folder: str | os.PathLike[str], rank: int | None = None, *, partial: bo
     A missing or damaged file is an error. So is a dump whose writer didn't reach its end, unless
     `partial` asks for the passes that it has. Only headers are read; data is checked when it is.
     """
-    return load_ranks(as_path(folder), rank, check_flag(partial, "partial"), peers_are_done=True)
+    path = _with_manifests(as_path(folder))
+    return load_ranks(path, rank, check_flag(partial, "partial"), peers_are_done=True)
+
+
+def _with_manifests(folder: Path) -> Path:
+    """`folder`, or the one dump in it, as a callback writes a folder for each evaluation."""
+    is_dump = any(folder.glob(_MANIFESTS))
+    inside = [] if is_dump else sorted({each.parent for each in folder.glob(f"*/{_MANIFESTS}")})
+    if len(inside) > 1:
+        raise AccessError(
+            f"There is no dump in {str(folder)!r} itself. Load one of those inside it: "
+            f"{listed(each.name for each in inside)}."
+        )
+    return inside[0] if inside else folder
 
 
 def load_ranks(folder: Path, rank: int | None, partial: bool, peers_are_done: bool) -> Dump:

@@ -18,7 +18,7 @@ from accessmix.capture.reducing import FieldRecord, Layouts, Reduce, Reducer
 from accessmix.core.log import Stop
 from accessmix.core.matching import Match
 from accessmix.core.route_set import RouteSet
-from accessmix.core.scope import Scope
+from accessmix.core.scope import Scope, switched
 from accessmix.core.sites.selectors import Selector, Sites, with_config_sites
 from accessmix.dump.files.folder import Opening, as_path, check_metadata
 from accessmix.dump.files.manifest import CLOSED, FAILED
@@ -175,13 +175,14 @@ class Dumping(Scope):
 
 def dump(
     model: nn.Module,
-    folder: str | os.PathLike[str],
+    folder: str | os.PathLike[str] | None,
     *sites: Sites,
     reduce: Reduce | None = None,
     dtype: torch.dtype | str | None = None,
     metadata: Mapping[str, Any] | None = None,
     append: bool = False,
     strict: bool = True,
+    enabled: bool = True,
     **more: Any,
 ) -> Dumping:
     """Write each call of `sites` to `folder`, in the background, while the scope is open.
@@ -200,11 +201,14 @@ def dump(
         metadata: Anything that JSON can hold. It reads as the loaded dump's `.metadata`.
         append: Add to a folder that is not empty. Files that are there are never changed.
         strict: Raise, when the scope ends, for a selector that yielded nothing.
+        enabled: If off, the scope does nothing, and needs no folder.
     """
     for option in more.keys() & {"mask", "keep", "stop", "resume"}:
         raise AccessError(f"{option} needs to know the batches. Use am.dump_batches for it.")
-    reducer = Reducer(model, reduce)
-    selectors = reducer.selectors(with_config_sites(dump, sites, more))
+    reducer, sites = Reducer(model, reduce), with_config_sites(dump, sites, more)
+    selectors = reducer.selectors(sites) if check_flag(enabled, "enabled") else []
     opening = Opening(check_flag(append, "append"), check_metadata(metadata))
     strict = check_flag(strict, "strict")
-    return Dumping(model, as_path(folder), selectors, reducer, check_dtype(dtype), opening, strict)
+    path = as_path(folder) if enabled else Path()
+    scope = Dumping(model, path, selectors, reducer, check_dtype(dtype), opening, strict)
+    return switched(scope, enabled)

@@ -1,232 +1,247 @@
-"""`add_aux_losses` for Lightning: a callback that adds the terms to each `training_step`."""
+"""`AuxLossesCallback`: attaches terms to a module's network, and has the trainer train them."""
 
 from __future__ import annotations
 
-import collections
-import functools
-import importlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import ModuleType
-from typing import TYPE_CHECKING, Any
+import contextlib
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 from accessmix.core.sites.tree import bare_model
-from accessmix.errors import AccessError
-from accessmix.integrations.trainers import WrappedMethods, begin_run, connect
-from accessmix.training.attach import Attachment
-from accessmix.training.attached.connection import Connection
-from accessmix.training.parallel.trainers import check_lightning_strategy
+from accessmix.errors import AccessError, check_count, check_keys
+from accessmix.integrations.lightning import workers
+from accessmix.integrations.lightning.packages import Callback, overrides, package_of
+from accessmix.integrations.lightning.sizing import size_heads
+from accessmix.integrations.lightning.steps import (
+    AutomaticSteps,
+    EvaluationSteps,
+    ManualSteps,
+    TrainingSteps,
+)
+from accessmix.integrations.observers import submodule
+from accessmix.integrations.trainers import OPTIONS, WrappedMethods, begin_run, connect
+from accessmix.nodes import plain
+from accessmix.training.attach import Attachment, connection_of
+from accessmix.training.parallel.trainers import LightningEngine
 from accessmix.training.step import learning_rates
-from accessmix.training.step.logs import RunningMeans
 from accessmix.training.step.optimisers import refuse_heads_left_out
-from accessmix.training.terms.term import Batch
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
-_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
-_EVALUATION_STEPS = ("validation_step", "test_step")
+_USUAL_PATH = "net"
 
 
-def add_aux_losses(
-    trainer: Trainer,
-    model: nn.Module,
-    terms: Mapping[str, Any] | None,
-    teacher: Any = None,
-    *,
-    keys: Sequence[str] | None = None,
-    **options: Any,
-) -> Attachment:
-    """Have `trainer` train, log and save `terms` on `model`, the network that the steps call.
+class _FromWorker(NamedTuple):
+    state: dict[str, Any]
+    aux: bytes | None
+    """The pickled attachment, with its model; None if a forked worker's can't be pickled."""
 
-    The terms' inputs are the keys of the batch. If a batch is a tuple, `keys` names its items. The
-    other arguments are those of `am.attach`, and so is the result.
+
+class AuxLossesCallback(Callback):
+    """Has a trainer train, log and save `terms`. Their inputs are the keys of the batch.
+
+    Args:
+        model: The path, in the LightningModule, of the network that its steps call.
+        keys: Names for the items of a batch that is a tuple.
+        accumulate: Under manual optimisation, the number of batches in each of the model's steps.
+
+    The other arguments are those of `am.attach`, and `.aux` is its result.
     """
-    package = _package_of(trainer)
-    check_lightning_strategy(trainer, package.strategies)
-    is_running = trainer.state.status == "running"
-    for earlier in vars(trainer)["callbacks"] if is_running else []:
-        if isinstance(earlier, _Hooks) and earlier.connection.model is bare_model(model):
-            return Attachment(earlier.connection)  # `setup` is called again for each stage.
-    connection = connect(model, terms, teacher, **options)
-    callback = _callback_class(package.Callback)(connection, keys)
-    # It comes first, so that a checkpoint sees the state and the logs of the step that has ended.
-    vars(trainer)["callbacks"].insert(0, callback)
-    connection.on_removal += [
-        lambda: vars(trainer)["callbacks"].remove(callback),
-        callback.teardown,
-    ]
-    if is_running:  # A module's own `setup` comes after the callbacks'.
-        callback.setup(trainer, trainer.lightning_module, trainer.state.fn)
-    return Attachment(connection)
 
-
-def _package_of(trainer: object) -> ModuleType:
-    """The trainer's package, as Lightning is published under two names whose classes don't mix."""
-    for base in type(trainer).__mro__:
-        for name in _PACKAGES:
-            if base.__name__ == "Trainer" and base.__module__.startswith(name):
-                return importlib.import_module(name)
-    raise AccessError(f"add_aux_losses takes Lightning's Trainer, not a {type(trainer).__name__}.")
-
-
-@functools.cache
-def _callback_class(base: type) -> type[_Hooks]:
-    """The callback's class. Checkpoints hold its state under the class's name: never change it."""
-    return type("AuxLossesCallback", (_Hooks, base), {})
-
-
-class _Lookahead(Iterator[Any]):
-    """Peeks at the micro-batches that Lightning fetches singly, to count them before the first."""
-
-    def __init__(self, source: Iterator[Any]) -> None:
-        self._source: Iterator[Any] = source
-        self._ahead: collections.deque[Any] = collections.deque()
-
-    def peek(self, count: int) -> list[Any]:
-        try:
-            while len(self._ahead) < count:
-                self._ahead.append(next(self._source))
-        except StopIteration:
-            self._source = iter(())
-        return list(self._ahead)[:count]
-
-    def __next__(self) -> Any:
-        return self._ahead.popleft() if self._ahead else next(self._source)
-
-
-def _next_batches(trainer: Trainer, count: int) -> list[Any]:
-    # Lightning has no public name for what fetches its batches.
-    fetcher: Any = trainer.fit_loop._data_fetcher
-    if not hasattr(fetcher, "batches"):
-        raise AccessError(
-            "add_aux_losses needs the batch, but this training_step takes a dataloader_iter. Use "
-            "am.attach in it."
-        )
-    if count and not isinstance(fetcher.iterator, _Lookahead):
-        fetcher.iterator = _Lookahead(fetcher.iterator)
-    fetched = fetcher.batches[:count]
-    if len(fetched) < count:
-        fetched += fetcher.iterator.peek(count - len(fetched))
-    return [batch for batch, *_ in fetched if batch is not None]
-
-
-class _TupleBatch(Mapping[str, Any]):
-    """A batch that is no dict, by the names of its items. It shows what the step writes into it."""
-
-    def __init__(self, batch: Any, keys: Sequence[str] | None) -> None:
-        self._items = batch if isinstance(batch, (tuple, list)) else [batch]
-        self._places = {
-            keys[i] if keys else str(i): i
-            for i in range(min(len(keys or self._items), len(self._items)))
-        }
-
-    def __getitem__(self, key: str) -> Any:
-        return self._items[self._places[key]]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._places)
-
-    def __len__(self) -> int:
-        return len(self._places)
-
-
-class _Hooks:
-    """The callback's hooks, which `_callback_class` joins to either package's `Callback`."""
-
-    def __init__(self, connection: Connection, keys: Sequence[str] | None) -> None:
-        self.connection, self._step = connection, connection.step
-        self._keys = keys
+    def __init__(
+        self,
+        terms: Mapping[str, Any] | None,
+        model: str | nn.Module = _USUAL_PATH,
+        teacher: Any = None,
+        *,
+        keys: Sequence[str] | None = None,
+        accumulate: int = 1,
+        **options: Any,
+    ) -> None:
+        known = ("terms", "model", "teacher", "keys", "accumulate", *OPTIONS)
+        check_keys(options, known, "the options of AuxLossesCallback")
+        if not isinstance(model, (str, nn.Module)):
+            raise AccessError(f"model must be a path such as 'net', not {model!r}.")
+        keys = plain(keys, "keys")
+        is_list = isinstance(keys, (list, tuple)) and all(isinstance(key, str) for key in keys)
+        if not (keys is None or is_list):
+            raise AccessError(f"keys must be a list of names, such as [x, y], not {keys!r}.")
+        self._terms, self._teacher = plain(terms, "the terms"), plain(teacher, "the teacher")
+        self._model, self._keys, self._options = model, keys, options
+        self._accumulate = check_count(accumulate, "accumulate", least=1)
+        self._aux: Attachment | None = None
+        self._from_worker: workers.Result[_FromWorker | None] = workers.Result(None)
         self._methods = WrappedMethods()
-        self._training_means = RunningMeans(self._step)
-        self._evaluation_means: dict[str, RunningMeans] = {}
-        self._loader = 0
-        self._has_begun = self._has_skipped = self._has_stepped = False
-        self._scale = 1.0
+        self._training: TrainingSteps | None = None
+        self._evaluation: EvaluationSteps | None = None
 
-    def _given(self, batch: Any) -> Batch:
-        """The batch for the terms, which sees what a step writes, and keeps what it takes out."""
-        named: Any = batch if isinstance(batch, Mapping) else _TupleBatch(batch, self._keys)
-        return collections.ChainMap(named, dict(named))
+    @property
+    def aux(self) -> Attachment:
+        """The attached terms. After spawned workers have run, they are on a copy of the model."""
+        if self._aux is not None:
+            return self._aux
+        found = self._from_worker.get()
+        if found is None:
+            raise AccessError("The terms aren't attached yet. The trainer does that as it sets up.")
+        if found.aux is None:
+            raise AccessError("The workers' terms can't be pickled. Read them from a checkpoint.")
+        aux: Attachment = pickle.loads(found.aux)
+        return aux
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: object) -> None:
-        if not any(module is self.connection.terms for module in pl_module.modules()):
+    @property
+    def state_key(self) -> str:
+        """Checkpoints hold the callback's state under this key: never change it."""
+        has_own_path = isinstance(self._model, str) and self._model != _USUAL_PATH
+        return f"AuxLossesCallback[{self._model}]" if has_own_path else "AuxLossesCallback"
+
+    def attach(self, model: nn.Module) -> Attachment:
+        """Attach the terms to `model`, unless an earlier stage has."""
+        if self._aux is None:
+            self._aux = Attachment(connect(model, self._terms, self._teacher, **self._options))
+            self._terms = self._teacher = None
+        elif connection_of(self._aux).model is not bare_model(model):
+            raise AccessError("This callback's terms are on another model. Make a new callback.")
+        return self._aux
+
+    def is_for(self, model: nn.Module) -> bool:
+        return self._aux is not None and connection_of(self._aux).model is bare_model(model)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Wait for the module's own hooks, which come after this one, and may build the model."""
+        engine = LightningEngine(trainer)
+        engine.check(package_of(trainer).strategies)
+        self.disconnect()
+        configures = overrides(trainer, pl_module, "configure_model")
+
+        def connect_all() -> None:
+            self._finish_heads(trainer, pl_module)
+            self._wrap_steps(trainer, pl_module)
+
+        def setup(method: Callable[..., object], *args: Any, **kwargs: Any) -> None:
+            method(*args, **kwargs)
+            if not configures:
+                connect_all()
+            elif engine.shards_modules and self._has_model(pl_module):
+                self._prepare(trainer, pl_module)  # A moving average copies the whole model.
+
+        def configure_model(method: Callable[..., object]) -> None:
+            # A parallel style would take the heads for a part of the layer that holds them.
+            hides = engine.shards_modules and self._aux is not None
+            with connection_of(self.aux).without_heads() if hides else contextlib.nullcontext():
+                method()
+            connect_all()
+
+        self._methods.wrap(pl_module, "setup", setup)
+        if configures:
+            self._methods.wrap(pl_module, "configure_model", configure_model)
+
+    def connect_before_run(self, trainer: Trainer) -> None:
+        """For a callback that comes during `setup`, after which the user may size the heads."""
+
+        def finish_first(method: Callable[..., object], *args: Any, **kwargs: Any) -> None:
+            self._finish_heads(trainer, trainer.lightning_module)
+            method(*args, **kwargs)
+
+        self._methods.wrap(trainer.strategy, "setup", finish_first)
+        self._wrap_steps(trainer, trainer.lightning_module)
+
+    def _has_model(self, pl_module: LightningModule) -> bool:
+        paths = dict(pl_module.named_modules(remove_duplicate=False))
+        return not isinstance(self._model, str) or bool(self._model and self._model in paths)
+
+    def _prepare(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        was_attached, model = self._aux is not None, self._model
+        model = submodule(pl_module, model, "model") if isinstance(model, str) else model
+        connection = connection_of(self.attach(model))
+        connection.call_comes_first = True  # A worker's copy has lost it.
+        if not any(module is connection.terms for module in pl_module.modules()):
             raise AccessError("The model with the terms is no part of this LightningModule.")
-        if stage == "fit" and not pl_module.automatic_optimization:
+        if workers.is_worker(trainer):
+            teachers = connection.evaluator.teachers
+            workers.unshare([connection.terms, *teachers.separate_models()])
+            if was_attached and connection.has_unsized_heads():
+                raise AccessError(
+                    "Heads that a worker sizes can't come back to this process. Call "
+                    "aux.materialize(x, ...) first, or use AuxLossesCallback."
+                )
+        size_heads(trainer, connection, self._keys)
+        if not was_attached and (earlier := self._from_worker.get()) is not None:
+            connection.load_state_dict(earlier.state)
+
+    def _finish_heads(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._prepare(trainer, pl_module)
+        connection = connection_of(self.aux)
+        LightningEngine(trainer).take_over(connection.model, connection.terms, connection.step)
+
+    def _wrap_steps(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        connection = connection_of(self.aux)
+        if not (connection.evaluator.all_names() or self._options):
+            return
+        if pl_module.automatic_optimization and self._accumulate != 1:
             raise AccessError(
-                "Under manual optimisation the terms can't be added to your loss. Use am.attach."
+                "accumulate is for manual optimisation. Set the trainer's accumulate_grad_batches."
             )
-        self._methods.restore()
-        self._methods.wrap(
-            pl_module, "training_step", functools.partial(self._training_step, trainer)
+        self._new_run(trainer, pl_module)
+        self._methods.wrap(pl_module, "training_step", self._training_step)
+        self._evaluation = EvaluationSteps(connection, self._keys)
+        for name in ("validation_step", "test_step"):
+            if overrides(trainer, pl_module, name):
+                self._methods.wrap(pl_module, name, self._evaluation.step)
+
+    def _new_run(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        arguments = (trainer, connection_of(self.aux), self._keys)
+        is_automatic = pl_module.automatic_optimization
+        self._training = (
+            AutomaticSteps(*arguments)
+            if is_automatic
+            else ManualSteps(*arguments, self._accumulate)
         )
-        base = _package_of(trainer).LightningModule
-        for name in _EVALUATION_STEPS:
-            if name in vars(pl_module) or getattr(type(pl_module), name) is not getattr(base, name):
-                self._methods.wrap(pl_module, name, self._evaluation_step)
 
-    def teardown(self, *_: object, **__: object) -> None:
+    def _training_step(self, *args: Any, **kwargs: Any) -> Any:
+        assert self._training is not None
+        return self._training.training_step(*args, **kwargs)
+
+    def disconnect(self) -> None:
         self._methods.restore()
+        self._training = self._evaluation = None
 
-    on_exception = teardown
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.disconnect()
+        if stage == "fit" and workers.is_worker(trainer) and isinstance(self._model, str):
+            try:
+                pickled = pickle.dumps(self.aux)
+            except (pickle.PicklingError, AttributeError, TypeError):
+                pickled = None
+            self._from_worker.set(_FromWorker(self.aux.state_dict(), pickled))
+            self._from_worker.hand_over(trainer)
+
+    def on_exception(self, *_: object, **__: object) -> None:
+        self.disconnect()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if any(map(nn.parameter.is_lazy, self.connection.terms.parameters())):
-            raise AccessError("A lazy head has no size yet. Call aux.materialize(x, ...) first.")
         schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
         for optimizer in trainer.optimizers:
             own = [each for each in schedulers if each.optimizer is optimizer]
-            learning_rates.split_groups(optimizer, own, self._step.evaluator)
+            learning_rates.split_groups(optimizer, own, connection_of(self.aux).evaluator)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        refuse_heads_left_out(self.connection.terms, trainer.optimizers)
-        begin_run(self._step, trainer.global_step)
-        self._has_begun = self._has_skipped = self._has_stepped = False
-
-    def _begin(self, trainer: Trainer, batch: Any, index: int) -> None:
-        size = trainer.accumulate_grad_batches
-        count = int(min(size - index % size, trainer.num_training_batches - index))
-        batches = [batch, *_next_batches(trainer, count - 1)]
-        self._step.begin([dict(self._given(each)) for each in batches], None)
-        self._has_begun, self._has_skipped = True, False
-        # Lightning divides by the full number of micro-batches, also in an epoch's short last step.
-        self._scale = 1.0 if self._step.main_count is None else size / len(batches)
-
-    def _training_step(
-        self, trainer: Trainer, step: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        if trainer.fit_loop._skip_backward:  # This epoch only gathers batch norms' statistics.
-            return step(batch, *args, **kwargs)
-        index = trainer.fit_loop.epoch_loop.batch_idx
-        if not self._has_begun or index % trainer.accumulate_grad_batches == 0:
-            self._begin(trainer, batch, index)
-        with self.connection.collect(
-            self._given(batch), self._step.names(True), self._training_means
-        ) as losses:
-            output = step(batch, *args, **kwargs)
-        if output is None:
-            self._has_skipped = True
-            return None
-        main = output if isinstance(output, Tensor) else output["loss"]
-        loss = losses.combine(main) * self._scale
-        self._training_means.add_rows(losses.rows())
-        return loss if isinstance(output, Tensor) else {**output, "loss": loss}
+        if self._training is not None:
+            connection = connection_of(self.aux)
+            refuse_heads_left_out(connection.terms, trainer.optimizers)
+            # `global_step` counts the steps of all optimisers.
+            begin_run(connection.step, trainer.global_step // max(len(trainer.optimizers), 1))
+            self._new_run(trainer, pl_module)
 
     def on_before_optimizer_step(self, *_: object, **__: object) -> None:
-        if self._has_skipped:  # As for the main loss, the others keep the weights that they had.
-            self._step.totals = None
-        self._has_begun, self._has_stepped = False, True
-        self._step.check()
+        if self._training is not None:
+            self._training.before_optimizer()
 
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, *_: object, **__: object
-    ) -> None:
-        if self._has_stepped:
-            self._has_stepped = False
-            self._step.end_if_open()
-            self._training_means.add_step()
-            pl_module.log_dict(self._training_means.take(), on_step=True, on_epoch=False)
+    def on_train_batch_end(self, *_: object, **__: object) -> None:
+        if self._training is not None:
+            self._training.after_batch()
 
     def on_validation_batch_start(
         self,
@@ -236,41 +251,52 @@ class _Hooks:
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        self._loader = dataloader_idx
+        if self._evaluation is not None:
+            self._evaluation.loader = dataloader_idx
 
     on_test_batch_start = on_validation_batch_start
 
-    def _evaluation_step(
-        self, step: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        given = self._given(batch)
-        names = self.connection.names_for_evaluation(given)
-        means = self._evaluation_means.setdefault(str(self._loader), RunningMeans(self._step))
-        if not names:
-            return step(batch, *args, **kwargs)
-        with self.connection.collect(given, names, means) as losses:
-            output = step(batch, *args, **kwargs)
-        if losses.has_passes():
-            means.add_rows(losses.rows())
-        return output
-
-    def _log_evaluation(self, pl_module: LightningModule, prefix: str) -> None:
-        by_loader, self._evaluation_means = self._evaluation_means, {}
-        for loader, means in by_loader.items():
-            suffix = f"/dataloader_idx_{loader}" if len(by_loader) > 1 else ""
-            logs = {f"{prefix}_{key}{suffix}": value for key, value in means.take().items()}
-            # The ranks agree already. Without sync_dist, Lightning would warn that they may not.
-            pl_module.log_dict(logs, sync_dist=True, add_dataloader_idx=False)
-
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._log_evaluation(pl_module, "val")
+        if self._evaluation is not None:
+            self._evaluation.log(pl_module, "val")
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._log_evaluation(pl_module, "test")
+        if self._evaluation is not None:
+            self._evaluation.log(pl_module, "test")
 
     def state_dict(self) -> dict[str, Any]:
         """The terms' state, unless heads or other state put it in the module's `state_dict()`."""
-        return {} if self._step.has_state() else self.connection.state_dict()
+        connection = connection_of(self.aux)
+        return {} if connection.step.has_state() else connection.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.connection.load_state_dict(state_dict)
+        self.aux.load_state_dict(state_dict)
+
+
+def add_aux_losses(
+    trainer: Trainer,
+    model: nn.Module,
+    terms: Mapping[str, Any] | None,
+    teacher: Any = None,
+    **options: Any,
+) -> Attachment:
+    """Attach `terms` to `model` at once, and give `trainer` an `AuxLossesCallback` for them.
+
+    The other arguments are that callback's. The result is that of `am.attach`.
+    """
+    LightningEngine(trainer).check(package_of(trainer).strategies)
+    callbacks, is_running = vars(trainer)["callbacks"], trainer.state.status == "running"
+    for earlier in callbacks if is_running else []:
+        if isinstance(earlier, AuxLossesCallback) and earlier.is_for(model):
+            return earlier.aux  # `setup` is called again for each stage.
+    callback = AuxLossesCallback(terms, model, teacher, **options)
+    aux = callback.attach(model)
+    # It comes first, so that a checkpoint sees the state and the logs of the step that has ended.
+    callbacks.insert(0, callback)
+    connection_of(aux).on_removal += [
+        lambda: vars(trainer)["callbacks"].remove(callback),
+        callback.disconnect,
+    ]
+    if is_running:  # A module's own `setup` comes after the callbacks'.
+        callback.connect_before_run(trainer)
+    return aux

@@ -62,7 +62,10 @@ class Evaluation:
         names = self._connection.names_for_evaluation(given, further)
         inputs = self._columns.for_model(inputs)
         if not names:
-            return method(model, inputs, *args, **kwargs)
+            try:
+                return method(model, inputs, *args, **kwargs)
+            finally:
+                self._connection.step.with_given({})
         has_gradients, methods = torch.is_grad_enabled(), WrappedMethods()
         if hasattr(self._trainer.model, "generate"):  # The pass that counts comes after it.
             methods.wrap(self._trainer.model, "generate", _paused)

@@ -44,7 +44,7 @@ def size_heads(trainer: Any, connection: Connection) -> None:
     if is_generated and not set(connection.given_keys(required=True)) <= set(batch):
         return
     TrainerEngine(trainer).prepare_early_pass(model, batch)
-    named, args = model_arguments(model), ()
+    named, args = model_arguments(model), tuple[Any, ...]()
     takes_any = all(p.kind is inspect.Parameter.VAR_KEYWORD for p in named.values())
     kwargs = {key: value for key, value in batch.items() if key in named or takes_any}
     is_its_call = any(isinstance(each, Tensor) for each in kwargs.values())

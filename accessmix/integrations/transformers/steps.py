@@ -153,9 +153,8 @@ class TrainingSteps:
                 raise _NeedsRehearsal
         # The trainer may replace a key of its batch, or take one out, before it calls the model.
         own = self._columns.for_model(inputs)
-        given: Any = (
-            ChainMap(own, self._columns.for_terms(inputs)) if isinstance(own, Mapping) else {}
-        )  # type: ignore[arg-type]
+        layers: Any = [own, self._columns.for_terms(inputs)] if isinstance(own, Mapping) else []
+        given = ChainMap(*layers)
         with self._connection.collect(
             given, self._connection.step.names(True), self._means
         ) as losses:

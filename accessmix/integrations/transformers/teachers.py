@@ -7,8 +7,8 @@ from typing import Any
 
 from accessmix.core.sites.tree import bare_model
 from accessmix.errors import AccessError, listed
-from accessmix.mixin.config import plain
 from accessmix.model import adapters
+from accessmix.nodes import plain
 from accessmix.training.teachers.teacher import is_trainers
 
 _REFERENCE_ADAPTER = "ref"

@@ -14,7 +14,7 @@ from accessmix.capture.counting import CallSchedule
 from accessmix.core.gradients.tap import GradientRecord
 from accessmix.core.matching import Match
 from accessmix.core.route_set import MODEL, RouteSet
-from accessmix.core.scope import Scope
+from accessmix.core.scope import Scope, switched
 from accessmix.core.sites.kinds import OUTPUT
 from accessmix.core.sites.selectors import Selector, Sites, output_of, parse_all, with_config_sites
 from accessmix.core.sites.tree import Tree
@@ -23,6 +23,7 @@ from accessmix.engines import optimizer_steps
 from accessmix.engines.local_shards import layout_of
 from accessmix.engines.module_classes import is_helper
 from accessmix.errors import AccessError, check_count, check_flag
+from accessmix.nodes import function_of
 from accessmix.observe.monitor import plots
 from accessmix.observe.monitor.causes import summarise
 from accessmix.observe.monitor.history import History, Measurement
@@ -343,6 +344,7 @@ def monitor(
     locate_nonfinite: bool = False,
     parameters: bool = False,
     strict: bool = True,
+    enabled: bool = True,
     **more: Any,
 ) -> Monitor:
     """Keep statistics of the values and gradients at `sites`; with none, at every leaf module.
@@ -368,8 +370,11 @@ def monitor(
             waits for the device after each torch function.
         parameters: Keep statistics of parameters, their gradients and their updates too.
         strict: Raise, when the scope ends, if there was no step or a selector yielded nothing.
+        enabled: If off, the scope does nothing, and stays empty.
     """
     stats = {} if stats is None else stats
+    if isinstance(stats, Mapping):
+        stats = {n: f if callable(f) else function_of(f, f"stats.{n}") for n, f in stats.items()}
     if not isinstance(stats, Mapping) or not all(map(callable, stats.values())):
         raise AccessError(f"stats must be a dict from name to function, not {stats!r}.")
     for name in set(stats) & set(BUILT_IN):
@@ -384,7 +389,8 @@ def monitor(
         check_flag(locate_nonfinite, "locate_nonfinite"),
         check_flag(parameters, "parameters"),
     )
-    return Monitor(model, selectors, options, check_flag(strict, "strict"))
+    scope = Monitor(model, selectors, options, check_flag(strict, "strict"))
+    return switched(scope, check_flag(enabled, "enabled"))
 
 
 class TrainerSteps:

@@ -83,7 +83,7 @@ class Connection:
         self.step.before_pass(trains)
         setting = BlockContext(
             self.step,
-            self._way,
+            [*self._way, self.terms],
             self.call_comes_first,
             self.precision,
             None if logs is None else logs.metrics,
@@ -140,7 +140,7 @@ class Connection:
     ) -> dict[str, Any]:
         with self.precision():
             run_heads = evaluator.predict(self.evaluator, args, kwargs, given)
-            return sharding.with_parameters_of(self._way, run_heads)
+            return sharding.with_parameters_of([*self._way, self.terms], run_heads)
 
     @contextlib.contextmanager
     def without_heads(self) -> Iterator[None]:

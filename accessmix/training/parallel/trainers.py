@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from accessmix import torch_private
 from accessmix.core.sites.tree import Tree
 from accessmix.engines import sharding
 from accessmix.engines.module_classes import DDP, ENGINE
+from accessmix.engines.tensors import is_on_mesh
 from accessmix.errors import AccessError
 
 
@@ -94,13 +96,33 @@ class TrainerEngine:
         return 1
 
 
-def check_lightning_strategy(trainer: Any, strategies: ModuleType) -> None:
-    strategy = trainer.strategy
-    is_known = isinstance(strategy, (strategies.SingleDeviceStrategy, strategies.DDPStrategy))
-    copies_the_model = getattr(strategy, "_start_method", "popen") != "popen"
-    if not is_known or isinstance(strategy, strategies.DeepSpeedStrategy) or copies_the_model:
-        raise AccessError(
-            "add_aux_losses serves one device and strategy='ddp', but not "
-            f"{'spawned or forked workers' if copies_the_model else type(strategy).__name__}. "
-            "Use one of those, or am.attach in your own training_step."
-        )
+class LightningEngine:
+    """The strategy of one of Lightning's trainers."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._strategy = trainer.strategy
+        names = [base.__name__ for base in type(self._strategy).__mro__]
+        self.shards_modules = "ModelParallelStrategy" in names
+
+    def check(self, strategies: ModuleType) -> None:
+        strategy = self._strategy
+        is_known = isinstance(strategy, (strategies.SingleDeviceStrategy, strategies.DDPStrategy))
+        if not (is_known or self.shards_modules) or isinstance(
+            strategy, strategies.DeepSpeedStrategy
+        ):
+            raise AccessError(
+                "Terms work on one device, under DDP and under ModelParallelStrategy, but not "
+                f"under {type(strategy).__name__}. Use one of those."
+            )
+
+    def take_over(self, model: nn.Module, terms: nn.Module, step: Any) -> None:
+        """Shard the heads if `configure_model` has sharded the model, and find a step's ranks."""
+        if not self.shards_modules:
+            return
+        from torch.distributed.fsdp import fully_shard
+
+        step.replicas = self._strategy.device_mesh["data_parallel"].get_group()
+        sharded = [each for each in model.modules() if sharding.is_sharded(each)]
+        layout = next(filter(None, map(torch_private.fsdp_layout, sharded)), None)
+        if layout and any(p.requires_grad and not is_on_mesh(p) for p in terms.parameters()):
+            fully_shard(terms, mesh=layout[0], offload_policy=layout[1])

@@ -17,9 +17,8 @@ from accessmix.errors import (
     errors_start_with,
     misspelt,
 )
-from accessmix.mixin.config import plain
+from accessmix.nodes import instantiate_node, plain
 from accessmix.pickling import Pickled
-from accessmix.training.terms.config import instantiate_node
 
 UNNAMED = ""
 """The name of a teacher that was given alone."""

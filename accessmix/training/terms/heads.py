@@ -26,9 +26,10 @@ from accessmix.heads import FunctionStage
 from accessmix.model import adapters, positions
 from accessmix.model.positions import MASK, PADDING_MASK, Tokens
 from accessmix.model.survey import LanguageModel, module_at
+from accessmix.nodes import read_function
 from accessmix.training import devices
 from accessmix.training.terms.signatures import argument_names, check_arguments, positional_names
-from accessmix.training.terms.sources import Stage, read_function
+from accessmix.training.terms.sources import Stage
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 

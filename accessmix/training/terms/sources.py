@@ -14,10 +14,9 @@ from accessmix.errors import (
     check_flag,
     check_keys,
     listed,
-    nearest,
-    reworded,
 )
 from accessmix.heads import FunctionStage, ModelHead
+from accessmix.nodes import read_function
 
 GIVEN, SITE, TEACHER, TERM = SOURCES = ("given", "site", "teacher", "term")
 """The keys of which an input that is written as a dict has one. A term may name a teacher too."""
@@ -173,31 +172,6 @@ def _reduction(value: object, key: str) -> object:
     if value not in _REDUCTIONS:
         raise AccessError(f"{key} must be one of {listed(_REDUCTIONS)}, not {value!r}.")
     return value
-
-
-def locate(path: str, key: str) -> Any:
-    """The object at a dotted path."""
-    from hydra.utils import get_object
-
-    try:
-        return get_object(path)
-    except (ImportError, ValueError) as error:
-        from accessmix import losses
-
-        ours = nearest(path, [f"accessmix.losses.{name}" for name in losses.__all__], most=1)
-        hint = ours if path.startswith("accessmix") else " Give its full dotted path."
-        cause = error.__cause__ or error
-        raise reworded(cause, f"{key}: can't import {path!r}.{hint} ({cause})") from None
-
-
-def read_function(function: object, key: str) -> Callable[..., Any]:
-    found = locate(function, key) if isinstance(function, str) else function
-    if isinstance(found, type) or not callable(found):
-        hint = " In YAML, a class goes under _target_." if isinstance(found, type) else ""
-        raise AccessError(
-            f"{key} must be a function, or the dotted path of one, not {found!r}.{hint}"
-        )
-    return cast(Callable[..., Any], found)
 
 
 def _read_fn(fn: object, key: str) -> Callable[..., Any]:

@@ -20,6 +20,7 @@ from accessmix.errors import (
     check_number,
 )
 from accessmix.losses import TokenLoss
+from accessmix.nodes import read_function
 from accessmix.pickling import Pickled, upgrades
 from accessmix.training.terms.signatures import check_arguments, positional_names
 from accessmix.training.terms.sources import (
@@ -27,7 +28,6 @@ from accessmix.training.terms.sources import (
     Input,
     Origin,
     SiteInput,
-    read_function,
     read_input,
     read_inputs,
     read_origin,

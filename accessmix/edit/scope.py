@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -24,18 +24,17 @@ from accessmix.core.gradients.tap import GradientTap
 from accessmix.core.matching import Match
 from accessmix.core.module_call import ModuleCall
 from accessmix.core.route_set import MODEL, RouteSet
-from accessmix.core.scope import Scope
+from accessmix.core.scope import Scope, switched
 from accessmix.core.sites.kinds import FUNCTION
-from accessmix.core.sites.selectors import Selector, parse_required
+from accessmix.core.sites.selectors import Selector, Sites, parse_required
 from accessmix.core.sites.tree import only_holds_modules
 from accessmix.core.state import here
 from accessmix.core.taps import EDIT_GRADIENT, CallTap, Editor, Route, SiteRecord
+from accessmix.edit.changes import Change, read_change
 from accessmix.engines.graphs import unless_traced
 from accessmix.engines.tensors import same_shape, shape_of
-from accessmix.errors import AccessError, check_flag, listed
+from accessmix.errors import AccessError, check_flag, check_keys, errors_start_with, listed
 from accessmix.torch_private import eager_only
-
-Change = Tensor | Callable[[Tensor], Tensor | None]
 
 
 class _Change(CountsCalls):
@@ -171,11 +170,15 @@ class Edit(Scope):
 @eager_only
 def edit(
     model: nn.Module,
-    changes: Mapping[Any, Change],
+    changes: Mapping[Any, Any] | None = None,
     *,
+    sites: Sites | None = None,
+    change: Any = None,
     grad: bool = False,
     calls: Calls | None = None,
     strict: bool = True,
+    enabled: bool = True,
+    **more: Any,
 ) -> Edit:
     """Replace the tensors at sites while the scope is open.
 
@@ -186,26 +189,31 @@ def edit(
 
     Args:
         changes: Selector -> a tensor, or a function of the tensor. The function gets a copy, which
-            it may change in place; if it returns None, the model goes on with that copy.
+            it may change in place; if it returns None, the model goes on with that copy. A config
+            can have "zero", `{"scale": 0.5}`, `{"add": file}` or `{"fn": dotted_path}`.
+        sites: With `change`, one more entry of `changes`, in a form that a command line can set.
         grad: Replace gradients, for the forward passes made in the scope.
         calls: Edit only these calls of each site, counted from 0: a number, several, or a slice.
             Each call of the model's `generate` counts from 0 again.
         strict: Raise, when the scope ends, for a selector that edited nothing.
+        enabled: If off, the scope does nothing.
     """
-    if not isinstance(changes, Mapping):
+    check_keys(more, ("changes", "sites", "change", "grad", "calls", "strict", "enabled"), "edit")
+    flags = check_flag(grad, "grad"), check_flag(strict, "strict")
+    if not check_flag(enabled, "enabled"):
+        return switched(Edit(model, [], flags[0], None, flags[1]), False)
+    if not (isinstance(changes, Mapping) or (changes is None and sites is not None)):
         raise AccessError(
-            f"edit takes a dict such as {{'blocks.3': lambda h: h + v}}, not {changes!r}."
+            f"edit takes a dict such as {{'blocks.3': lambda h: h + v}}, not {changes!r}. Or give "
+            "it sites and a change."
         )
+    if (sites is None) != (change is None):
+        raise AccessError("An edit's sites and change go together. Set both, or neither.")
     parsed = []
-    for sites, change in changes.items():
-        if not (isinstance(change, Tensor) or callable(change)):
-            raise AccessError(
-                f"The edit at {sites!r} is a {type(change).__name__}. Give a tensor or a function, "
-                "such as torch.zeros_like."
-            )
-        selectors = parse_required(sites)
+    for where, written in [*(changes or {}).items(), *([] if sites is None else [(sites, change)])]:
+        selectors = parse_required(where)
         if calls is not None:
             check_countable(selectors)
-        parsed.append((selectors, change))
-    chosen = None if calls is None else read_calls(calls)
-    return Edit(model, parsed, check_flag(grad, "grad"), chosen, check_flag(strict, "strict"))
+        with errors_start_with(f"The edit at {where!r}"):
+            parsed.append((selectors, read_change(written)))
+    return Edit(model, parsed, flags[0], None if calls is None else read_calls(calls), flags[1])

@@ -1,0 +1,1 @@
+"""`edit`, and the changes that it takes."""

@@ -1,0 +1,36 @@
+"""Lightning is published under two names, and a trainer takes only callbacks of its own package."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from accessmix.errors import AccessError
+from accessmix.observe.common import require
+
+_NAMES = ("lightning.pytorch", "pytorch_lightning")
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback as Callback
+else:
+    _installed = [name for name in _NAMES if importlib.util.find_spec(name.partition(".")[0])]
+    _packages = [require(name, "lightning", "This integration") for name in _installed or _NAMES]
+
+    class Callback(*[package.Callback for package in _packages]):
+        """A callback of each package that is installed."""
+
+
+def package_of(trainer: object) -> ModuleType:
+    for base in type(trainer).__mro__:
+        for name in _NAMES:
+            if base.__name__ == "Trainer" and base.__module__.startswith(name):
+                return importlib.import_module(name)
+    raise AccessError(f"add_aux_losses takes Lightning's Trainer, not a {type(trainer).__name__}.")
+
+
+def overrides(trainer: object, pl_module: object, name: str) -> bool:
+    """Whether a `LightningModule` has a hook of its own under `name`."""
+    base = package_of(trainer).LightningModule
+    return name in vars(pl_module) or getattr(type(pl_module), name) is not getattr(base, name)

@@ -1,0 +1,6 @@
+# am.capture(model, **cfg.capture) does nothing. The other keys are there so that a sweep can set them.
+defaults:
+  - default
+  - _self_
+
+enabled: false

@@ -1,0 +1,6 @@
+# am.edit(model, **cfg.edit) does nothing. The other keys are there so that a sweep can set them.
+defaults:
+  - default
+  - _self_
+
+enabled: false

@@ -1,0 +1,7 @@
+# Replace the sites' tensors by zeros.
+defaults:
+  - default
+  - _self_
+
+sites: ???
+change: zero

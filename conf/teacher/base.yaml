@@ -1,0 +1,2 @@
+# The student with its adapters off.
+adapters: false

@@ -1,0 +1,2 @@
+# A folder that am.dump_teacher has written.
+dump: ???

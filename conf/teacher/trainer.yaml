@@ -1,0 +1,2 @@
+# The teacher or the reference model that a trainer of TRL holds.
+model: trainer
