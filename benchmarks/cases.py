@@ -14,7 +14,7 @@ from timing import interleave, ratios
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
-from trainer_cases import measured_gradients, mtp, recomputed_exits, trainer_step  # noqa: F401
+from trainer_cases import grpo_step, measured_gradients, mtp, recomputed_exits, trainer_step  # noqa: F401
 
 import accessmix as am
 

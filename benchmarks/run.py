@@ -41,6 +41,7 @@ TARGETS = {
         "time": ("`Trainer` step with an early exit: time", 1.03),
         "memory": ("`Trainer` step with an early exit: peak memory", 1.05),
     },
+    "grpo_step": {"time": ("`GRPOTrainer` step with a term: time", 1.05)},
     "mtp": {
         "time": ("A step with `mtp`: time", 1.05),
         "memory": ("A step with `mtp`: peak memory", 1),

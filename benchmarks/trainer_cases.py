@@ -1,6 +1,7 @@
 """Terms in a trainer, recomputed exits and measured gradients, each against the same by hand."""
 
 import copy
+import functools
 import tempfile
 import time
 
@@ -63,6 +64,66 @@ def trainer_step():
         assert_close(*(each.model.state_dict() for each in trainers.values()), rtol=1e-3, atol=1e-4)
         memory = peak_bytes(trainers["ours"].train) / peak_bytes(trainers["plain"].train)
     return {"time": ratios(seconds["ours"], seconds["plain"]), "memory": [memory]}
+
+
+def grpo_step():
+    """Whole calls of `train`, of one step that generates and then has four micro-batches."""
+    from datasets import Dataset
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast, PrinterCallback
+    from trl import GRPOConfig, GRPOTrainer
+
+    from accessmix.integrations.transformers import add_aux_losses
+
+    class ByHand(GRPOTrainer):
+        """It reads the step's tokens from TRL's buffer, which holds exactly one step here."""
+
+        def compute_loss(self, model, inputs, **_):
+            kept, keys = [], ("prompt_mask", "completion_mask")
+            with model.model.layers[1].register_forward_hook(lambda *call: kept.append(call[2])):
+                loss = super().compute_loss(model, inputs)
+            real = torch.cat([inputs[key] for key in keys], 1).bool()
+            tokens = sum(batch[key].sum() for batch in self._buffered_inputs for key in keys)
+            return loss + 0.1 * kept[0][real].square().mean(-1).sum() / tokens
+
+    words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(8000)}, "w2"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", eos_token="w1")
+    prompts = [torch.randint(3, 8000, (length,)).tolist() for length in (20, 32, 27, 14)]
+    data = Dataset.from_dict({"prompt": [" ".join(f"w{i}" for i in each) for each in prompts]})
+    sizes = {
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 4,
+        "num_generations": 2,
+    }
+    options = {"max_steps": 1, "max_completion_length": 32, "optim": "sgd", "learning_rate": 0.1}
+    quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "use_cpu": True}
+    model, trainers = llama(4, 256, 8000), {}
+    with tempfile.TemporaryDirectory() as folder:
+        for name, cls in (("plain", ByHand), ("ours", GRPOTrainer)):
+            arguments = GRPOConfig(
+                folder, **sizes, **options, **quiet, bf16=False, activation_checkpointing=False
+            )
+            trainers[name] = cls(
+                copy.deepcopy(model), _length, arguments, data, processing_class=tokenizer
+            )
+            trainers[name].remove_callback(PrinterCallback)
+        add_aux_losses(trainers["ours"], {"l2": am.Term("model.layers.1", am.losses.L2(), 0.1)})
+
+        def one_step(trainer):
+            torch.manual_seed(0)
+            trainer.train()
+
+        runs = {name: functools.partial(one_step, each) for name, each in trainers.items()}
+        for run in runs.values():
+            run()
+        assert_close(*(each.model.state_dict() for each in trainers.values()), rtol=1e-3, atol=1e-5)
+        seconds = interleave(runs, rounds=30, clock=time.process_time)
+    return {"time": ratios(seconds["ours"], seconds["plain"])}
+
+
+def _length(completions, **_):
+    return [float(len(each)) for each in completions]
 
 
 def _step(model, aux, ids):

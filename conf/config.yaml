@@ -1,24 +1,29 @@
-# For examples/train.py. Only the groups access, aux_loss, dump and monitor are installed.
+# For examples/train.py. This file, and the groups model, data and experiment, are not installed.
 defaults:
   - _self_
   - model: mlp
   - data: digits
   - access: disabled
   - aux_loss: null
-  - monitor: null
-  - dump: null
+  - teacher: null
+  - monitor: disabled
+  - capture: disabled
+  - edit: disabled
+  - dump: disabled
   - experiment: null
 
 access: null
 aux_loss: null
-monitor: null  # Watches training.
-dump: null  # Written during the test.
+teacher: null  # An option of the group; or a model with a _target_, which is trained first.
+monitor: null  # It watches the training, and the next three act on the test.
+capture: null
+edit: null
+dump: null
 
 name: null  # In the results. By default it is the experiment's.
 seed: 0
 batch_size: 32
 lr: 1e-3
-teacher: null  # A model that is trained first, for the terms that need one.
 teacher_data: null  # What the teacher is trained on, if not on data.
 registry_penalty: 0.0  # The weight of the mean square of all that the flag stores.
 compile: false  # true, or the name of a backend.

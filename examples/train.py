@@ -2,10 +2,10 @@
 
 python examples/train.py experiment=deep_supervision
 python examples/train.py experiment=registry access=disabled
+python examples/train.py capture=default capture.sites=blocks.3 edit=zero edit.sites=blocks.2
 python examples/train.py --multirun experiment=baseline,deep_supervision seed=0,1,2
 """
 
-import contextlib
 import json
 import logging
 import re
@@ -24,6 +24,8 @@ from tqdm import tqdm
 
 import accessmix as am
 from accessmix.integrations.lightning import MonitorCallback
+
+OFF = {"enabled": False}
 
 
 class Task(L.LightningModule):
@@ -83,7 +85,7 @@ class Progress(L.Callback):
 
 def fit(name, model, cfg, sets, folder, ckpt_path=None):
     task = Task(model, cfg)
-    watch = None if cfg.monitor is None else MonitorCallback(module="model.net", **cfg.monitor)
+    watch = MonitorCallback(module="model.net", **(cfg.monitor or OFF))
     progress = Progress(name) if cfg.trainer.enable_progress_bar else None
     callbacks = [callback for callback in (watch, progress) if callback is not None]
     logger = CSVLogger(folder, name="", version="")
@@ -91,7 +93,7 @@ def fit(name, model, cfg, sets, folder, ckpt_path=None):
     trainer = L.Trainer(**options, logger=logger, callbacks=callbacks)
     train = DataLoader(sets[0], cfg.batch_size, shuffle=True, drop_last=True)
     trainer.fit(task, train, DataLoader(sets[1], 256), ckpt_path=ckpt_path)
-    if watch is not None and trainer.is_global_zero:
+    if watch.monitor is not None and trainer.is_global_zero:
         print(watch.monitor.summary())
     return trainer, task
 
@@ -109,8 +111,13 @@ def main(cfg):
     net = instantiate(cfg.model)
     net.blocks.checkpointing = cfg.checkpointing
 
-    teacher = instantiate(cfg.teacher)
-    if teacher is not None:
+    # The scopes are made now, so that a mistake in their configs shows before the training.
+    editing = am.edit(net, **(cfg.edit or OFF))
+    captured = am.capture(net, **(cfg.capture or OFF))
+    dumping = am.dump(net, **(cfg.dump or {**OFF, "folder": None}))
+
+    teacher = instantiate(cfg.teacher) if "_target_" in (cfg.teacher or {}) else cfg.teacher
+    if isinstance(teacher, torch.nn.Module):
         lessons = instantiate(cfg.teacher_data) or sets
         fit("teacher", am.WithAuxLosses(teacher, None), cfg, lessons, folder / "teacher")
 
@@ -122,13 +129,15 @@ def main(cfg):
 
     L.seed_everything(cfg.seed, verbose=False)  # The same batches, with heads or without.
     trainer, task = fit(name, model, cfg, sets, folder, cfg.ckpt_path)
-    with contextlib.nullcontext() if cfg.dump is None else am.dump(net, **cfg.dump):
+    with editing, captured, dumping:
         score = trainer.test(task, DataLoader(sets[2], 256), verbose=False)[0]["test"]
     if trainer.is_global_zero:
         result = {"name": name, "seed": cfg.seed, "metric": net.score_name, "test": score}
         if hasattr(net, "expert_load"):
             result["expert_load"] = net.expert_load(sets[2][:]["x"]).tolist()
         (folder / "result.json").write_text(json.dumps(result))
+        if captured:
+            print(captured)
         if cfg.registry_penalty:
             print(f"The registry held {task.registered} tensors a step.")
         print(f"{name}, seed {cfg.seed}: test {net.score_name} {score:.3f}")
@@ -136,6 +145,6 @@ def main(cfg):
 
 if __name__ == "__main__":
     # On the command line Hydra takes only a name for a group; the empty list means none.
-    groups = r"^(access|aux_loss|monitor|dump|experiment)=null$"
+    groups = r"^(access|aux_loss|teacher|monitor|capture|edit|dump|experiment)=null$"
     sys.argv[1:] = [re.sub(groups, r"\1=[]", argument) for argument in sys.argv[1:]]
     main()

@@ -75,6 +75,59 @@ def test_a_sweep_its_report_and_the_flag(tmp_path):
     assert (tmp_path / "runs/curves.png").stat().st_size > 0
 
 
+def test_a_sweep_over_captures_and_edits(tmp_path):
+    sites = ("capture.sites=blocks.3", "edit.sites=blocks.3", "edit.change=zero", "dump=default")
+    sweep = (
+        "--multirun",
+        "hydra.sweep.dir=runs",
+        "capture=default,disabled",
+        "edit=default,disabled",
+    )
+    out = train(tmp_path, *sweep, *sites)
+    assert len(re.findall(r"'blocks.3'  float32", out)) == 2
+    dumps = [am.load(tmp_path / f"runs/{n}/activations").cat("blocks.3", 0) for n in range(4)]
+    assert [bool(each.any()) for each in dumps] == [False, True, False, True]
+
+
+def test_a_sweep_over_teachers(tmp_path):
+    term = ("aux_loss=soft_targets", "+aux_loss.soft_targets.loss.divergence=reverse")
+    train(tmp_path, "--multirun", "hydra.sweep.dir=runs", *term, "teacher=ema,view")
+    rows = [
+        [*csv.DictReader((tmp_path / f"runs/{n}/metrics.csv").read_text().splitlines())]
+        for n in (0, 1)
+    ]
+    from_average, from_view = (float(each[0]["aux/soft_targets"]) for each in rows)
+    assert abs(from_view) < 1e-6 < from_average  # With no dropout, a second pass is the first.
+
+
+def test_an_app_gains_a_loss_from_its_configs_alone(tmp_path):
+    app = EXAMPLES / "lightning_app"
+    assert not any(
+        re.search(r"import accessmix|from accessmix", each.read_text()) for each in app.glob("*.py")
+    )
+    sweep = ("--multirun", "hydra.sweep.dir=runs", "experiment=baseline,deep_supervision,watched")
+    out = run_python(
+        app / "train.py", *sweep, "trainer.max_epochs=2", "trainer.accelerator=cpu", cwd=tmp_path
+    ).stdout
+    plain, with_loss, watched = re.findall(r"test/accuracy .*", out)
+    assert plain == watched != with_loss
+    assert "aux/deep_supervision/blocks.5" in (tmp_path / "runs/1/metrics.csv").read_text()
+    assert "monitor/rms/classifier" in (tmp_path / "runs/2/metrics.csv").read_text()
+    (tested,) = tmp_path.glob("runs/2/activations/test-*")
+    assert am.load(tested).cat("blocks.7", 0).shape == (359, 64)
+
+
+def test_repa_resumes_and_takes_five_lines(tmp_path, capsys):
+    import repa
+
+    assert (EXAMPLES / "repa.py").read_text().count("  # REPA\n") == 5
+    straight = repa.main(10, tmp_path / "straight").state_dict()
+    first, last = map(float, re.findall(r"repa (\S+)", capsys.readouterr().out))
+    assert last < 0.7 * first
+    repa.main(3, tmp_path / "resumed")
+    assert_close(repa.main(10, tmp_path / "resumed", resume=True).state_dict(), straight)
+
+
 def test_compile_checkpointing_and_precision_change_no_loss(tmp_path):
     skip_on_old_torch()
     small = ("--multirun", "hydra.sweep.dir=runs", "experiment=deep_supervision", "model.depth=8")

@@ -53,8 +53,10 @@ def assert_exact(folder, **options):
     trainer = make_trainer(model, folder, **options)
     aux = add_aux_losses(trainer, {"l1": am.Term(SITE, am.losses.L1(), head=nn.LazyLinear(3))})
     head = copy.deepcopy(aux.terms.l1.head)
-    evaluated = trainer.evaluate()["eval_aux/l1"]
     trainer.train()
+    evaluator = make_trainer(encoder(folder), folder, **options)
+    add_aux_losses(evaluator, {"l1": am.Term(SITE, am.losses.L1(), head=copy.deepcopy(head))})
+    evaluated = evaluator.evaluate()["eval_aux/l1"]
 
     rows = [torch.tensor([row]) for column in COLUMNS.values() for row in column]
     hidden = [

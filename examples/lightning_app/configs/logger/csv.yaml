@@ -1,0 +1,4 @@
+_target_: lightning.pytorch.loggers.CSVLogger
+save_dir: ${hydra:runtime.output_dir}
+name: ""
+version: ""
