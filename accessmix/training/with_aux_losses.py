@@ -118,7 +118,7 @@ class WithAuxLosses(Pickled, torch_private.FollowsConversions, Front):
             super().__setattr__(name, value)
             self._step.evaluator.follow_new_model()
             self._after_change()
-        elif name == "terms" and "_step" in vars(self):
+        elif name == "terms" and "_step" in vars(self) and value is not self.terms:
             raise AccessError("terms can't be replaced. Make a new WithAuxLosses around model.net.")
         else:
             super().__setattr__(name, value)

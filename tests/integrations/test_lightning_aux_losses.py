@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.tuner import Tuner
+from packaging.version import Version
 from support.helpers import WIDTH, Net, by_hand
 from support.ranks import on_ranks
 from torch import nn
@@ -102,8 +103,12 @@ def test_tuples_as_batches_and_evaluation():
     trainer = L.Trainer(max_steps=1, accumulate_grad_batches=3, **QUIET)
     aux = add_aux_losses(trainer, task.net, terms(head), keys=keys, main_count="examples")
     assert trainer.validate(task, data, verbose=False) == [{"val_aux/l2": pytest.approx(value)}]
-    both = trainer.test(task, [data, data], verbose=False)
-    assert both[1]["test_aux/l2/dataloader_idx_1"] == pytest.approx(value)
+    if Version(L.__version__) < Version("2.5.3"):
+        with pytest.raises(am.AccessError, match=r"needs lightning 2\.5\.3 or later"):
+            trainer.test(task, [data, data], verbose=False)
+    else:
+        both = trainer.test(task, [data, data], verbose=False)
+        assert both[1]["test_aux/l2/dataloader_idx_1"] == pytest.approx(value)
     trainer.fit(task, data)
     assert_close(list(task.parameters()), expected)
     assert "training_step" not in vars(task)

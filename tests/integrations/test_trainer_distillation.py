@@ -9,7 +9,6 @@ from support.vocabulary import WIDTH
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 from trl import SFTConfig
-from trl.trainer.distillation_trainer import _chunked_divergence_loss
 
 import accessmix as am
 
@@ -39,8 +38,9 @@ def test_one_step_on_two_ranks(options, is_dumped):
     [({}, 0.0), ({"divergence": "reverse"}, 1.0), ({"divergence": "jsd", "beta": 0.3}, 0.3)],
 )
 def test_the_divergences_are_trls_times_the_squared_temperature(options, beta):
+    trls = pytest.importorskip("trl.trainer.distillation_trainer")
     hidden, weights = torch.randn(2, 2, 5, WIDTH), torch.randn(2, 50, WIDTH)
     mask = torch.arange(5) < torch.tensor([[5], [2]])
-    expected = _chunked_divergence_loss(*hidden, *weights, mask, beta, temperature=2.0)[0]
+    expected = trls._chunked_divergence_loss(*hidden, *weights, mask, beta, temperature=2.0)[0]
     logits = [each @ weight.T for each, weight in zip(hidden, weights, strict=True)]
     assert_close(am.losses.SoftTargets(2.0, **options)(*logits, mask), 4 * expected)

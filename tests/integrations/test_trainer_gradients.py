@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from datasets import Dataset
 from support import tiny_llm
 from support.tiny_llm import ONE_PLAIN_STEP, Reference, collate, dataset, llama, padded, sequences
+from support.versions import OLD_TRANSFORMERS, skip_before
 from torch import nn
 from torch.testing import assert_close
 from transformers import (
@@ -63,6 +64,8 @@ def trained(make_trainer, folder, lora=False, **options):
     ids=["plain", "short last step", "checkpointing", "reentrant"],
 )
 def test_a_step_is_that_of_the_big_batch(make_trainer, lora, options, tmp_path):
+    if lora and make_trainer is plain_trainer and "activation_checkpointing_kwargs" in options:
+        skip_before("transformers", "5", "LoRA gets no gradient through a reentrant checkpoint.")
     trainer, probe, reference = trained(make_trainer, tmp_path, lora, **options)
     main, parts = reference.backward()
     reference.assert_stepped(trainer.model, probe)
@@ -131,6 +134,8 @@ def test_a_model_that_is_loaded_in_bf16_takes_a_new_head(tmp_path):
 @pytest.mark.parametrize("divides", [True, False], ids=["trainer divides", "loss divides"])
 def test_a_subclass_with_its_own_compute_loss(divides, tmp_path):
     """Its main loss is a mean over examples, and it runs a pass without gradients too."""
+    if divides:
+        skip_before("transformers", "5", "a trainer can't say how its loss is scaled.")
 
     def main_loss(model, batch):
         return model(batch["input_ids"], batch["attention_mask"]).logits[:, 0].square().mean()
@@ -177,6 +182,7 @@ def test_main_weight_and_takes_from_main(tmp_path):
 @pytest.mark.parametrize("lora", [False, True], ids=["reference model", "adapters off"])
 def test_dpo(lora, tmp_path):
     """The reference pass adds nothing, in training and in evaluation."""
+    skip_before("trl", "0.29", "DPO's batches have no completion_mask.")
     rows = ["".join(f"w{token} " for token in row) for row in sequences()]
     data = {"prompt": ["w5 w6 "] * 4, "chosen": rows[:4], "rejected": rows[4:]}
     model, probe = llama(lora), tiny_llm.head()
@@ -242,9 +248,10 @@ def test_seq2seq(tmp_path):
     logits = reference.probe(output.decoder_hidden_states[1])
     deep = F.cross_entropy(logits.flatten(0, 1), batch["labels"].flatten())
     l1 = output.encoder_hidden_states[1][batch["attention_mask"].bool()].abs().mean()
-    # T5 takes a mean in each micro-batch, and the trainer adds those up.
+    # T5 takes a mean in each micro-batch, which an old trainer averages and a new one adds up.
     pairs = [{key: value[i : i + 2] for key, value in batch.items()} for i in range(0, 8, 2)]
-    (sum(reference.model(**pair).loss for pair in pairs) + deep + l1).backward()
+    main = sum(reference.model(**pair).loss for pair in pairs) / (4 if OLD_TRANSFORMERS else 1)
+    (main + deep + l1).backward()
     expected = {name: p.grad for name, p in reference.model.named_parameters()}
     made = {n: p.detach() - model.get_parameter(n) for n, p in reference.model.named_parameters()}
     assert_close(made, expected, rtol=2e-4, atol=2e-5)

@@ -12,8 +12,10 @@ from support.tiny_llm import (
     allow_fsdp_on_the_cpu,
     collate,
     dataset,
+    fsdp,
     llama,
 )
+from support.versions import skip_before
 from torch.testing import assert_close
 from transformers import Trainer, TrainingArguments
 from trl import SFTConfig, SFTTrainer
@@ -24,10 +26,6 @@ from accessmix.integrations.transformers import add_aux_losses
 TWO_RANKS = {**ONE_PLAIN_STEP, "gradient_accumulation_steps": 2, "ddp_backend": "gloo"}
 TWO_RANKS["train_sampling_strategy"] = "sequential"
 COMPILE = {"torch_compile": True, "torch_compile_backend": "aot_eager"}
-
-
-def fsdp(**config):
-    return {"fsdp": True, "fsdp_config": {"version": 2, **config}}
 
 
 def collate_to_one_length(examples):
@@ -77,6 +75,9 @@ def whole(state):
 
 
 def resuming(lora=False, **options):
+    if "fsdp" in options:
+        skip_before("transformers", "5", "a run under FSDP2 resumes inexactly, with no terms too.")
+
     def run(seed, resume=None):
         settings = {"max_steps": 3, "optim": "adamw_torch", "learning_rate": 0.02}
         settings |= {"save_strategy": "steps", "save_steps": 2, "eval_strategy": "steps"}

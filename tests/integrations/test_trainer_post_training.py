@@ -27,6 +27,7 @@ from support.trl_trainers import (
     watch_passes,
     weights,
 )
+from support.versions import is_before, skip_before
 from torch import nn
 from torch.testing import assert_close
 from transformers import Trainer, TrainingArguments
@@ -40,12 +41,18 @@ OTHERS = ["DPO", "KTO", "GKD", "GMPO", "GOLD", "IWOPD", "SDFT", "SDPO"]
 
 @pytest.mark.parametrize("name", CHIEF + OTHERS)
 def test_a_step_gains_the_gradient_of_the_mean_over_its_tokens(name, tmp_path):
+    if name == "GKD":
+        skip_before("trl", "1", "the labels that GKD generates include the prompt.")
+    if name == "DPO" and is_before("trl", "0.29"):
+        with pytest.raises(am.AccessError, match=r"needs trl 0\.29 or later"):
+            assert_adds_its_terms(name, tmp_path)
+        return
     assert_adds_its_terms(name, tmp_path)
 
 
 @pytest.mark.parametrize("name", CHIEF)
 def test_lora_with_checkpointing(name, tmp_path):
-    assert_adds_its_terms(name, tmp_path, lora=True, **tiny_llm.CHECKPOINTING)
+    assert_adds_its_terms(name, tmp_path, lora=True, activation_checkpointing=True)
 
 
 @pytest.mark.parametrize("name", ["GRPO", "RLOO"])
@@ -160,7 +167,7 @@ def test_the_trainers_own_teacher(name, lora, tmp_path):
     trainer.train()
 
     own, target = (
-        torch.cat([each(torch.tensor([row])).logits[0] for row in rows]).log_softmax(-1)
+        torch.cat([row.through(each).logits[0] for row in rows]).log_softmax(-1)
         for each in (start, teacher)
     )
     expected = F.kl_div(own, target, reduction="batchmean", log_target=True).item()
@@ -186,9 +193,7 @@ def test_a_trainer_without_compute_loss_is_refused_before_any_update(tmp_path):
 
 
 def squares_by_hand(model, rows):
-    states = [
-        model(torch.tensor([row]), output_hidden_states=True).hidden_states[2][0] for row in rows
-    ]
+    states = [row.through(model).hidden_states[2][0] for row in rows]
     return torch.cat(states).square().mean()
 
 

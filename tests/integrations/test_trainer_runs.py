@@ -253,11 +253,6 @@ class OtherModel(Trainer):
         return super().compute_loss(copy.deepcopy(model), inputs, **options)
 
 
-class ChangesBatches(Trainer):
-    def _prepare_inputs(self, inputs):
-        return {key: value[:, :2] for key, value in inputs.items()}
-
-
 class OwnOptimizer(Trainer):
     def create_optimizer(self, model=None):
         self.optimizer = torch.optim.SGD(self.model.model.parameters(), lr=1.0)
@@ -270,7 +265,6 @@ class OwnOptimizer(Trainer):
         (NoComputeLoss, "would end without the terms"),
         (TwoSteps, "several losses"),
         (OtherModel, "would end without the terms"),
-        (ChangesBatches, "'input_ids' is not in each of them"),
         (OwnOptimizer, "in no optimiser"),
     ],
 )

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 import accessmix as am
+from support import versions  # noqa: F401
 
 VOCABULARY, WIDTH = 32, 16
 LENGTHS = (3, 12, 4, 9, 11, 2, 5, 7)
@@ -34,7 +35,6 @@ ONE_PLAIN_STEP = {
     "activation_checkpointing": False,
     "dataloader_pin_memory": False,
 }
-CHECKPOINTING = {"activation_checkpointing": True}
 
 
 def fsdp(**config):
@@ -77,7 +77,12 @@ def tokenizer():
     names = ["<pad>", "<unk>", "<eos>", *(f"w{index}" for index in range(3, VOCABULARY))]
     words = Tokenizer(models.WordLevel({name: i for i, name in enumerate(names)}, "<unk>"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
-    return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<eos>")
+    return PreTrainedTokenizerFast(
+        tokenizer_object=words,
+        pad_token="<pad>",
+        eos_token="<eos>",
+        model_input_names=["input_ids", "attention_mask"],
+    )
 
 
 def sequences(lengths=LENGTHS):

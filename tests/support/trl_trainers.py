@@ -116,6 +116,23 @@ def terms(probe):
     }
 
 
+class Row(list):
+    """A row's real tokens. A trainer may mask one that it has sampled, which leaves a gap."""
+
+    def __init__(self, ids=(), mask=None):
+        super().__init__(() if mask is None else ids[mask].tolist())
+        self.positions = None if mask is None else mask.nonzero().T
+
+    def through(self, model):
+        ids = torch.tensor([self])
+        return model(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            position_ids=self.positions,
+            output_hidden_states=True,
+        )
+
+
 def watch_passes(model, has_gradients=torch.is_grad_enabled):
     """A list that gets the real tokens of each row in the model's passes with gradients."""
     rows = []
@@ -124,7 +141,7 @@ def watch_passes(model, has_gradients=torch.is_grad_enabled):
         ids = args[0] if args else kwargs["input_ids"]
         if has_gradients():
             masks = kwargs["attention_mask"].bool()
-            rows.extend(row[mask].tolist() for row, mask in zip(ids, masks, strict=True))
+            rows.extend(Row(*pair) for pair in zip(ids, masks, strict=True))
 
     base = model.get_base_model() if hasattr(model, "peft_config") else model
     base.model.register_forward_pre_hook(note, with_kwargs=True)
@@ -144,7 +161,7 @@ def by_hand(model, probe, rows):
     squares, answers, surprises = [], [], []
     for row in filter(None, rows):
         ids, start = torch.tensor([row]), len(PROMPTS[row[0] - 3])
-        _, first, second, _ = model(ids, output_hidden_states=True).hidden_states
+        _, first, second, _ = row.through(model).hidden_states
         squares.append(second[0].square().mean(-1))
         answers.append(first[0, start - 1 : -1].abs().mean(-1))
         logits = probe(second[0, start - 1 : -1])

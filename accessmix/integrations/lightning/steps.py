@@ -10,7 +10,9 @@ from torch import Tensor
 from accessmix.engines import sharding
 from accessmix.errors import AccessError
 from accessmix.integrations.lightning.batches import named, next_batches
+from accessmix.integrations.lightning.packages import package_of
 from accessmix.integrations.trainers import WrappedMethods
+from accessmix.observe.common import require_version
 from accessmix.training.attached.connection import Connection
 from accessmix.training.step.logs import RunningMeans
 
@@ -192,6 +194,9 @@ class EvaluationSteps:
 
     def log(self, pl_module: Any, prefix: str) -> None:
         by_loader, self._means = self._means, {}
+        if len(by_loader) > 1:
+            package = package_of(pl_module.trainer).__name__
+            require_version(package, "2.5.3", "Logging the terms of several evaluation loaders")
         for loader, means in by_loader.items():
             suffix = f"/dataloader_idx_{loader}" if len(by_loader) > 1 else ""
             logs = {f"{prefix}_{key}{suffix}": value for key, value in means.take().items()}

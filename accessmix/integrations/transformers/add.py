@@ -16,10 +16,11 @@ from accessmix.integrations.transformers.optimisers import join_optimisers
 from accessmix.integrations.transformers.sizing import size_heads
 from accessmix.integrations.transformers.steps import TrainingSteps
 from accessmix.integrations.transformers.teachers import with_trainers_own
-from accessmix.observe.common import require
+from accessmix.observe.common import require, require_version
 from accessmix.training.attach import Attachment
 from accessmix.training.attached.connection import Connection
 from accessmix.training.parallel.trainers import TrainerEngine
+from accessmix.training.terms.term import LABELS
 
 _WRAPPED = (
     *("get_batch_samples", "training_step", "compute_loss", "log", "prediction_step"),
@@ -64,6 +65,9 @@ def _check_trainer(trainer: Any) -> None:
             f"add_aux_losses takes a transformers.Trainer, not a {type(trainer).__name__}. For a "
             "loop of your own, use am.attach(model, terms)."
         )
+    require_version("transformers", "4.57", "add_aux_losses")
+    if _classes_of_trl(trainer):  # Before that, a packed batch's mask hides its documents.
+        require_version("trl", "0.23.1", "add_aux_losses")
     if missing := [name for name in _WRAPPED if not hasattr(trainer, name)]:
         raise AccessError(
             f"add_aux_losses needs Trainer.{missing[0]}, which transformers "
@@ -71,6 +75,10 @@ def _check_trainer(trainer: Any) -> None:
         )
     if cause := _why_unserved(trainer):
         raise AccessError(f"add_aux_losses can't serve a trainer {cause}.")
+
+
+def _classes_of_trl(trainer: Any) -> list[str]:
+    return [each.__name__ for each in type(trainer).__mro__ if each.__module__.startswith("trl.")]
 
 
 def _why_unserved(trainer: Any) -> str | None:
@@ -91,6 +99,8 @@ def _refuse_highest_loss(arguments: Any, connection: Connection) -> None:
 
 def _connect(trainer: Any, connection: Connection, methods: WrappedMethods) -> None:
     _refuse_highest_loss(trainer.args, connection)
+    if "DPOTrainer" in _classes_of_trl(trainer) and LABELS in connection.given_keys():
+        require_version("trl", "0.29", "A term that reads the labels under DPOTrainer")
     connection.evaluator.not_for_teachers = _NOT_FOR_TEACHERS
     connection.labels_of = completions.labels_of
     connection.precision = trainer.accelerator.autocast

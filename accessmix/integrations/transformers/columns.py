@@ -84,19 +84,18 @@ _KEYS = ("input_ids", "labels", "position_ids")
 
 
 def mask_of(batch: Mapping[str, Any], pad_token_id: int) -> Tensor | None:
-    """A packed batch's mask. Padding is a row's last sequence, if all pad tokens with no label."""
+    """A packed batch's mask. Padding is a row's last sequences, if all pad tokens with no label."""
     ids, labels, positions = tensors = [batch.get(key) for key in _KEYS]
-    if batch.get(MASK) is not None or "cu_seq_lens_q" not in batch:
+    if batch.get(MASK) is not None:
         return None
     if not (isinstance(ids, Tensor) and isinstance(positions, Tensor)):
         return None
     if any(getattr(each, "shape", None) != ids.shape for each in tensors):
         return None
     sequences = (positions == 0).cumsum(-1)
-    is_last = sequences == sequences[..., -1:]
     looks_padded = (ids == pad_token_id) & (labels == -100)
-    is_padding = is_last & (looks_padded | ~is_last).all(-1, keepdim=True)
-    return (~is_padding).long()
+    last_real = sequences.masked_fill(looks_padded, 0).amax(-1, keepdim=True)
+    return (sequences <= last_real).long()
 
 
 Example = Mapping[str, Any]

@@ -10,11 +10,16 @@ from accessmix.model.positions import IGNORED, MASK
 from accessmix.training.terms.term import LABELS, Batch
 
 KEYS_OF_CALL = ("input_ids", MASK, LABELS)
-_PAIR = ("chosen_labels", "rejected_labels")
+_ROWS = (("chosen_labels", "rejected_labels"), ("completion_labels",))
 
 
 def has_completions(batch: Batch) -> bool:
-    return "completion_mask" in batch or all(key in batch for key in _PAIR)
+    return "completion_mask" in batch or bool(_labelled(batch))
+
+
+def _labelled(batch: Batch) -> list[Tensor]:
+    """The labels of whole rows, in the order in which the trainer joins those."""
+    return next(([batch[key] for key in keys] for keys in _ROWS if set(keys) <= set(batch)), [])
 
 
 def labels_of(batch: Batch, ids: Tensor) -> Tensor | None:
@@ -30,7 +35,7 @@ def labels_of(batch: Batch, ids: Tensor) -> Tensor | None:
         labels = F.pad(tokens.masked_fill(mask == 0, IGNORED), (missing, 0), value=IGNORED)
     else:
         widened = [
-            F.pad(batch[k], (0, ids.shape[1] - batch[k].shape[1]), value=IGNORED) for k in _PAIR
+            F.pad(t, (0, ids.shape[1] - t.shape[1]), value=IGNORED) for t in _labelled(batch)
         ]
         labels = torch.cat(widened)
     labels = labels.to(ids.device)

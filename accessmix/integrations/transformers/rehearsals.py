@@ -73,8 +73,11 @@ class Rehearsals:
         self._trainer, self._connection, self._columns = trainer, connection, columns
         names = ("training_step", "_prepare_inputs", "compute_loss")
         own = [vars(trainer).get(name, getattr(type(trainer), name)) for name in names]
-        is_plain = all(getattr(each, "__module__", "") in _PASS_THEIR_BATCH for each in own)
-        self.are_needed: bool | None = False if is_plain else None
+        modules = [str(getattr(each, "__module__", "")) for each in own]
+        others = [each for each in modules if each not in _PASS_THEIR_BATCH]
+        # Some of TRL's generate only in some steps, so one step wouldn't show it.
+        is_trls = any(each.startswith("trl.") and each in others for each in modules[:2])
+        self.are_needed: bool | None = is_trls or (None if others else False)
         """Whether the trainer's steps have to be rehearsed; None until `decide` has seen one."""
         self.found: list[list[ComingPass]] | None = None
         """While a step is being rehearsed, the passes of each loss that it has computed."""

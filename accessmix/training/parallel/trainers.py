@@ -46,7 +46,9 @@ class TrainerEngine:
         if trainer.is_deepspeed_enabled and trainer.get_tp_size() > 1:
             return "with DeepSpeed's tensor parallelism. Use ZeRO alone"
         if trainer.is_fsdp_enabled and accelerator.state.fsdp_plugin.fsdp_version != 2:
-            return "under the first FSDP. Set the version in fsdp_config to 2"
+            return (
+                "under the first FSDP. Set the version to 2, in fsdp_config or Accelerate's config"
+            )
         if any(getattr(parallelism, f"{kind}_size", 1) > 1 for kind in ("tp", "cp", "sp")):
             return "with tensor, context or sequence parallelism. Use DDP, FSDP2 or ZeRO"
         if {DDP, ENGINE} & Tree(trainer.model_wrapped).special_classes:

@@ -193,6 +193,8 @@ class BoundTerm(nn.Module):
         self.weight_as_tensor = torch.tensor(weight, device="cpu") if is_number else None
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if _is_its_child(self, name, value):
+            return
         is_built = "templates" in vars(self)
         # Another stage may have counted no steps for a first schedule.
         is_fixed_in_portion = name in ("weight", "reduction", "head", "loss") or (
@@ -310,12 +312,17 @@ class BoundTerms(nn.Module):
         return super().train(mode)
 
     def __setattr__(self, name: str, value: object) -> None:
-        if isinstance(value, (Term, nn.Module)):
+        if isinstance(value, (Term, nn.Module)) and not _is_its_child(self, name, value):
             raise AccessError(
                 f"The term {name!r} can't be added or replaced once the terms are bound to a "
                 "model. Set its weight or another setting, or make a new WithAuxLosses."
             )
         super().__setattr__(name, value)  # type: ignore[arg-type]
+
+
+def _is_its_child(module: nn.Module, name: str, value: object) -> bool:
+    """Code that unwraps a model, as Accelerate's does, assigns each child to its own place."""
+    return isinstance(value, nn.Module) and torch_private.children(module).get(name) is value
 
 
 Weight = float | tuple[float, ...]
