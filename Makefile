@@ -14,7 +14,7 @@ QUICK = accessmix $(addprefix tests/,edit losses mixin/test_mixin.py capture/tes
 # Each process of the tests would compile the package, and pytest would rewrite each test file.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-shuffled lint experiments bench test-nemo test-deepspeed
+.PHONY: demo test test-quick test-shuffled lint experiments bench test-nemo test-deepspeed test-floors
 
 demo: $(VENV)/.examples
 	@rm -rf outputs/demo
@@ -55,6 +55,10 @@ test-deepspeed: .venv-deepspeed/.done
 	.venv-deepspeed/bin/python -c "import deepspeed"
 	PYTHONPATH=$(CURDIR) .venv-deepspeed/bin/python -m pytest tests/integrations/test_*deepspeed*.py
 
+test-floors: .venv-floors/.done
+	PYTHONPATH=$(CURDIR) .venv-floors/bin/python -m pytest --numprocesses 2 --dist loadgroup \
+		$(filter-out %deepspeed.py,$(wildcard $(addprefix tests/integrations/test_,*trainer* lightning*)))
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -71,6 +75,12 @@ $(VENV)/.dev: setup.cfg constraints.txt | $(BIN)/python
 	$(PYTHON) -m venv .venv-deepspeed
 	.venv-deepspeed/bin/python -m pip install --quiet --constraint constraints.txt torch
 	.venv-deepspeed/bin/python -m pip install --quiet --constraint constraints.txt --requirement $<
+	touch $@
+
+.venv-floors/.done: tests/requirements-floors.txt constraints.txt
+	$(PYTHON) -m venv .venv-floors
+	.venv-floors/bin/python -m pip install --quiet --constraint constraints.txt torch
+	.venv-floors/bin/python -m pip install --quiet --requirement $<
 	touch $@
 
 .venv-nemo/.tests: .venv-nemo/.done

@@ -30,7 +30,7 @@ from support.trl_trainers import (
 from support.versions import is_before, skip_before
 from torch import nn
 from torch.testing import assert_close
-from transformers import Trainer, TrainingArguments
+from transformers import LlamaForSequenceClassification, Trainer, TrainingArguments
 
 import accessmix as am
 from accessmix.integrations.transformers import add_aux_losses
@@ -173,6 +173,23 @@ def test_the_trainers_own_teacher(name, lora, tmp_path):
     expected = F.kl_div(own, target, reduction="batchmean", log_target=True).item()
     assert trainer.state.log_history[0]["aux/soft"] == pytest.approx(expected, rel=1e-4)
     assert trained == [p.requires_grad for p in model.parameters()]
+
+
+def test_a_reward_model(tmp_path):
+    model = LlamaForSequenceClassification(llama(num_labels=1).config)
+    start, rows = copy.deepcopy(model), watch_passes(model)
+    plain = copy.deepcopy(start)
+    skip_before("trl", "0.24", "RewardTrainer has another format of data.")
+    make_trainer("Reward", plain, tmp_path).train()
+    trainer = make_trainer("Reward", model, tmp_path)
+    add_aux_losses(trainer, {"l2": am.Term("model.layers.1", am.losses.L2())})
+    trainer.train()
+    squares_by_hand(start, rows).backward()
+    expected = {key: p.grad for key, p in start.named_parameters() if p.grad is not None}
+    without, made = weights(plain), weights(model)
+    assert_close(
+        {key: without[key] - made[key] for key in expected}, expected, rtol=2e-4, atol=2e-5
+    )
 
 
 def test_a_trainer_with_no_teacher_of_its_own(tmp_path):
