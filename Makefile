@@ -10,6 +10,11 @@ QUICK = accessmix $(addprefix tests/,edit losses mixin/test_mixin.py capture/tes
 	observe/test_compare.py observe/test_monitor.py observe/test_trace.py training/test_attach.py \
 	training/test_aux_losses.py training/test_counting.py training/test_teachers.py \
 	training/test_term_options.py)
+# These tests show where the models of transformers 4 are built in other ways.
+ON_OLD_MODELS = $(addprefix tests/, \
+	'integrations/test_transformers_families.py::test_the_gradient_at_a_frozen_hidden_state_is_whole_or_refused[llama]' \
+	training/test_drafts.py::test_mtp_with_learnt_positions_ignores_the_padding_before \
+	training/test_positions.py::test_a_vision_tower_never_gets_the_mask_of_the_text)
 
 # Each process of the tests would compile the package, and pytest would rewrite each test file.
 unexport PYTHONDONTWRITEBYTECODE
@@ -57,7 +62,8 @@ test-deepspeed: .venv-deepspeed/.done
 
 test-floors: .venv-floors/.done
 	PYTHONPATH=$(CURDIR) .venv-floors/bin/python -m pytest --numprocesses 2 --dist loadgroup \
-		$(filter-out %deepspeed.py,$(wildcard $(addprefix tests/integrations/test_,*trainer* lightning*)))
+		$(filter-out %deepspeed.py,$(wildcard $(addprefix tests/integrations/test_,*trainer* lightning*))) \
+		$(ON_OLD_MODELS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

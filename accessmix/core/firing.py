@@ -7,6 +7,8 @@ of site. So there is a class for registered names, one for inputs and one for ou
 
 from __future__ import annotations
 
+from inspect import isfunction
+
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
@@ -392,7 +394,9 @@ class OutputFiring(Firing):
         A forward hook may have kept the tensor, as for `hidden_states`, and needs its graph too. A
         tensor that outlives the pass must stay frozen, though.
         """
-        if not torch_private.count_forward_hooks(route.module):
+        # Before transformers 5, a function that is put around `forward` does that hook's work.
+        is_wrapped = not is_dynamo_compiling() and isfunction(vars(route.module).get("forward"))
+        if not (is_wrapped or torch_private.count_forward_hooks(route.module)):
             return False
         if is_dynamo_compiling():
             return not is_among(tensor, [*self._inputs, *route.module.parameters()])

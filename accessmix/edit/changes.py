@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
 from accessmix.errors import AccessError, check_keys, check_number, listed, reworded
@@ -100,6 +99,8 @@ def _tensor_in(file: object, key: object) -> Tensor:
 
 def _read(path: Path) -> Any:
     if path.suffix == ".safetensors":
+        from safetensors.torch import load_file
+
         return load_file(path)
     if path.suffix == ".npy":
         import numpy

@@ -34,7 +34,8 @@ class Decoder:
         self.output_layer: Any = layer
         self.embedding: Any = self.model.get_input_embeddings()
         self.backbone = logits.backbone_of(self.model)
-        self._text = Tree(self.model.get_decoder()).root
+        text = self.model.get_decoder()  # Before transformers 5, that may be the model itself.
+        self._text = Tree(self.model.base_model if text is self.model else text).root
         self.config: Any = self._text.config
         self.model_class = unsharded_class(self._text)
 

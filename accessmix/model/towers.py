@@ -85,6 +85,8 @@ def _is_library_model(module: nn.Module) -> bool:
 
 def _role(module: nn.Module, above: list[nn.Module]) -> _Role:
     names, is_model = signature_of(module).named, _is_library_model(module)
+    # Before transformers 5, a vision tower is often a plain module.
+    is_model |= names[:1] == ("pixel_values",) and any(map(_is_library_model, above))
     masks = [name for name in names if name == MASK or name.endswith(PADDING_MASK)]
     masks = [name for name in masks if name not in _MEMORY_MASKS]
     has_decoder = _DECODER_MASK in names or "decoder_input_ids" in names

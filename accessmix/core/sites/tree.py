@@ -330,8 +330,8 @@ class Tree:
             return AccessError(
                 f"{selector.text!r} asks for a registered name, but no module at {written!r} "
                 "inherits from AccessMixin, or has an output that a transformers model declares "
-                "under that name. Add the mixin, or select a module's input or output."
-                + nearest(written, mixins)
+                "under that name, as many do only from transformers 5 on. Add the mixin, or select "
+                "a module's input or output." + nearest(written, mixins)
             )
         if "@" in written and not any("@" in path for path, _ in modules):
             return AccessError(
