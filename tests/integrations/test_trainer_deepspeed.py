@@ -21,6 +21,7 @@ from support.helpers import ROOT
 from support.ranks import on_ranks
 from support.sft_distillation import check_one_step
 from support.tiny_llm import ONE_PLAIN_STEP, Reference, collate, dataset, llama
+from support.trl_trainers import assert_adds_its_terms
 from torch import nn
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, LlamaForCausalLM, Trainer, TrainingArguments
@@ -336,3 +337,12 @@ def test_tensor_parallel():
     settings = arguments(2, zero={"tensor_parallel": {"autotp_size": 2}})
     with pytest.raises(am.AccessError, match="DeepSpeed's tensor parallelism"):
         add_aux_losses(Trainer(llama(), settings, collate, dataset()), {})
+
+
+@both_stages
+@pytest.mark.parametrize("name", ["GRPO", "Distillation", "ORPO"])
+def test_a_trainer_whose_steps_are_rehearsed(name, stage):
+    config = runs.config(stage, "auto", bf16={"enabled": "auto"})
+    config["train_micro_batch_size_per_gpu"] = "auto"
+    options = {"deepspeed": config, "gradient_accumulation_steps": 2, "use_cpu": False}
+    assert_adds_its_terms(name, "run", weights=state_of, **options)

@@ -177,10 +177,11 @@ def weights(*modules):
     }
 
 
-def assert_adds_its_terms(name, folder, lora=False, **options):
+def assert_adds_its_terms(name, folder, lora=False, weights=weights, **options):
     """A step with terms is the trainer's own step, plus the gradient of their means."""
     plain = student(lora)
     make_trainer(name, plain, folder, **options).train()
+    own_step = weights(plain)
 
     model, probe = student(lora), tiny_llm.head()
     start, start_probe = copy.deepcopy(model), copy.deepcopy(probe)
@@ -192,7 +193,7 @@ def assert_adds_its_terms(name, folder, lora=False, **options):
     assert len({len(row) for row in rows}) > 3
     parts = by_hand(start, start_probe, rows)
     (0.1 * parts["all"] + 0.3 * parts["answer"] + 0.2 * parts["probe"]).backward()
-    without, made = weights(plain, start_probe), weights(model, probe)
+    without, made = own_step | weights(start_probe), weights(model, probe)
     before = dict((*start.named_parameters(), *start_probe.named_parameters()))
     expected = {key: p.grad for key, p in before.items() if p.grad is not None}
     assert_close(
