@@ -41,18 +41,18 @@ class ScopeArguments:
         if not isinstance(module, str):
             raise AccessError(f"module must be a path such as 'net', not {module!r}.")
         make(nn.Module(), *sites, **options)
-        self._make, self._sites, self._module, self._options = make, sites, module, options
+        self._make, self._sites, self.module, self._options = make, sites, module, options
         self.is_enabled: bool = options.get("enabled", True)
 
     def scope(self, root: nn.Module, **changed: Any) -> Any:
-        model = submodule(root, self._module, "module")
+        model = submodule(root, self.module, "module")
         return self._make(model, *self._sites, **{**self._options, **changed})
 
     def check_sites(self, root: nn.Module) -> None:
         """Refuse a selector that matches no module now, and not after an epoch of training."""
         sites = [*self._sites, *filter(None, [self._options.get("sites")])]
         if self.is_enabled and sites:
-            model = submodule(root, self._module, "module")
+            model = submodule(root, self.module, "module")
             capture(model, sites, detach=True, strict=False).open().close()
 
 

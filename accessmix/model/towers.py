@@ -49,6 +49,12 @@ def cache_of(inputs: Mapping[str, object]) -> object:
 
 
 def describe(inputs: dict[str, object]) -> Arguments:
+    # A trainer that has swapped `forward` passes other things in the places of its arguments.
+    inputs = {
+        k: v
+        for k, v in inputs.items()
+        if not (isinstance(v, Tensor) and v.dim() == 0 and k in _KEPT)
+    }
     named = {k: v for k, v in inputs.items() if k in _KEPT or k.endswith(PADDING_MASK)}
     tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
     first = ([tensors[name] for name in _TOKENS if name in tensors] + [*tensors.values()])[:1]

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from accessmix.errors import AccessError, nearest
+from accessmix.errors import AccessError, misspelt, nearest
 from accessmix.training.step import learning_rates
 from accessmix.training.step.gradients import GradientStats, TermGradients
 from accessmix.training.step.step import Step
@@ -46,6 +46,16 @@ class Front:
 
         They take the place of the batch's keys, for the model's coming pass.
         """
+        evaluator = self._step.evaluator
+        # A key that no term reads is allowed, as a config may have turned its term off.
+        read = [
+            key for name in evaluator.all_names() for key in evaluator.selection.given_keys(name)
+        ]
+        for key in [each for each in inputs if each not in read]:
+            if meant := misspelt(key, [each for each in read if each not in inputs]):
+                raise AccessError(
+                    f"give was handed {key!r}, which no term reads. Is that {meant!r}?"
+                )
         self._step.given = {**self._step.given, **inputs}
 
     def after_optimizer_step(self) -> None:

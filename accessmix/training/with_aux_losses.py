@@ -196,7 +196,10 @@ class WithAuxLosses(Pickled, torch_private.FollowsConversions, Front):
         given = {} if given is None else given
         if not isinstance(given, (dict, Mapping)):
             raise AccessError("aux_inputs must be a dict, such as {'target': y}.")
-        given = step.with_given(mixed_precision.restored(given))
+        # In training, a pass without gradients leaves what was given to the pass that trains.
+        takes_given = trains or not self.training
+        given = mixed_precision.restored(given)
+        given = step.with_given(given) if takes_given else {**given, **step.given}
         self._check_settings()
         if trains and (step.depends_on_steps() or step.totals is not None):
             raise_when_run(
@@ -211,7 +214,8 @@ class WithAuxLosses(Pickled, torch_private.FollowsConversions, Front):
         output, tensors = evaluator.run_pass(
             names, args, kwargs, given, step.watched_gradients(names)
         )
-        given = step.with_given(given)  # The model's own `forward` may have called `give`.
+        if takes_given:  # The model's own `forward` may have called `give`.
+            given = step.with_given(given)
         first = [] if tensors.records else nested.find(output, ())
         device = first[0].tensor.device if first else torch.device("cpu")
         evaluated = losses.evaluate(

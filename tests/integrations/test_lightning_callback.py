@@ -27,6 +27,7 @@ from accessmix.integrations.lightning import (
     AuxLossesCallback,
     CaptureCallback,
     DumpCallback,
+    MonitorCallback,
     add_aux_losses,
 )
 
@@ -262,6 +263,54 @@ def test_manual_optimisation_on_two_ranks():
     assert_manual_step(task, devices=2, strategy="ddp")
 
 
+class InHalves(Manual):
+    def training_step(self, batch):
+        for half in batch[0].chunk(2):
+            self.manual_backward(self.net(half).square().mean() / 2)
+        self.optimizers().step()
+
+
+def test_several_backward_calls_in_a_batch():
+    task, expected = InHalves(), new_net()
+    callback = AuxLossesCallback({"l2": am.Term("1", am.losses.L2())}, backward_calls=2)
+    L.Trainer(max_steps=1, callbacks=[callback], **QUIET).fit(task, loader())
+    (expected(X[:2]).square().mean() + expected[:2](X[:2]).square().mean()).backward()
+    assert_close(list(task.parameters()), [p - p.grad for p in expected.parameters()])
+
+
+def test_give_under_manual_optimisation():
+    class Giving(Manual):
+        def training_step(self, batch, batch_idx):
+            callback.aux.give(y=torch.where(batch[1] < 0, batch[1], 2 - batch[1]))
+            super().training_step(batch, batch_idx)
+
+    task, callback = Giving(), AuxLossesCallback(terms(new_head()), keys=["x", "y"], accumulate=4)
+    L.Trainer(max_epochs=1, callbacks=[callback], **QUIET).fit(task, loader())
+    assert_close(list(task.parameters()), by_hand(new_head(), torch.where(Y < 0, Y, 2 - Y))[0])
+
+
+def test_steps_that_call_one_another():
+    class Reusing(Task):
+        def validation_step(self, batch, batch_idx):
+            self.log("val", self.training_step(batch, batch_idx))
+
+        def test_step(self, batch, batch_idx):
+            self.validation_step(batch, batch_idx)
+
+    task, head = Reusing(), new_head()
+    callbacks = [AuxLossesCallback(terms(head), keys=["x", "y"]), MonitorCallback(module="net")]
+    trainer = L.Trainer(max_epochs=1, callbacks=callbacks, **{**QUIET, "num_sanity_val_steps": 2})
+    trainer.fit(task, loader(), loader())
+    main, term = (
+        task.net(X).square().mean().item(),
+        F.cross_entropy(head(task.net[:2](X)), Y).item(),
+    )
+    assert trainer.callback_metrics["val"].item() == pytest.approx(main)
+    (logs,) = trainer.test(task, loader(), verbose=False)
+    assert [logs["val"], logs["test_aux/deep"]] == pytest.approx([main, term])
+    assert callbacks[1].monitor.sites == ["0", "1", "2"]  # The last layer holds the heads.
+
+
 class OwnBackward(Manual):
     def training_step(self, batch):
         self.net(batch[0]).sum().backward()
@@ -269,7 +318,12 @@ class OwnBackward(Manual):
 
 
 @pytest.mark.parametrize(
-    ("task", "message"), [(Manual, "Set accumulate="), (OwnBackward, "self.manual_backward")]
+    ("task", "message"),
+    [
+        (Manual, "Set accumulate="),
+        (InHalves, "Set backward_calls="),
+        (OwnBackward, "self.manual_backward"),
+    ],
 )
 def test_manual_steps_that_would_be_wrong_are_refused(task, message):
     callback = AuxLossesCallback({"l2": am.Term("1", am.losses.L2())})
@@ -323,6 +377,12 @@ def test_each_loss_of_a_gan_gets_the_terms_of_its_own_passes(paths, toggles):
     callbacks = [AuxLossesCallback(late(), path) for path in paths]
     L.Trainer(max_epochs=1, callbacks=callbacks, **QUIET).fit(task, loader())
     assert_close(list(task.parameters()), list(expected.parameters()))
+
+
+def test_a_critics_terms_never_train_the_generator_unnoticed():
+    callback = AuxLossesCallback({"l2": am.Term("1", am.losses.L2())}, "critic")
+    with pytest.raises(am.AccessError, match="toggle_optimizer"):
+        L.Trainer(max_epochs=1, callbacks=[callback], **QUIET).fit(Gan(toggles=False), loader())
 
 
 class Sharded(Task):

@@ -1,8 +1,11 @@
 """Trainers that generate, join or repeat their batches. Each is exact or refused."""
 
+import collections
 import copy
+import itertools
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -30,10 +33,18 @@ from support.trl_trainers import (
 from support.versions import is_before, skip_before
 from torch import nn
 from torch.testing import assert_close
-from transformers import LlamaForSequenceClassification, Trainer, TrainingArguments
+from transformers import (
+    GPT2Config,
+    GPT2LMHeadModel,
+    LlamaForSequenceClassification,
+    T5Config,
+    T5ForConditionalGeneration,
+    Trainer,
+    TrainingArguments,
+)
 
 import accessmix as am
-from accessmix.integrations.transformers import add_aux_losses
+from accessmix.integrations.transformers import MonitorCallback, add_aux_losses
 
 CHIEF = ["GRPO", "RLOO", "Distillation", "ORPO", "CPO"]
 OTHERS = ["DPO", "KTO", "GKD", "GMPO", "GOLD", "IWOPD", "SDFT", "SDPO"]
@@ -224,8 +235,9 @@ class TwoLengths(Trainer):
     def compute_loss(self, model, inputs, **_):
         ids, mask = inputs["input_ids"], inputs["attention_mask"]
         self.calls = getattr(self, "calls", 0) + 1
+        loss = _no_main_loss(model, ids, mask) + _no_main_loss(model, ids[:, :3], mask[:, :3])
         self.log({"calls": self.calls})
-        return _no_main_loss(model, ids, mask) + _no_main_loss(model, ids[:, :3], mask[:, :3])
+        return loss
 
 
 class RandomCrop(Trainer):
@@ -255,12 +267,13 @@ class Curriculum(Trainer):
 @pytest.mark.parametrize("cls", [TwoLengths, RandomCrop, Curriculum])
 def test_a_trainer_that_the_library_has_never_seen(cls, tmp_path):
     model = llama()
-    by_steps, rows, ends = copy.deepcopy(model), watch_passes(model), [0]
+    by_steps, rows = copy.deepcopy(model), watch_passes(model)
     options = {**ONE_PLAIN_STEP, "max_steps": 2, "learning_rate": 0.1}
     trainer = cls(model, TrainingArguments(tmp_path, **options), collate, dataset())
     add_aux_losses(trainer, {"l2": am.Term("model.layers.1", am.losses.L2())})
     trainer.train()
 
+    rows = rows[2:] if cls is TwoLengths else rows  # Its very first pass is made again.
     optimizer, ends = torch.optim.SGD(by_steps.parameters(), 0.1), len(rows) // 2
     for of_step in (rows[:ends], rows[ends:]):
         optimizer.zero_grad()
@@ -270,6 +283,138 @@ def test_a_trainer_that_the_library_has_never_seen(cls, tmp_path):
     assert trainer.calls == 8
     logged = [each["calls"] for each in trainer.state.log_history if "calls" in each]
     assert logged == ([*range(1, 9)] if cls is TwoLengths else [])
+
+
+class Meter:
+    total = 0.0
+
+
+class WithState(Trainer):
+    """Its loss depends on state of many kinds, which each call changes."""
+
+    crop = None
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.scale, self.generator = torch.ones(()), torch.Generator().manual_seed(0)
+        self.numbers, self.counts, self.meter = itertools.count(1), collections.Counter(), Meter()
+        self.array, self.draws = np.zeros(1), np.random.default_rng(0)
+
+    def compute_loss(self, model, inputs, **_):
+        ids, mask = (inputs[key][:, : self.crop] for key in ("input_ids", "attention_mask"))
+        loss = model(ids, attention_mask=mask).logits.square().mean()
+        if self.crop is None:  # No rehearsal without gradients could do this.
+            loss.register_hook(lambda gradient: 2 * gradient)
+        self.scale.mul_(0.9)
+        self.array += 1
+        self.counts["calls"] += 1
+        self.meter.total += 1
+        noise = torch.rand((), generator=self.generator) + self.draws.random()
+        sums = next(self.numbers) + self.counts["calls"] + self.meter.total + self.array[0]
+        return 0.01 * loss * (self.scale + noise + sums)
+
+
+@pytest.mark.parametrize("crop", [None, 4], ids=["direct", "rehearsed"])
+def test_the_state_of_a_trainer_moves_as_it_would_without_terms(crop, tmp_path):
+    runs = []
+    for has_terms in (False, True):
+        arguments = TrainingArguments(
+            tmp_path, **{**ONE_PLAIN_STEP, "max_steps": 3, "learning_rate": 0.01}
+        )
+        trainer = WithState(llama(), arguments, collate, dataset())
+        trainer.crop = crop
+        if has_terms:
+            add_aux_losses(trainer, {"l2": am.Term("model.layers.1", am.losses.L2(), 0.0)})
+        trainer.train()
+        runs.append(weights(trainer.model))
+    assert_close(*runs)
+
+
+class SometimesTwice(Trainer):
+    calls = 0
+
+    def compute_loss(self, model, inputs, **_):
+        self.calls += 1
+        ids, mask = inputs["input_ids"], inputs["attention_mask"]
+        return sum(_no_main_loss(model, ids, mask) for _ in range(2 - self.calls % 2))
+
+
+def test_a_change_after_the_first_micro_batch_needs_an_argument(tmp_path):
+    def train(model, **options):
+        trainer = SometimesTwice(
+            model, TrainingArguments(tmp_path, **ONE_PLAIN_STEP), collate, dataset()
+        )
+        add_aux_losses(trainer, {"l2": am.Term("model.layers.1", am.losses.L2())}, **options)
+        trainer.train()
+
+    with pytest.raises(am.AccessError, match="rehearse=True"):
+        train(llama())
+    model, start = llama(), llama()
+    rows = watch_passes(model)
+    train(model, rehearse=True)
+    assert len(rows) == 12
+    squares_by_hand(start, rows).backward()
+    torch.optim.SGD(start.parameters(), 1.0).step()
+    assert_close(weights(model), weights(start), rtol=2e-4, atol=2e-5)
+
+
+@pytest.mark.parametrize("name", ["ORPO", "CPO"])
+def test_a_decoder_gets_the_completions_as_its_mask(name, tmp_path):
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 2}
+    model = T5ForConditionalGeneration(
+        T5Config(vocab_size=32, **sizes, dropout_rate=0.0, decoder_start_token_id=0)
+    )
+    trainer, kept, labels = make_trainer(name, model, tmp_path), [], []
+    model.decoder.block[0].register_forward_hook(
+        lambda *call: kept.extend([call[2][0]] * torch.is_grad_enabled())
+    )
+    score = trainer.get_batch_logps
+
+    def noting(logits, own, **options):
+        labels.extend([own.clone()] * torch.is_grad_enabled())
+        return score(logits, own, **options)
+
+    trainer.get_batch_logps = noting
+    add_aux_losses(trainer, {"l2": am.Term("decoder.block.0", am.losses.L2())})
+    trainer.train()
+    assert any((each == -100).any() for each in labels)
+    expected = (
+        torch.cat([h[own != -100] for h, own in zip(kept, labels, strict=True)]).square().mean()
+    )
+    assert trainer.state.log_history[0]["aux/l2"] == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_distillation_of_a_model_whose_third_argument_is_its_mask(tmp_path):
+    """The trainer swaps `forward`, and passes its number of tokens in that place."""
+    config = GPT2Config(
+        vocab_size=32, n_embd=16, n_layer=2, n_head=2, eos_token_id=2, bos_token_id=2
+    )
+    model, kept = GPT2LMHeadModel(config), []
+
+    def keep(_, args, kwargs, output):
+        if torch.is_grad_enabled():
+            kept.append(output[0][kwargs["attention_mask"].bool()])
+
+    model.transformer.register_forward_hook(keep, with_kwargs=True)
+    trainer = make_trainer("Distillation", model, tmp_path)
+    add_aux_losses(trainer, {"l1": am.Term("transformer.ln_f", am.losses.L1())})
+    trainer.train()
+    assert trainer.state.log_history[0]["aux/l1"] == pytest.approx(
+        torch.cat(kept).abs().mean().item(), rel=1e-5
+    )
+
+
+def test_the_monitor_leaves_generation_out(tmp_path):
+    model, watch, kept = student(), MonitorCallback("model.norm"), []
+    model.model.norm.register_forward_hook(
+        lambda *call: kept.extend([call[2].flatten()] * torch.is_grad_enabled())
+    )
+    trainer = make_trainer("GRPO", model, tmp_path)
+    trainer.add_callback(watch)
+    trainer.train()
+    assert watch.monitor.series("model.norm", "mean").item() == pytest.approx(
+        torch.cat(kept).mean().item(), rel=1e-4
+    )
 
 
 @pytest.mark.parametrize("when", ["in training_step", "before the call", "after the call"])

@@ -38,12 +38,17 @@ def encoder(folder):
     return model
 
 
-def make_trainer(model, folder, loss="MultipleNegativesRankingLoss", **options):
+def make_trainer(model, folder, loss="MultipleNegativesRankingLoss", around=None, **options):
     arguments = st.SentenceTransformerTrainingArguments(
         str(folder), **{**ONE_PLAIN_STEP, **options}
     )
     data = Dataset.from_dict({name: [text(row) for row in rows] for name, rows in COLUMNS.items()})
-    return st.SentenceTransformerTrainer(model, arguments, data, data, getattr(losses, loss)(model))
+    loss = getattr(losses, loss)(model)
+    if around == "Matryoshka":
+        loss = losses.MatryoshkaLoss(model, loss, [16, 8])
+    elif around == "AdaptiveLayer":
+        loss = losses.AdaptiveLayerLoss(model, loss, n_layers_per_step=-1)
+    return st.SentenceTransformerTrainer(model, arguments, data, data, loss)
 
 
 def assert_exact(folder, **options):
@@ -77,8 +82,10 @@ def assert_exact(folder, **options):
     assert [logged, evaluated] == pytest.approx([value.item()] * 2, rel=1e-5)
 
 
-def test_a_term_is_a_mean_over_the_tokens_of_all_columns(tmp_path):
-    assert_exact(tmp_path)
+@pytest.mark.parametrize("around", [None, "Matryoshka", "AdaptiveLayer"])
+def test_a_term_is_a_mean_over_the_tokens_of_all_columns(around, tmp_path):
+    """The losses around it call the model again, for results that they have cached."""
+    assert_exact(tmp_path, around=around)
 
 
 @on_ranks(2)
@@ -105,6 +112,6 @@ def test_a_run_resumes(tmp_path):
 def test_a_loss_that_makes_its_passes_during_backward_is_refused(tmp_path):
     trainer = make_trainer(encoder(tmp_path), tmp_path, "CachedMultipleNegativesRankingLoss")
     add_aux_losses(trainer, {"l1": am.Term(SITE, am.losses.L1())})
-    with pytest.raises(am.AccessError):
+    with pytest.raises(am.AccessError, match="cached loss"):
         trainer.train()
     assert trainer.state.global_step == 0

@@ -105,3 +105,22 @@ def test_a_stage_refuses_one_give_for_several_micro_batches():
     run()
     with pytest.raises(am.AccessError, match="give serves one micro-batch"):
         run()
+
+
+@pytest.mark.parametrize("kind", ["attach", "wrapper"])
+def test_a_misspelt_key_is_refused_and_an_unread_one_is_not(kind):
+    front, run = fronts(kind, net())
+    with pytest.raises(am.AccessError, match="Is that 'target'"):
+        front.give(targets=MIXED)
+    before = run()
+    front.give(weights=MIXED)
+    assert_close(run(), before)
+
+
+def test_a_pass_without_gradients_leaves_it_to_the_training_pass():
+    model = net()
+    wrapper, run = fronts("wrapper", model)
+    wrapper.give(target=MIXED)
+    with torch.no_grad():
+        run()
+    assert_close(run(), F.mse_loss(model[0](X), MIXED))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -44,9 +45,11 @@ class AuxLossesCallback(Callback):
     """Has a trainer train, log and save `terms`. Their inputs are the keys of the batch.
 
     Args:
-        model: The path, in the LightningModule, of the network that its steps call.
+        model: The path, in the LightningModule, of the network that its steps call. "" is the
+            module itself.
         keys: Names for the items of a batch that is a tuple.
         accumulate: Under manual optimisation, the number of batches in each of the model's steps.
+        backward_calls: Likewise, how often each batch calls `manual_backward` through the model.
 
     The other arguments are those of `am.attach`, and `.aux` is its result.
     """
@@ -59,9 +62,10 @@ class AuxLossesCallback(Callback):
         *,
         keys: Sequence[str] | None = None,
         accumulate: int = 1,
+        backward_calls: int = 1,
         **options: Any,
     ) -> None:
-        known = ("terms", "model", "teacher", "keys", "accumulate", *OPTIONS)
+        known = ("terms", "model", "teacher", "keys", "accumulate", "backward_calls", *OPTIONS)
         check_keys(options, known, "the options of AuxLossesCallback")
         if not isinstance(model, (str, nn.Module)):
             raise AccessError(f"model must be a path such as 'net', not {model!r}.")
@@ -71,7 +75,13 @@ class AuxLossesCallback(Callback):
             raise AccessError(f"keys must be a list of names, such as [x, y], not {keys!r}.")
         self._terms, self._teacher = plain(terms, "the terms"), plain(teacher, "the teacher")
         self._model, self._keys, self._options = model, keys, options
-        self._accumulate = check_count(accumulate, "accumulate", least=1)
+        self._counts = (
+            check_count(accumulate, "accumulate", least=1),
+            check_count(backward_calls, "backward_calls", least=1),
+        )
+        self.label = model if isinstance(model, str) and model != _USUAL_PATH else ""
+        """What tells this callback's state from that of others in a checkpoint."""
+        self._is_in_step = False
         self._aux: Attachment | None = None
         self._from_worker: workers.Result[_FromWorker | None] = workers.Result(None)
         self._methods = WrappedMethods()
@@ -94,8 +104,7 @@ class AuxLossesCallback(Callback):
     @property
     def state_key(self) -> str:
         """Checkpoints hold the callback's state under this key: never change it."""
-        has_own_path = isinstance(self._model, str) and self._model != _USUAL_PATH
-        return f"AuxLossesCallback[{self._model}]" if has_own_path else "AuxLossesCallback"
+        return f"AuxLossesCallback[{self.label}]" if self.label else "AuxLossesCallback"
 
     def attach(self, model: nn.Module) -> Attachment:
         """Attach the terms to `model`, unless an earlier stage has."""
@@ -180,29 +189,39 @@ class AuxLossesCallback(Callback):
         connection = connection_of(self.aux)
         if not (connection.evaluator.all_names() or self._options):
             return
-        if pl_module.automatic_optimization and self._accumulate != 1:
+        if pl_module.automatic_optimization and self._counts != (1, 1):
             raise AccessError(
-                "accumulate is for manual optimisation. Set the trainer's accumulate_grad_batches."
+                "accumulate and backward_calls are for manual optimisation. Set the trainer's "
+                "accumulate_grad_batches."
             )
         self._new_run(trainer, pl_module)
-        self._methods.wrap(pl_module, "training_step", self._training_step)
+        self._methods.wrap(pl_module, "training_step", functools.partial(self._run_step, trainer))
         self._evaluation = EvaluationSteps(connection, self._keys)
         for name in ("validation_step", "test_step"):
             if overrides(trainer, pl_module, name):
-                self._methods.wrap(pl_module, name, self._evaluation.step)
+                self._methods.wrap(pl_module, name, functools.partial(self._run_step, trainer))
 
     def _new_run(self, trainer: Trainer, pl_module: LightningModule) -> None:
         arguments = (trainer, connection_of(self.aux), self._keys)
         is_automatic = pl_module.automatic_optimization
         self._training = (
-            AutomaticSteps(*arguments)
-            if is_automatic
-            else ManualSteps(*arguments, self._accumulate)
+            AutomaticSteps(*arguments) if is_automatic else ManualSteps(*arguments, *self._counts)
         )
 
-    def _training_step(self, *args: Any, **kwargs: Any) -> Any:
-        assert self._training is not None
-        return self._training.training_step(*args, **kwargs)
+    def _run_step(
+        self, trainer: Trainer, step: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        """Run a step with the terms. One that another step calls is just a part of that."""
+        steps: Any = self._training if trainer.training else self._evaluation
+        if self._is_in_step or not (
+            trainer.training or trainer.evaluating or trainer.sanity_checking
+        ):
+            return step(*args, **kwargs)
+        self._is_in_step = True
+        try:
+            return steps.run(step, *args, **kwargs)
+        finally:
+            self._is_in_step = False
 
     def disconnect(self) -> None:
         self._methods.restore()
@@ -290,6 +309,8 @@ def add_aux_losses(
         if isinstance(earlier, AuxLossesCallback) and earlier.is_for(model):
             return earlier.aux  # `setup` is called again for each stage.
     callback = AuxLossesCallback(terms, model, teacher, **options)
+    if others := sum(isinstance(each, AuxLossesCallback) for each in callbacks):
+        callback.label = str(others)
     aux = callback.attach(model)
     # It comes first, so that a checkpoint sees the state and the logs of the step that has ended.
     callbacks.insert(0, callback)

@@ -37,7 +37,7 @@ def next_batches(trainer: Trainer, count: int) -> list[Any]:
     fetcher: Any = trainer.fit_loop._data_fetcher
     if not hasattr(fetcher, "batches"):
         raise AccessError(
-            "add_aux_losses needs the batch, but this training_step takes a dataloader_iter. Use "
+            "The terms need the batch, but this training_step takes a dataloader_iter. Use "
             "am.attach in it."
         )
     if count and not isinstance(fetcher.iterator, _Lookahead):

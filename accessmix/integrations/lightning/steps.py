@@ -47,7 +47,7 @@ class TrainingSteps:
         self._means.add_step()
         self._trainer.lightning_module.log_dict(self._means.take(), on_step=True, on_epoch=False)
 
-    def training_step(self, step: Method, batch: Any, *args: Any, **kwargs: Any) -> Any:
+    def run(self, step: Method, batch: Any, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
     def before_optimizer(self) -> None:
@@ -63,7 +63,7 @@ class AutomaticSteps(TrainingSteps):
     _has_begun = _has_skipped = _has_stepped = False
     _scale = 1.0
 
-    def training_step(self, step: Method, batch: Any, *args: Any, **kwargs: Any) -> Any:
+    def run(self, step: Method, batch: Any, *args: Any, **kwargs: Any) -> Any:
         if (
             self._trainer.fit_loop._skip_backward
         ):  # This epoch only gathers batch norms' statistics.
@@ -102,20 +102,28 @@ class ManualSteps(TrainingSteps):
     """Each `manual_backward` gets the terms of the passes that its loss was computed from.
 
     So a generator's terms join the generator's loss, and not that of the discriminator, which has
-    seen the same images detached.
+    seen the same images detached. How many such calls make a step has to be declared, as the terms'
+    weight in the first depends on it.
     """
 
     def __init__(
-        self, trainer: Trainer, connection: Connection, keys: Sequence[str] | None, accumulate: int
+        self,
+        trainer: Trainer,
+        connection: Connection,
+        keys: Sequence[str] | None,
+        accumulate: int,
+        backward_calls: int,
     ) -> None:
         super().__init__(trainer, connection, keys)
-        self._accumulate = accumulate
+        self._accumulate, self._backward_calls = accumulate, backward_calls
         self._batches = self._first_batch = self._announced = 0
+        self._calls = 0
+        """The calls of `manual_backward` with the terms, in this batch and this step."""
         self._steps_logged: int | None = None
-        self._has_joined = False
+        self._has_joined = self._another_has_stepped = False
 
-    def training_step(self, step: Method, batch: Any, *args: Any, **kwargs: Any) -> Any:
-        self._batches += 1
+    def run(self, step: Method, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        self._batches, self._calls = self._batches + 1, 0
         if self._steps_logged is None:
             self._steps_logged = int(self._step.count)
         given, names = named(batch, self._keys), self._step.names(True)
@@ -124,9 +132,12 @@ class ManualSteps(TrainingSteps):
             # `toggle_optimizer` freezes a model while another one learns through it.
             trains = any(each.requires_grad for each in self._connection.model.parameters())
             if trains and losses.take(loss, lambda: self._before_terms(batch)):
-                self._has_joined = True
+                self._has_joined, self._calls = True, self._calls + 1
                 self._means.add_rows(losses.rows())
-                loss = losses.combine(loss * self._announced) / self._announced
+                # The user divides by the full number of batches, also in a short last step.
+                batches = self._announced if self._step.main_count is None else self._accumulate
+                calls = self._backward_calls
+                loss = losses.combine(loss * (batches * calls)) / (self._announced * calls)
             return method(loss, *args, **kwargs)
 
         methods = WrappedMethods()
@@ -138,20 +149,22 @@ class ManualSteps(TrainingSteps):
             methods.restore()
 
     def _before_terms(self, batch: Any) -> None:
-        step, position = self._step, self._batches - self._first_batch
-        if step.totals is not None and position >= self._announced:
-            if self._has_gradients():
-                raise AccessError(
-                    f"The model's gradients are being accumulated over more than {self._announced} "
-                    "batches, so the terms would count too much. Set accumulate= to the number of "
-                    "batches in a step, and step at the end of each epoch too."
-                )
-            step.drop()
+        step = self._step
+        is_late = self._batches - self._first_batch >= self._announced
+        is_full = is_late or self._calls >= self._backward_calls
+        if step.totals is not None and (is_full or self._another_has_stepped):
+            if not self._has_gradients():
+                self._drop()
+            elif is_late:
+                raise self._miscounted("accumulate", self._announced, "batches in a step")
+            elif is_full:
+                raise self._miscounted_calls()
+        if step.totals is None:
+            self._check_calls()
+            self._calls, self._another_has_stepped = 0, False
         if step.totals is None or self._announced == 1:
-            self._announced, self._first_batch = (
-                self._announce(batch, self._accumulate),
-                self._batches,
-            )
+            self._announced = self._announce(batch, self._accumulate)
+            self._first_batch = self._batches
         step.before_pass(True)  # The optimiser may have stepped since the block began.
 
     def _has_gradients(self) -> bool:
@@ -159,7 +172,37 @@ class ManualSteps(TrainingSteps):
         gradients = [each.grad for each in model.parameters() if each.grad is not None]
         return sharding.hides_gradients(model) or any(each.any() for each in gradients)
 
+    def _drop(self) -> None:
+        """Forget a step whose gradients have been cleared, as sharpness-aware training does."""
+        if self._another_has_stepped:
+            raise AccessError(
+                "The model's terms have joined a loss that only another optimiser stepped on, and "
+                "so may have trained another network. Use self.toggle_optimizer, or make that "
+                "loss's pass of this model under am.paused()."
+            )
+        self._step.drop()
+        self._calls = 0
+
+    def _miscounted(self, key: str, number: int, what: str) -> AccessError:
+        return AccessError(
+            f"The terms were weighted for {number} as the number of {what}, but that is not how "
+            f"the model's gradients are accumulated. Set {key}= to that number."
+        )
+
+    def _miscounted_calls(self) -> AccessError:
+        what = "manual_backward calls that reach the model in each batch"
+        return self._miscounted("backward_calls", self._backward_calls, what)
+
+    def _check_calls(self) -> None:
+        if 0 < self._calls < self._backward_calls:
+            raise self._miscounted_calls()
+
+    def before_optimizer(self) -> None:
+        # If this one is the model's own, the step ends, and the mark is taken back.
+        self._another_has_stepped = self._step.totals is not None
+
     def after_batch(self) -> None:
+        self._check_calls()
         if self._steps_logged in (None, int(self._step.count)):
             return
         if not self._has_joined:
@@ -177,7 +220,7 @@ class EvaluationSteps:
         self._means: dict[int, RunningMeans] = {}
         self.loader = 0
 
-    def step(self, step: Method, batch: Any, *args: Any, **kwargs: Any) -> Any:
+    def run(self, step: Method, batch: Any, *args: Any, **kwargs: Any) -> Any:
         given = named(batch, self._keys)
         names = self._connection.names_for_evaluation(given)
         means = self._means.setdefault(self.loader, RunningMeans(self._connection.step))

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from accessmix.errors import AccessError
+from accessmix.errors import AccessError, check_flag
 from accessmix.integrations.trainers import WrappedMethods, connect
 from accessmix.integrations.transformers import completions
 from accessmix.integrations.transformers.checkpoints import Checkpoints
@@ -37,21 +37,29 @@ _NOT_FOR_TEACHERS = (
 
 
 def add_aux_losses(
-    trainer: Any, terms: Mapping[str, Any] | None, teacher: Any = None, **options: Any
+    trainer: Any,
+    terms: Mapping[str, Any] | None,
+    teacher: Any = None,
+    *,
+    rehearse: bool | None = None,
+    **options: Any,
 ) -> Attachment:
     """Have `trainer` train, log and save `terms`, whose inputs are the keys of its batches.
 
-    `teacher="trainer"` is the teacher or the reference model that a trainer of TRL holds. The other
-    arguments are those of `am.attach`, and so is the result.
+    `teacher="trainer"` is the teacher or the reference model that a trainer of TRL holds.
+    `rehearse` says whether each step is first run without gradients, to count its tokens. By
+    default it is if the first step needs that. The other arguments are those of `am.attach`, and so
+    is the result.
     """
     _check_trainer(trainer)
+    rehearse = None if rehearse is None else check_flag(rehearse, "rehearse")
     if options.get("main_count") is not None:
         raise AccessError("The trainer weighs its main loss itself. Leave out main_count.")
     teacher = with_trainers_own(teacher, trainer)
     connection, methods = connect(trainer.model, terms, teacher, **options), WrappedMethods()
     connection.on_removal.append(methods.restore)
     try:
-        _connect(trainer, connection, methods)
+        _connect(trainer, connection, methods, rehearse)
     except BaseException:
         connection.remove()
         raise
@@ -97,7 +105,9 @@ def _refuse_highest_loss(arguments: Any, connection: Connection) -> None:
         )
 
 
-def _connect(trainer: Any, connection: Connection, methods: WrappedMethods) -> None:
+def _connect(
+    trainer: Any, connection: Connection, methods: WrappedMethods, rehearse: bool | None
+) -> None:
     _refuse_highest_loss(trainer.args, connection)
     if "DPOTrainer" in _classes_of_trl(trainer) and LABELS in connection.given_keys():
         require_version("trl", "0.29", "A term that reads the labels under DPOTrainer")
@@ -105,7 +115,7 @@ def _connect(trainer: Any, connection: Connection, methods: WrappedMethods) -> N
     connection.labels_of = completions.labels_of
     connection.precision = trainer.accelerator.autocast
     columns = Columns(trainer, connection)
-    steps = TrainingSteps(trainer, connection, methods, columns)
+    steps = TrainingSteps(trainer, connection, methods, columns, rehearse)
     trainer.add_callback(steps.callback)
     connection.on_removal.append(lambda: trainer.remove_callback(steps.callback))
     Evaluation(trainer, connection, methods, columns)

@@ -150,7 +150,9 @@ class MonitorCallback(_Observer):
             return
         if self._steps is None:  # Only now is a resumed run's step known.
             self.monitor = self.arguments.scope(self._trainer.model)
-            self._steps = TrainerSteps(self.monitor, state.global_step)
+            # A part of the model may well run without gradients in a training pass.
+            needs_graph = not self.arguments.module
+            self._steps = TrainerSteps(self.monitor, state.global_step, needs_graph)
         self._steps.begin_batch(begins_step=True)
 
     def on_substep_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:

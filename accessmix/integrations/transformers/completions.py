@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from accessmix.model.positions import IGNORED, MASK
+from accessmix.training.attached.rehearsal import DECODER_IDS
 from accessmix.training.terms.term import LABELS, Batch
 
 KEYS_OF_CALL = ("input_ids", MASK, LABELS)
@@ -22,9 +23,11 @@ def _labelled(batch: Batch) -> list[Tensor]:
     return next(([batch[key] for key in keys] for keys in _ROWS if set(keys) <= set(batch)), [])
 
 
-def labels_of(batch: Batch, ids: Tensor) -> Tensor | None:
-    """`ids` at the completions of `batch`, and -100 elsewhere; None if they don't hold those."""
-    if not has_completions(batch) or ids.dim() != 2:
+def labels_of(batch: Batch, inputs: Batch) -> Tensor | None:
+    """A call's tokens at the completions of `batch`, and else -100; None if it has other tokens."""
+    is_decoders = inputs.get(DECODER_IDS) is not None
+    ids = inputs.get(DECODER_IDS if is_decoders else "input_ids")
+    if not (has_completions(batch) and isinstance(ids, Tensor) and ids.dim() == 2):
         return None
     if "completion_mask" in batch:
         tokens = batch.get("completion_ids", batch.get("input_ids"))
@@ -39,5 +42,8 @@ def labels_of(batch: Batch, ids: Tensor) -> Tensor | None:
         ]
         labels = torch.cat(widened)
     labels = labels.to(ids.device)
-    fits = labels.shape == ids.shape and bool(((labels == ids) | (labels == IGNORED)).all())
-    return labels if fits else None
+    if labels.shape != ids.shape:
+        return None
+    # A decoder is given each label one position later.
+    own, ids = (labels[:, :-1], ids[:, 1:]) if is_decoders else (labels, ids)
+    return labels if ((own == ids) | (own == IGNORED)).all() else None

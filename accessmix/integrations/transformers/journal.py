@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import collections
+import copy
+import functools
+import itertools
 import operator
+import pickle
 import random
 import sys
+import sysconfig
+import types
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-_ABSENT, _WHOLE = object(), object()
-_DICTS = (dict, collections.defaultdict, collections.OrderedDict)
-_COLLECTIONS = (list, set, collections.deque)
+_ABSENT = object()
+_ITERATORS = ("builtins", "itertools", "torch.utils.data.dataloader")
+"""The modules whose iterators are only iterated over, so that a `tee` can stand in for them."""
+_LIBRARIES = tuple(sysconfig.get_paths()[kind] for kind in ("stdlib", "purelib", "platlib"))
 _DATA = ("train_dataset", "eval_dataset")
 """The attributes that may be huge lists, and that no step changes."""
 
@@ -44,10 +52,16 @@ class RandomState:
         return python, numpy and (numpy[1].tobytes(), *numpy[2:])
 
 
+class _Place(NamedTuple):
+    """Something in a trainer that has a value."""
+
+    read: Callable[[], Any]
+    write: Callable[[Any], object]
+    is_same: Callable[[Any, Any], bool]
+
+
 class _Change(NamedTuple):
-    container: Any
-    key: object
-    """A key of a dict; or `_WHOLE`, for all items of a list or a set."""
+    write: Callable[[Any], object]
     before: Any
     after: Any
 
@@ -57,58 +71,113 @@ class Changes(NamedTuple):
     random_state: RandomState | None
 
     def make_again(self) -> None:
-        for container, key, _, after in self.entries:
-            _put(container, key, after)
+        for write, _, after in self.entries:
+            write(after)
         if self.random_state is not None:
             self.random_state.restore()
 
 
 class Snapshot:
-    """A trainer's attributes, what the plain containers among them hold, and the random state."""
+    """A trainer's attributes, what those hold, and the random state.
+
+    It follows dicts and the user's own objects. Modules and other libraries' objects are left out.
+    """
 
     def __init__(self, trainer: Any) -> None:
         self._device = trainer.args.device
         self._random_state = RandomState(self._device)
-        self._copies: dict[int, tuple[Any, Any]] = {}
-        self._add(vars(trainer))
+        self._dicts: dict[int, tuple[dict[Any, Any], dict[Any, Any]]] = {}
+        self._places: list[tuple[_Place, Any]] = []
+        self.has_iterators = False
+        self._add_dict(vars(trainer))
 
-    def _add(self, container: Any) -> None:
-        if type(container) in _COLLECTIONS:
-            self._copies[id(container)] = container, list(container)
-        elif type(container) in _DICTS and id(container) not in self._copies:
-            self._copies[id(container)] = container, dict(container)
-            for key, value in container.items():
-                if not (isinstance(key, str) and key in _DATA):
-                    self._add(value)
+    def _add_dict(self, entries: dict[Any, Any]) -> None:
+        if id(entries) in self._dicts:
+            return
+        before = dict(entries)
+        self._dicts[id(entries)] = entries, before
+        for key, value in list(before.items()):
+            if isinstance(key, str) and key in _DATA:
+                continue
+            if isinstance(value, Iterator) and type(value).__module__ in _ITERATORS:
+                entries[key], before[key] = itertools.tee(value)
+                self.has_iterators = True
+            elif isinstance(value, dict):
+                self._add_dict(value)
+            elif (place := _place_of(value)) is not None:
+                self._places.append((place, place.read()))
+            elif _is_users_own(value):
+                self._add_dict(vars(value))
 
     def changes(self) -> Changes:
         """All that has changed since."""
-        entries = []
-        for container, before in self._copies.values():
-            if isinstance(before, dict):
-                pairs = {
-                    k: (before.get(k, _ABSENT), container.get(k, _ABSENT))
-                    for k in {**before, **container}
-                }
-                entries += [
-                    _Change(container, k, a, b) for k, (a, b) in pairs.items() if a is not b
-                ]
-            elif len(before) != len(container) or not all(map(operator.is_, before, container)):
-                entries.append(_Change(container, _WHOLE, before, list(container)))
+        found = []
+        for entries, before in self._dicts.values():
+            for key in {**before, **entries}:
+                old, new = before.get(key, _ABSENT), entries.get(key, _ABSENT)
+                if old is not new:
+                    new = copy.copy(new) if type(new) is _TEE else new
+                    found.append(_Change(functools.partial(_put, entries, key), old, new))
+        for place, old in self._places:
+            if not place.is_same(old, new := place.read()):
+                found.append(_Change(place.write, old, new))
         has_drawn = self._random_state.has_moved()
-        return Changes(entries, RandomState(self._device) if has_drawn else None)
+        return Changes(found, RandomState(self._device) if has_drawn else None)
 
     def restore(self) -> None:
-        for container, key, before, _ in self.changes().entries:
-            _put(container, key, before)
+        for write, before, _ in self.changes().entries:
+            write(before)
         self._random_state.restore()
 
 
-def _put(container: Any, key: object, value: Any) -> None:
-    if key is _WHOLE:
-        container.clear()
-        container.update(value) if isinstance(container, set) else container.extend(value)
-    elif value is _ABSENT:
-        container.pop(key, None)
+_TEE = type(itertools.tee(())[0])
+
+
+def _put(entries: dict[Any, Any], key: object, value: object) -> None:
+    if value is _ABSENT:
+        entries.pop(key, None)
     else:
-        container[key] = value
+        entries[key] = value
+
+
+def _place_of(value: Any) -> _Place | None:
+    """How to read and write a value that changes in place, if it is one."""
+    kind = (type(value).__module__.partition(".")[0], type(value).__name__)
+    if isinstance(value, (list, set, collections.deque)):
+        fill = value.update if isinstance(value, set) else value.extend
+        return _Place(
+            lambda: list(value), lambda items: (value.clear(), fill(items)), _has_same_items
+        )
+    if type(value) is torch.Tensor and not (value.requires_grad or value.is_inference()):
+        return _Place(value.clone, value.copy_, torch.equal)
+    if isinstance(value, torch.Generator):
+        return _Place(value.get_state, value.set_state, torch.equal)
+    if type(value) is random.Random:
+        return _Place(value.getstate, value.setstate, operator.eq)
+    if kind == ("numpy", "ndarray"):
+        return _Place(value.copy, functools.partial(value.__setitem__, ...), _pickles_alike)
+    if kind == ("numpy", "RandomState"):
+        return _Place(value.get_state, value.set_state, _pickles_alike)
+    if kind == ("numpy", "Generator"):
+        bits = value.bit_generator
+        return _Place(lambda: bits.state, functools.partial(setattr, bits, "state"), _pickles_alike)
+    return None
+
+
+def _has_same_items(first: list[object], second: list[object]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+def _pickles_alike(first: object, second: object) -> bool:
+    return pickle.dumps(first) == pickle.dumps(second)
+
+
+def _is_users_own(value: object) -> bool:
+    """Whether `value` is an object with attributes, such as a meter, of no installed class."""
+    if isinstance(value, types.SimpleNamespace):
+        return True
+    module = type(value).__module__
+    file = getattr(sys.modules.get(module), "__file__", None)
+    is_own = module == "__main__" or (file is not None and not file.startswith(_LIBRARIES))
+    is_own = is_own and not module.startswith("accessmix.")
+    return is_own and hasattr(value, "__dict__") and not isinstance(value, torch.nn.Module)

@@ -8,6 +8,9 @@ its batches during the step, join two of their tensors, or call the model severa
   its changes to the trainer, so nothing is generated twice.
 - `compute_loss` runs until it calls the model, or to its end if it calls that more than once.
 - All else that has changed in the trainer, the model and the random state is put back.
+
+Code that runs twice may do harm, so a trainer of the user's own is rehearsed only once its first
+micro-batch has shown that it has to be.
 """
 
 from __future__ import annotations
@@ -15,22 +18,25 @@ from __future__ import annotations
 import collections
 import contextlib
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
+from accessmix.core.sites import nested
 from accessmix.core.sites.tree import bare_model
+from accessmix.core.state import here
 from accessmix.errors import add_note
 from accessmix.integrations.trainers import WrappedMethods
-from accessmix.integrations.transformers.columns import Columns
+from accessmix.integrations.transformers.columns import Columns, model_arguments
 from accessmix.integrations.transformers.journal import Changes, RandomState, Snapshot
 from accessmix.model.probing import leaving_no_trace
 from accessmix.model.towers import PACKED_MASK
 from accessmix.training.attached import rehearsal
 from accessmix.training.attached.connection import Connection
-from accessmix.training.attached.rehearsal import ModelCall
+from accessmix.training.attached.rehearsal import DECODER_IDS, ModelCall
 from accessmix.training.parallel import ranks
 from accessmix.training.parallel.trainers import TrainerEngine
 from accessmix.training.step import batches
@@ -40,6 +46,10 @@ from accessmix.training.terms.term import LABELS, Batch
 Method = Callable[..., Any]
 _PASS_THEIR_BATCH = ("transformers.trainer", "trl.trainer.sft_trainer")
 """The modules whose trainers call the model once, with the batch as it was fetched."""
+
+
+class NeedsRehearsal(BaseException):
+    """It ends a trainer's first micro-batch, past the handlers in the trainer's code."""
 
 
 class ComingPass(NamedTuple):
@@ -68,7 +78,12 @@ def with_own_tensors(batch: Any) -> Any:
 
 class Rehearsals:
     def __init__(
-        self, trainer: Any, connection: Connection, methods: WrappedMethods, columns: Columns
+        self,
+        trainer: Any,
+        connection: Connection,
+        methods: WrappedMethods,
+        columns: Columns,
+        rehearse: bool | None,
     ) -> None:
         self._trainer, self._connection, self._columns = trainer, connection, columns
         names = ("training_step", "_prepare_inputs", "compute_loss")
@@ -76,9 +91,11 @@ class Rehearsals:
         modules = [str(getattr(each, "__module__", "")) for each in own]
         others = [each for each in modules if each not in _PASS_THEIR_BATCH]
         # Some of TRL's generate only in some steps, so one step wouldn't show it.
-        is_trls = any(each.startswith("trl.") and each in others for each in modules[:2])
-        self.are_needed: bool | None = is_trls or (None if others else False)
-        """Whether the trainer's steps have to be rehearsed; None until `decide` has seen one."""
+        is_trls = any(each.startswith("trl.") for each in others)
+        by_class = is_trls or (None if others else False)
+        self.are_needed: bool | None = by_class if rehearse is None else rehearse
+        """Whether the trainer's steps have to be rehearsed; None until its first has shown it."""
+        self._may_stop = rehearse is None
         self.found: list[list[ComingPass]] | None = None
         """While a step is being rehearsed, the passes of each loss that it has computed."""
         self.is_pretending = False
@@ -87,25 +104,42 @@ class Rehearsals:
         self._is_prepared = True
         methods.wrap(trainer, "_prepare_inputs", self._prepare_inputs)
 
-    def decide(self, compute_loss: Callable[[Any], Any], inputs: Any, fetched: Batch) -> None:
-        """Try one loss, to see whether the model gets the batch as it was `fetched`."""
-        start = Snapshot(self._trainer)
-        try:
-            passes, _ = self._passes_of(compute_loss, inputs)
-        finally:
-            start.restore()
+    def look_at(self, fetched: Sequence[Any]) -> None:
+        """Rehearse from now on, if the model can't be given these batches as they are."""
+        if not all(isinstance(batch, Mapping) for batch in fetched):
+            self.are_needed = True
+        elif self.are_needed is None and fetched:
+            named = model_arguments(self._connection.model)
+            takes_dicts = bool(self._connection.stand_in.inner_models)
+            self.are_needed = (takes_dicts and not named.keys() & fetched[0].keys()) or None
+
+    @contextlib.contextmanager
+    def watching(self, model: nn.Module, fetched: Batch) -> Iterator[None]:
+        """Raise `NeedsRehearsal` before any pass of `model` whose tokens `fetched` doesn't show."""
         tensors = batches.tensors_of(self._columns.for_terms(fetched))
         skipped = () if LABELS in self._connection.given_keys() else (LABELS,)
-        origins = [
-            [
-                _origin(t, tensors)
-                for key, t in batches.tensors_of(each.batch).items()
-                if key not in skipped
-            ]
-            for each in passes
-        ]
-        is_direct = all(None not in each and each == origins[0] for each in origins)
-        self.are_needed = not all(ranks.gather_objects(is_direct))
+        origins: list[list[list[str]]] = []
+
+        def before_call(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+            if is_dynamo_compiling() or not torch.is_grad_enabled() or here.state.paused:
+                return
+            # Floats may have been mixed or perturbed, which changes no count.
+            given = nested.tensors((args, {k: v for k, v in kwargs.items() if k not in skipped}))
+            own = [t for t in given if t.dim() > 0 and not t.is_floating_point()]
+            origins.append([batches.keys_of(each, tensors, compare=True)[:1] for each in own])
+            is_direct = all(origins[-1]) and origins[-1] == origins[0]
+            if not all(ranks.gather_objects(is_direct)):
+                self.are_needed = True
+                raise NeedsRehearsal
+
+        buffers = [(each, each.clone()) for each in self._connection.model.buffers()]
+        try:
+            with model.register_forward_pre_hook(before_call, prepend=True, with_kwargs=True):
+                yield
+        except NeedsRehearsal:
+            for buffer, before in buffers:
+                buffer.data.copy_(before)
+            raise
 
     def of_step(
         self, training_step: Method, fetched: Sequence[Any]
@@ -114,6 +148,8 @@ class Rehearsals:
         trainer, methods, found = self._trainer, WrappedMethods(), []
         self._prepared.clear()
         start = Snapshot(trainer)
+        # A loss may take from an iterator after it has called the model.
+        self._may_stop &= not start.has_iterators
         methods.wrap(trainer.accelerator, "backward", lambda *_, **__: None)
         try:
             for batch in fetched:
@@ -170,10 +206,7 @@ class Rehearsals:
             has_drawn.extend([] if at_start is None else [at_start.has_moved()])
             return habit is not None and habit.may_stop
 
-        was_pretending, self.is_pretending = self.is_pretending, True
-        given_before = connection.step.given
         with contextlib.ExitStack() as stack:
-            stack.callback(setattr, self, "is_pretending", was_pretending)
             modules = self._modules() if habit is None or habit.runs_model else []
             for module in modules:
                 stack.enter_context(leaving_no_trace(module))
@@ -185,10 +218,10 @@ class Rehearsals:
             at_end.restore()
         if habit is None:
             may_stop = len(calls) == 1 and isinstance(result, Tensor) and not any(has_drawn)
+            may_stop = may_stop and self._may_stop
             may_stop = may_stop and TrainerEngine(self._trainer).may_stop(calls[0].is_stand_in)
             self._habits[keys] = _Habit(may_stop, ran_before or not may_stop)
         given = connection.step.with_given({})
-        connection.step.given = given_before if self.found is None else {}
         batch = {**self._columns.for_terms(inputs), **own} if keys else {}
         return [self._coming(call, batch, given) for call in calls], result
 
@@ -200,7 +233,7 @@ class Rehearsals:
 
     def _coming(self, call: ModelCall, batch: Batch, given: Batch) -> ComingPass:
         connection, tensors = self._connection, rehearsal.tensors_by_name(call)
-        keys = [*connection.given_keys(), PACKED_MASK]
+        keys = [*connection.given_keys(), PACKED_MASK, *[LABELS] * (DECODER_IDS in call.inputs)]
         labels_of = connection.labels_of if LABELS in keys else None
         first = [key for key, each in call.inputs.items() if isinstance(each, Tensor)][1:]
         all_keys = {**rehearsal.merged(batch, call.inputs, first, labels_of), **given}
@@ -208,12 +241,3 @@ class Rehearsals:
         others = batch if connection.step.written_counts() else {}
         read = {key: all_keys[key] for key in keys if key in all_keys}
         return ComingPass(call.arguments, {**others, **tensors, **read})
-
-
-def _origin(tensor: Tensor, fetched: Mapping[str, Tensor]) -> str | None:
-    """The key of the batch that `tensor` is. Floats may have been mixed, which changes no count."""
-    if tensor.is_floating_point():
-        alike = [key for key, each in fetched.items() if each.shape == tensor.shape]
-    else:
-        alike = batches.keys_of(tensor, fetched, compare=True)
-    return next(iter(alike), None)

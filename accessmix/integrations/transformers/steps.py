@@ -18,7 +18,11 @@ from accessmix.errors import AccessError
 from accessmix.integrations.trainers import WrappedMethods, begin_run
 from accessmix.integrations.transformers.columns import Columns
 from accessmix.integrations.transformers.journal import Snapshot
-from accessmix.integrations.transformers.rehearsals import Rehearsals, with_own_tensors
+from accessmix.integrations.transformers.rehearsals import (
+    NeedsRehearsal,
+    Rehearsals,
+    with_own_tensors,
+)
 from accessmix.training.attached.connection import Connection
 from accessmix.training.attached.passes import Collection
 from accessmix.training.parallel.trainers import TrainerEngine
@@ -30,20 +34,14 @@ _MAIN = "main_loss"
 _SEVERAL_LOSSES = "its training_step computes or backpropagates several losses"
 _NO_PASS = (
     "its training step would end without the terms, as no compute_loss called the model with "
-    "gradients"
+    "gradients. A cached loss, which makes its passes during backward, has that effect"
 )
-
-
-class _NeedsRehearsal(BaseException):
-    """It ends a trainer's first step before any pass, past the handlers in the trainer's code."""
 
 
 class _MicroBatch:
     """What has happened so far in one call of `training_step`."""
 
-    def __init__(self, fetched: Any) -> None:
-        self.fetched = fetched
-        """A copy of the batch, if this one is to show whether steps need a rehearsal."""
+    def __init__(self) -> None:
         self.blocks: list[Collection] = []
         self.added: Tensor | None = None
         """How much the terms have changed the loss by."""
@@ -51,17 +49,22 @@ class _MicroBatch:
 
 class TrainingSteps:
     def __init__(
-        self, trainer: Any, connection: Connection, methods: WrappedMethods, columns: Columns
+        self,
+        trainer: Any,
+        connection: Connection,
+        methods: WrappedMethods,
+        columns: Columns,
+        rehearse: bool | None,
     ) -> None:
         self._trainer, self._connection, self._columns = trainer, connection, columns
         self._means = RunningMeans(connection.step)
         self._engine = TrainerEngine(trainer)
         self._micro_batch: _MicroBatch | None = None
-        self._rehearsals = Rehearsals(trainer, connection, methods, columns)
+        self._rehearsals = Rehearsals(trainer, connection, methods, columns, rehearse)
         self._batches: list[Any] = []
         """The step's micro-batches, until it begins."""
         self._passes: list[int] = []
-        """If the step was rehearsed, the number of passes in each micro-batch."""
+        """The number of passes in each of the step's micro-batches."""
         self._announced = self._trained = 0
         self.callback = _callback(self)
         methods.wrap(trainer, "get_batch_samples", self._get_batch_samples)
@@ -87,8 +90,7 @@ class TrainingSteps:
         result = method(*args, **kwargs)
         batches = self._batches = list(result[0])
         self._announced, self._trained, self._passes = len(batches), 0, []
-        if not all(isinstance(batch, Mapping) for batch in batches):
-            self._rehearsals.are_needed = True
+        self._rehearsals.look_at(batches)
         if batches and not self._rehearsals.are_needed:
             self._connection.step.begin([self._columns.for_terms(each) for each in batches], None)
         return result
@@ -103,8 +105,11 @@ class TrainingSteps:
         if batches and self._rehearsals.are_needed is None:
             start, fetched = Snapshot(self._trainer), with_own_tensors(inputs)
             try:
-                return self._train(run, inputs, fetched)
-            except _NeedsRehearsal:
+                with self._rehearsals.watching(model, fetched):
+                    loss = self._train(run, inputs)
+                self._rehearsals.are_needed = False
+                return loss
+            except NeedsRehearsal:
                 start.restore()
                 self._connection.step.with_given({})
                 inputs = fetched
@@ -122,8 +127,8 @@ class TrainingSteps:
         coming = [each for (passes,) in found for each in passes]
         self._connection.step.begin([p.batch for p in coming], None, [p.call for p in coming])
 
-    def _train(self, run: Method, inputs: Any, fetched: Any = None) -> Any:
-        micro_batch = self._micro_batch = _MicroBatch(fetched)
+    def _train(self, run: Method, inputs: Any) -> Any:
+        micro_batch = self._micro_batch = _MicroBatch()
         self._rehearsals.begin_micro_batch()
         methods = WrappedMethods()
         methods.wrap(self._trainer.accelerator, "backward", self._backward)
@@ -147,10 +152,6 @@ class TrainingSteps:
             return self._rehearsals.compute_loss(run, inputs)
         if self._micro_batch is None:
             return run(inputs)
-        if self._micro_batch.fetched is not None and self._rehearsals.are_needed is None:
-            self._rehearsals.decide(run, inputs, self._micro_batch.fetched)
-            if self._rehearsals.are_needed:
-                raise _NeedsRehearsal
         # The trainer may replace a key of its batch, or take one out, before it calls the model.
         own = self._columns.for_model(inputs)
         layers: Any = [own, self._columns.for_terms(inputs)] if isinstance(own, Mapping) else []
@@ -182,10 +183,13 @@ class TrainingSteps:
 
     def _share(self, passes: int) -> float:
         """The part of the step that this micro-batch is."""
-        if not self._passes:
-            return 1 / max(self._announced, 1)
-        if self._passes[self._trained : self._trained + 1] != [passes]:
-            raise self._unserved("it called the model more or less often than in a rehearsal")
+        self._passes = self._passes or [passes] * max(self._announced, 1)
+        if self._passes[min(self._trained, len(self._passes) - 1)] != passes:
+            raise AccessError(
+                f"This {type(self._trainer).__name__} calls the model more often in some "
+                "micro-batches than in others. Pass rehearse=True to add_aux_losses, so that all "
+                "passes are counted before the first."
+            )
         return passes / sum(self._passes)
 
     def on_pre_optimizer_step(self) -> None:

@@ -17,7 +17,7 @@ from accessmix.core.route_set import MODEL, RouteSet
 from accessmix.core.scope import Scope, switched
 from accessmix.core.sites.kinds import OUTPUT
 from accessmix.core.sites.selectors import Selector, Sites, output_of, parse_all, with_config_sites
-from accessmix.core.sites.tree import Tree
+from accessmix.core.sites.tree import ATTACHED_CHILD, Tree
 from accessmix.core.state import here
 from accessmix.engines import optimizer_steps
 from accessmix.engines.local_shards import layout_of
@@ -40,6 +40,7 @@ from accessmix.observe.monitor.taps import (
     MeasureGradient,
     MeasureValue,
     PassRecord,
+    SkipPassesWithoutGraph,
     StatisticsRecord,
     Steps,
 )
@@ -81,7 +82,7 @@ class Monitor(Scope):
         self._optimizer_holds_model = False
         self._stop_following: Callable[[], object] = tuple
         self._arrivals = Arrivals()
-        self._counts_passes = True
+        self._counts_passes, self._needs_graph = True, False
         self._steps: Steps | None = None
 
     def __getstate__(self) -> dict[str, object]:
@@ -104,6 +105,8 @@ class Monitor(Scope):
         # Call ids restart at each opening, so the map from id to step has to as well.
         self._arrivals, self._passes = Arrivals(), 0
         routes.add(steps.deliver_to(self._on_pass), MODEL if self._counts_passes else [])
+        if self._needs_graph:
+            routes.add(SkipPassesWithoutGraph(steps), MODEL)
         selectors = self._selectors or _leaf_selectors(routes.tree)
         context = self._context = BackwardContext(Locator() if options.locate_nonfinite else None)
         context.begin_step(is_measured=first == 0 and self._counts_passes)
@@ -328,7 +331,7 @@ def _leaf_selectors(tree: Tree) -> list[Selector]:
         # Attention uses the weights of its child `out_proj`, but never calls it.
         and (
             isinstance(module, nn.MultiheadAttention)
-            or helpers.issuperset(map(id, module.children()))
+            or all(id(m) in helpers or n == ATTACHED_CHILD for n, m in module.named_children())
         )
     ]
 
@@ -396,7 +399,8 @@ def monitor(
 class TrainerSteps:
     """Opens a monitor for a trainer, which knows when a step begins whichever modules it calls."""
 
-    def __init__(self, monitor: Monitor, first_step: int) -> None:
+    def __init__(self, monitor: Monitor, first_step: int, needs_graph: bool = False) -> None:
+        monitor._needs_graph = needs_graph
         monitor._counts_passes, monitor._step = False, first_step - 1
         self._monitor = monitor.open()
         assert monitor._steps is not None

@@ -164,6 +164,7 @@ class Steps(CallTap[PassRecord]):
         self._is_due = False
         self._is_measured = self.new_cursor(first_is_due)  # A layer may run before the model does.
         self._is_in_pass = self.new_cursor(False)
+        self.is_in_other_pass = self.new_cursor(False)
         self.has_run = False
         """Whether any site has fired since the optimiser's last step."""
         self.follows_optimizer = False
@@ -193,6 +194,8 @@ class Steps(CallTap[PassRecord]):
         Ask it for every firing. The model's own pass may run a part without gradients.
         """
         self.has_run = True
+        if self.is_in_other_pass.get():
+            return False
         return self._is_measured.get() and (
             not self.needs_graph or _has_graph() or self._is_in_pass.get()
         )
@@ -214,6 +217,19 @@ class Steps(CallTap[PassRecord]):
         if self.follows_optimizer:
             self._is_in_pass.set(False)
             self.resume()
+
+
+class SkipPassesWithoutGraph(CallTap[PassRecord]):
+    """Keeps a trainer's generation and its reference passes out of the step's statistics."""
+
+    def __init__(self, steps: Steps) -> None:
+        self._steps = steps
+
+    def enter(self, route: Route, call: ModuleCall) -> None:
+        self._steps.is_in_other_pass.set(not _has_graph())
+
+    def leave(self, route: Route, output: object) -> None:
+        self._steps.is_in_other_pass.set(False)
 
 
 class _Measure(Tap[Any]):

@@ -171,7 +171,8 @@ def way_to_host(root: nn.Module) -> list[nn.Module]:
     if any(ATTACHED_CHILD in torch_private.children(module) for module in root.modules()):
         raise AccessError(
             "Terms are attached to this model already. Call remove() on what attach or "
-            "add_aux_losses returned, or give all terms to one call."
+            "add_aux_losses returned, or give all terms to one call. If an AuxLossesCallback has "
+            "attached them, give that same callback to the next trainer."
         )
     ways = [[root]]
     for way in ways:

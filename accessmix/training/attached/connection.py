@@ -54,7 +54,7 @@ class Connection:
         """Whether an argument of the model's call replaces the batch's key of its name."""
         self.precision: Context = contextlib.nullcontext
         """The trainer's autocast."""
-        self.labels_of: Callable[[Batch, Tensor], Tensor | None] | None = None
+        self.labels_of: rehearsal.LabelsOf | None = None
         """A trainer's way to the labels of a call's tokens, if neither call nor batch has any."""
         self.stand_in = rehearsal.stand_in(tree)
         self.is_attached = True

@@ -23,7 +23,6 @@ from accessmix.core.open_calls import NoteCalls, OpenCalls
 from accessmix.core.route_set import MODEL, RouteSet
 from accessmix.core.scope import Scope
 from accessmix.core.sites import nested
-from accessmix.core.sites.selectors import Selector
 from accessmix.core.state import here
 from accessmix.core.taps import CallTap, Route, SiteRecord, TensorRecord
 from accessmix.engines import data_parallel, no_grad_depth, patches, sharding
@@ -195,11 +194,13 @@ class PassScope(Scope):
             routes.add(watched.tap, selection.collector.selectors_at(watched.positions))
         copies = evaluator.teachers.needs_arguments(selection.teacher_positions(names))
         keys = [key for name in names for key in selection.given_keys(name)]
-        keys += ["input_ids"] * (self._setting.labels_of is not None and LABELS in keys)
+        if self._setting.labels_of is not None:  # A decoder's labels are its mask too.
+            keys += [rehearsal.DECODER_IDS, *["input_ids"] * (LABELS in keys)]
         device, left_out = evaluator.device().type, evaluator.not_for_teachers
         calls = _ModelCalls(self.trains, copies, keys, device, left_out, self._setting.is_piecewise)
         routes.add(calls.deliver_to(self._on_call), MODEL)
-        routes.add(_BackboneCalls(calls).deliver_to(self._on_backbone_call), self._setting.stand_in)
+        if stand_ins := self._setting.stand_in.backbone:
+            routes.add(_BackboneCalls(calls).deliver_to(self._on_backbone_call), stand_ins)
         if (towers := selection.watched_calls(names)) is not None:
             noting = NoteCalls(towers.describe).deliver_to(self._open_calls.on_record)
             routes.add(noting, selection.collector.selectors_at(towers.positions))
@@ -245,7 +246,9 @@ class PassScope(Scope):
         if call is None or self._calls:  # The model has called itself.
             return
         records, self._in_call = self._in_call, []
-        if self._counts(call) and not record.has_failed:
+        # A loss may call such a model again for the result that it has cached.
+        is_cached = not (records or call.has_tensors) and bool(self._setting.stand_in.inner_models)
+        if self._counts(call) and not (record.has_failed or is_cached):
             if call.depth < self._least_depth:
                 self._passes, self._least_depth = [], call.depth
             # An encoder that was called by itself, before the model, belongs to this pass.
@@ -311,8 +314,8 @@ class BlockContext(NamedTuple):
     precision: Context
     """The trainer's autocast, which Accelerate applies only inside the model's `forward`."""
     logs: MetricTotals | None
-    stand_in: list[Selector]
-    labels_of: Callable[[Batch, Tensor], Tensor | None] | None
+    stand_in: rehearsal.StandIn
+    labels_of: rehearsal.LabelsOf | None
     is_piecewise: bool
     """Whether each of several losses takes its own passes out of the block, with `take`."""
 
@@ -337,7 +340,6 @@ class Collection:
         self._setting, self._names, self._given = setting, names, given
         self._scope: PassScope | None = None
         self._results: list[tuple[_Total, PassLosses]] = []
-        self._last_given: Batch | None = None
 
     @eager_only
     def __enter__(self) -> Self:
@@ -364,7 +366,8 @@ class Collection:
                 return
             stack.push(self._scope)  # It closes the scope, whether or not a term raises.
             self._evaluate(whole=True)
-            if self._results and self._setting.step.given is not self._last_given:
+            step = self._setting.step
+            if self._results and step.given is not step.last_taken:
                 raise AccessError(f"give was called in the block, but {GIVE_FIRST}")
 
     def _on_pass(self) -> None:
@@ -392,14 +395,14 @@ class Collection:
         passes, self._results = self._scope.take_passes(whole=True, behind=loss), []
         if passes:
             before()
-        if len(passes) == 1:
-            passes = [passes[0]._replace(given={**self._setting.step.given, **passes[0].given})]
+        if len(passes) == 1 and not passes[0].given:
+            passes = [passes[0]._replace(given=self._setting.step.given)]
         self._evaluate_passes(self._scope, passes)
         return bool(passes)
 
     def _evaluate_passes(self, scope: PassScope, passes: list[Pass]) -> None:
         for each in passes:
-            self._last_given = each.given
+            self._setting.step.last_taken = each.given
             try:
                 scope.is_evaluating = True
                 with torch.set_grad_enabled(scope.trains), self._precision_of(each):

@@ -21,18 +21,39 @@ from accessmix.model import adapters, logits
 from accessmix.training.teachers.arguments import Arguments
 from accessmix.training.terms.term import LABELS, Batch
 
+DECODER_IDS = "decoder_input_ids"
+LabelsOf = Callable[[Batch, Batch], Tensor | None]
+"""A trainer's way to the labels of a call, from its batch and the call's arguments."""
 
-def stand_in(tree: Tree) -> list[Selector]:
-    """The backbone of a model of transformers, whose call can stand in for the model's.
+
+class StandIn(NamedTuple):
+    """The modules whose calls say what a call of the model does, if that is given no tensors."""
+
+    backbone: list[Selector]
+    """That of a model of transformers, which takes the model's own arguments.
 
     Some trainers call the backbone alone. To get past DDP and FSDP, they may do that inside a call
     of the model that has none of its real arguments.
     """
+    inner_models: list[Selector]
+    """The models of transformers inside any other. A call that runs none is served from a cache."""
+
+    def selectors(self) -> list[Selector]:
+        return self.backbone + self.inner_models
+
+
+def stand_in(tree: Tree) -> StandIn:
     model: Any = tree.root
     model = Tree(model.get_base_model()).root if adapters.is_peft_model(model) else model
-    if not logits.is_transformers_model(model) or model.base_model is model:
-        return []
-    return [output_of(tree.modules()[id(Tree(model.base_model).root)][0])]
+    if not logits.is_transformers_model(model):
+        paths = [
+            path for path, each in tree.modules().values() if logits.is_transformers_model(each)
+        ]
+        outermost = [p for p in paths if not any(p.startswith(each + ".") for each in paths)]
+        return StandIn([], [output_of(path) for path in outermost])
+    if model.base_model is model:
+        return StandIn([], [])
+    return StandIn([output_of(tree.modules()[id(Tree(model.base_model).root)][0])], [])
 
 
 def has_tensors(inputs: Mapping[str, object]) -> bool:
@@ -44,12 +65,12 @@ def merged(
     batch: Batch,
     inputs: Batch,
     first: Iterable[str],
-    labels_of: Callable[[Batch, Tensor], Tensor | None] | None,
+    labels_of: LabelsOf | None,
 ) -> Batch:
     """What terms are given: a batch, and a call's `inputs`, of which those in `first` prevail."""
     given = {**inputs, **batch, **{key: inputs[key] for key in first if key in inputs}}
-    if labels_of is not None and given.get(LABELS) is None and "input_ids" in inputs:
-        labels = labels_of(batch, inputs["input_ids"])
+    if labels_of is not None and given.get(LABELS) is None:
+        labels = labels_of(batch, inputs)
         return given if labels is None else {**given, LABELS: labels}
     return given
 
@@ -93,10 +114,10 @@ class _Calls(Scope):
     """Finds the calls that `PassScope` would take for passes."""
 
     def __init__(
-        self, model: nn.Module, backbone: list[Selector], stops: Callable[[ModelCall], bool]
+        self, model: nn.Module, stand_in: StandIn, stops: Callable[[ModelCall], bool]
     ) -> None:
         super().__init__(model, strict=False)
-        self._backbone, self._stops = backbone, stops
+        self._stand_in, self._stops = stand_in, stops
         self._depth = no_grad_depth.depth.blocks
         self._open: list[ModelCall | None] = []
         self._stand_ins: list[ModelCall] = []
@@ -105,7 +126,7 @@ class _Calls(Scope):
 
     def _add_taps(self, routes: RouteSet) -> list[Match]:
         routes.add(_Report(self._enter_model, self._leave_model), MODEL)
-        routes.add(_Report(self._enter_backbone, lambda: None), self._backbone)
+        routes.add(_Report(self._enter_backbone, lambda: None), self._stand_in.selectors())
         return []
 
     def _found(self, call: ModuleCall, is_stand_in: bool) -> ModelCall | None:
@@ -116,7 +137,9 @@ class _Calls(Scope):
         args = tuple(dict(each) if type(each) is dict else each for each in call.args)
         call = ModuleCall(call.signature, args, dict(call.kwargs))
         found = ModelCall(Arguments(args, call.kwargs), call.inputs(), is_stand_in)
-        is_final = is_stand_in or has_tensors(found.inputs) or not self._backbone
+        if is_stand_in and self._stand_in.inner_models:
+            found = (self._open[0] or found)._replace(is_stand_in=True)
+        is_final = is_stand_in or has_tensors(found.inputs) or not self._stand_in.selectors()
         if is_final and self._stops(found):
             self.calls.append(found)
             raise _Stopped
@@ -127,7 +150,8 @@ class _Calls(Scope):
 
     def _enter_backbone(self, call: ModuleCall) -> None:
         is_in_own_call = any(each is None or has_tensors(each.inputs) for each in self._open)
-        if not is_in_own_call and (found := self._found(call, True)) is not None:
+        is_part = bool(self._stand_in.inner_models) and not self._open
+        if not (is_in_own_call or is_part) and (found := self._found(call, True)) is not None:
             self._stand_ins.append(found)
 
     def _leave_model(self) -> None:
@@ -135,15 +159,21 @@ class _Calls(Scope):
             self.add_pass(call)
 
     def add_pass(self, call: ModelCall | None) -> None:
-        if len(self._stand_ins) == 1 and (call is None or not has_tensors(call.inputs)):
-            call = self._stand_ins[0]
+        if self._stand_in.selectors() and (call is None or not has_tensors(call.inputs)):
+            call = (
+                self._stand_ins[0]
+                if len(self._stand_ins) == 1
+                else call
+                if self._stand_ins
+                else None
+            )
         self.calls += [] if call is None else [call]
         self._stand_ins = []
 
 
 def rehearse(
     model: nn.Module,
-    backbone: list[Selector],
+    stand_in: StandIn,
     function: Callable[[], object],
     stops: Callable[[ModelCall], bool],
 ) -> Rehearsed:
@@ -156,7 +186,7 @@ def rehearse(
         stack.enter_context(paused())
         patches.NO_GRAD_DEPTH.acquire(stack)
         stack.callback(patches.NO_GRAD_DEPTH.release, stack)
-        scope = stack.enter_context(_Calls(model, backbone, stops))
+        scope = stack.enter_context(_Calls(model, stand_in, stops))
         with contextlib.suppress(_Stopped):
             result = function()
             scope.add_pass(None)

@@ -72,6 +72,8 @@ class Step:
         self.totals: Totals | None = None
         self.given: dict[str, Any] = {}
         """What `give` has been handed for the pass that is under way, or else for the next."""
+        self.last_taken: Batch | None = None
+        """`given`, once a pass of a block that is still open has had it."""
         self.defers_gradients = False
         """Whether a backward pass may leave the weights' gradients for later, as in a pipeline."""
         self.is_open = False
@@ -304,7 +306,7 @@ class Step:
     def check(self) -> None:
         """Raise unless the micro-batches that ran are those that were announced."""
         totals, self.totals = self.totals, None
-        if unused := self.with_given({}):
+        if self.given is not self.last_taken and (unused := self.with_given({})):
             raise AccessError(f"give was handed {listed(unused)}, but {GIVE_FIRST}")
         if totals is not None:
             totals.check()

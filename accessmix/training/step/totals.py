@@ -187,7 +187,8 @@ class Totals:
                 raise AccessError(
                     f"{describe(name)}: the step's batches don't tell how many positions its loss "
                     f"is a mean over, and the model can't be run on them to find out, as {lacks}. "
-                    f"Put its masks and labels in the batches. Or: {_WRITE_A_COUNT}."
+                    f"Put its masks and labels in the batches; or if a Hugging Face trainer "
+                    f"changes them, pass rehearse=True. Or: {_WRITE_A_COUNT}."
                 )
         self._parts = len(found) * len(self.batches)
         self._written_totals = {n: sum(each.written[n] for each in found) for n in self._written}
@@ -408,6 +409,6 @@ def _refuse_wrong_counts(pairs: list[tuple[Any, float, float]]) -> None:
 def _other_batches(what: str) -> AccessError:
     return AccessError(
         f"The micro-batches that ran are not those that the step began with: {what}, so their "
-        "weights were wrong. Give begin_step the batches as the model and the terms get them. In a "
-        "trainer, draw random masks in the collator, and not in the step."
+        "weights were wrong. Give begin_step the batches as the model and the terms get them. If "
+        "a Hugging Face trainer changes them, pass rehearse=True."
     )
