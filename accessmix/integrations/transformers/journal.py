@@ -130,7 +130,7 @@ class Snapshot:
         self._random_state.restore()
 
 
-_TEE = type(itertools.tee(())[0])
+_TEE: type = type(itertools.tee(())[0])
 
 
 def _put(entries: dict[Any, Any], key: object, value: object) -> None:
