@@ -278,6 +278,62 @@ def test_several_backward_calls_in_a_batch():
     assert_close(list(task.parameters()), [p - p.grad for p in expected.parameters()])
 
 
+def test_calls_whose_gradients_dont_add_up_count_as_one():
+    class Sharp(Manual):
+        def training_step(self, batch):
+            for _ in range(2):
+                self.optimizers().zero_grad()
+                self.manual_backward(self.net(batch[0]).square().mean())
+            self.optimizers().step()
+
+    callback = AuxLossesCallback({"l2": am.Term("1", am.losses.L2())}, backward_calls=2)
+    with pytest.raises(am.AccessError, match="Set backward_calls="):
+        L.Trainer(max_steps=1, callbacks=[callback], **QUIET).fit(Sharp(), loader())
+
+
+def test_a_closure_that_is_called_several_times():
+    class WithClosure(Manual):
+        weight = 0.0
+
+        def training_step(self, batch):
+            def closure():
+                self.optimizers().zero_grad()
+                hidden = self.weight and self.net[:2](batch[0]).square().mean()
+                loss = self.net(batch[0]).square().mean()
+                self.manual_backward(loss + hidden)
+                return loss
+
+            self.optimizers().step(closure)
+
+        def configure_optimizers(self):
+            return torch.optim.LBFGS(self.parameters(), lr=0.1, max_iter=3)
+
+    task, expected = WithClosure(), WithClosure()
+    expected.weight = 1.0
+    callback = AuxLossesCallback({"l2": am.Term("1", am.losses.L2())})
+    L.Trainer(max_steps=1, callbacks=[callback], **QUIET).fit(task, loader())
+    L.Trainer(max_steps=1, **QUIET).fit(expected, loader())
+    assert_close(list(task.parameters()), list(expected.parameters()))
+
+
+def test_give_leaves_an_earlier_pass_its_own_input():
+    class TwoTargets(Manual):
+        def training_step(self, batch):
+            first = self.net(batch[0]).sum()
+            callback.aux.give(y=2 - batch[1])
+            for loss in (first, self.net(batch[0]).sum()):
+                self.manual_backward(0 * loss)
+            self.optimizers().step()
+
+    x, y, head = X[2:4], Y[2:4], new_head()
+    logits = head(new_net()[:2](x))
+    expected = (F.cross_entropy(logits, y) + F.cross_entropy(logits, 2 - y)).item() / 2
+    callback = AuxLossesCallback(terms(head), keys=["x", "y"], backward_calls=2)
+    trainer = L.Trainer(max_steps=1, callbacks=[callback], **QUIET)
+    trainer.fit(TwoTargets(), DataLoader(TensorDataset(x, y), 2))
+    assert trainer.callback_metrics["aux/deep"].item() == pytest.approx(expected)
+
+
 def test_give_under_manual_optimisation():
     class Giving(Manual):
         def training_step(self, batch, batch_idx):
@@ -343,6 +399,8 @@ class Gan(Manual):
     def learn(self, optimizer, loss_of):
         if self.toggles:
             self.toggle_optimizer(optimizer)
+        if self.toggles and not self.net[0].weight.requires_grad:
+            self.net(X)  # Many a step makes its fakes here, while their generator is frozen.
         loss = loss_of()
         optimizer.zero_grad()
         self.manual_backward(loss)

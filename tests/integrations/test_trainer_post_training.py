@@ -330,13 +330,62 @@ def test_the_state_of_a_trainer_moves_as_it_would_without_terms(crop, tmp_path):
     assert_close(*runs)
 
 
-class SometimesTwice(Trainer):
-    calls = 0
+class MeanTeacher(Trainer):
+    """After each micro-batch it reads a gradient, and moves a copy of the model in place."""
+
+    crops_in_step = False
+
+    def training_step(self, model, inputs, *args):
+        if self.crops_in_step:
+            inputs = {key: each[:, :3] for key, each in inputs.items()}
+        loss = super().training_step(model, inputs, *args)
+        if not self.crops_in_step:
+            type(self).norm = model.lm_head.weight.grad.norm()
+        for own, students in zip(self.average.parameters(), model.parameters(), strict=True):
+            own.data.lerp_(students.data, 0.5)
+        return loss
 
     def compute_loss(self, model, inputs, **_):
-        self.calls += 1
+        if self.state.global_step:
+            self.average.lm_head.weight.data.mul_(0.9)
+        ids, mask = inputs["input_ids"][:, :2], inputs["attention_mask"][:, :2]
+        return F.mse_loss(model(ids, mask).logits, self.average(ids, mask).logits.detach())
+
+
+@pytest.mark.parametrize("crops_in_step", [False, True])
+def test_weights_that_a_step_changes_in_place_change_once(crops_in_step, tmp_path):
+    runs = []
+    for has_terms in (False, True):
+        arguments = TrainingArguments(tmp_path, **{**ONE_PLAIN_STEP, "max_steps": 3})
+        trainer = MeanTeacher(llama(), arguments, collate, dataset())
+        trainer.average, trainer.crops_in_step = llama(seed=3).eval(), crops_in_step
+        if has_terms:
+            add_aux_losses(trainer, {"l2": am.Term("model.layers.1", am.losses.L2(), 0.0)})
+        trainer.train()
+        runs.append([weights(trainer.model), weights(trainer.average)])
+    assert_close(*runs)
+
+
+def test_a_shorter_pass_that_begins_in_a_later_step_is_refused(tmp_path):
+    class Later(TwoLengths):
+        def compute_loss(self, model, inputs, **options):
+            cls = TwoLengths if self.state.global_step else Trainer
+            return cls.compute_loss(self, model, inputs, **options)
+
+    options = {**ONE_PLAIN_STEP, "max_steps": 2, "gradient_accumulation_steps": 1}
+    trainer = Later(llama(), TrainingArguments(tmp_path, **options), collate, dataset())
+    add_aux_losses(trainer, {"l2": am.Term("model.layers.1", am.losses.L2())})
+    with pytest.raises(am.AccessError, match="rehearse=True"):
+        trainer.train()
+    assert trainer.state.global_step == 1
+
+
+class SometimesTwice(Trainer):
+    def compute_loss(self, model, inputs, **_):
         ids, mask = inputs["input_ids"], inputs["attention_mask"]
-        return sum(_no_main_loss(model, ids, mask) for _ in range(2 - self.calls % 2))
+        return sum(
+            _no_main_loss(model, ids, mask) for _ in range(1 + self.accelerator.sync_gradients)
+        )
 
 
 def test_a_change_after_the_first_micro_batch_needs_an_argument(tmp_path):
@@ -352,7 +401,7 @@ def test_a_change_after_the_first_micro_batch_needs_an_argument(tmp_path):
     model, start = llama(), llama()
     rows = watch_passes(model)
     train(model, rehearse=True)
-    assert len(rows) == 12
+    assert len(rows) == 10
     squares_by_hand(start, rows).backward()
     torch.optim.SGD(start.parameters(), 1.0).step()
     assert_close(weights(model), weights(start), rtol=2e-4, atol=2e-5)

@@ -254,9 +254,11 @@ class AuxLossesCallback(Callback):
             begin_run(connection.step, trainer.global_step // max(len(trainer.optimizers), 1))
             self._new_run(trainer, pl_module)
 
-    def on_before_optimizer_step(self, *_: object, **__: object) -> None:
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: Any
+    ) -> None:
         if self._training is not None:
-            self._training.before_optimizer()
+            self._training.before_optimizer(optimizer)
 
     def on_train_batch_end(self, *_: object, **__: object) -> None:
         if self._training is not None:

@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from accessmix.engines import sharding
+from accessmix.engines.optimizer_steps import parameter_ids
 from accessmix.errors import AccessError
 from accessmix.integrations.lightning.batches import named, next_batches
 from accessmix.integrations.lightning.packages import package_of
@@ -50,7 +52,7 @@ class TrainingSteps:
     def run(self, step: Method, batch: Any, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
-    def before_optimizer(self) -> None:
+    def before_optimizer(self, optimizer: Optimizer) -> None:
         pass
 
     def after_batch(self) -> None:
@@ -85,7 +87,7 @@ class AutomaticSteps(TrainingSteps):
         self._means.add_rows(losses.rows())
         return loss if isinstance(output, Tensor) else {**output, "loss": loss}
 
-    def before_optimizer(self) -> None:
+    def before_optimizer(self, optimizer: Optimizer) -> None:
         if self._has_skipped:  # As for the main loss, the others keep the weights that they had.
             self._step.totals = None
         self._has_begun, self._has_stepped = False, True
@@ -131,7 +133,9 @@ class ManualSteps(TrainingSteps):
         def backward(method: Method, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
             # `toggle_optimizer` freezes a model while another one learns through it.
             trains = any(each.requires_grad for each in self._connection.model.parameters())
-            if trains and losses.take(loss, lambda: self._before_terms(batch)):
+            if not trains:
+                losses.discard(loss)
+            elif losses.take(loss, lambda: self._before_terms(batch)):
                 self._has_joined, self._calls = True, self._calls + 1
                 self._means.add_rows(losses.rows())
                 # The user divides by the full number of batches, also in a short last step.
@@ -152,7 +156,7 @@ class ManualSteps(TrainingSteps):
         step = self._step
         is_late = self._batches - self._first_batch >= self._announced
         is_full = is_late or self._calls >= self._backward_calls
-        if step.totals is not None and (is_full or self._another_has_stepped):
+        if step.totals is not None and (is_full or self._calls or self._another_has_stepped):
             if not self._has_gradients():
                 self._drop()
             elif is_late:
@@ -180,6 +184,7 @@ class ManualSteps(TrainingSteps):
                 "so may have trained another network. Use self.toggle_optimizer, or make that "
                 "loss's pass of this model under am.paused()."
             )
+        self._check_calls()
         self._step.drop()
         self._calls = 0
 
@@ -190,16 +195,17 @@ class ManualSteps(TrainingSteps):
         )
 
     def _miscounted_calls(self) -> AccessError:
-        what = "manual_backward calls that reach the model in each batch"
+        what = "manual_backward calls in a batch whose new passes' gradients add up"
         return self._miscounted("backward_calls", self._backward_calls, what)
 
     def _check_calls(self) -> None:
         if 0 < self._calls < self._backward_calls:
             raise self._miscounted_calls()
 
-    def before_optimizer(self) -> None:
-        # If this one is the model's own, the step ends, and the mark is taken back.
-        self._another_has_stepped = self._step.totals is not None
+    def before_optimizer(self, optimizer: Optimizer) -> None:
+        if self._step.totals is not None:
+            own = map(id, self._connection.model.parameters())
+            self._another_has_stepped |= parameter_ids([optimizer]).isdisjoint(own)
 
     def after_batch(self) -> None:
         self._check_calls()

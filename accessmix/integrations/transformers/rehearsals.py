@@ -10,7 +10,8 @@ its batches during the step, join two of their tensors, or call the model severa
 - All else that has changed in the trainer, the model and the random state is put back.
 
 Code that runs twice may do harm, so a trainer of the user's own is rehearsed only once its first
-micro-batch has shown that it has to be.
+micro-batch has shown that it has to be. And the user's own `training_step` is left out, unless the
+tokens may depend on it.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -28,11 +30,12 @@ from torch.compiler import is_dynamo_compiling
 from accessmix.core.sites import nested
 from accessmix.core.sites.tree import bare_model
 from accessmix.core.state import here
-from accessmix.errors import add_note
+from accessmix.engines import sharding
+from accessmix.errors import AccessError, reworded
 from accessmix.integrations.trainers import WrappedMethods
 from accessmix.integrations.transformers.columns import Columns, model_arguments
 from accessmix.integrations.transformers.journal import Changes, RandomState, Snapshot
-from accessmix.model.probing import leaving_no_trace
+from accessmix.model.probing import leaving_no_trace, restoring_state
 from accessmix.model.towers import PACKED_MASK
 from accessmix.training.attached import rehearsal
 from accessmix.training.attached.connection import Connection
@@ -46,6 +49,7 @@ from accessmix.training.terms.term import LABELS, Batch
 Method = Callable[..., Any]
 _PASS_THEIR_BATCH = ("transformers.trainer", "trl.trainer.sft_trainer")
 """The modules whose trainers call the model once, with the batch as it was fetched."""
+_LIBRARIES = ("transformers", "trl", "sentence_transformers")
 
 
 class NeedsRehearsal(BaseException):
@@ -56,6 +60,14 @@ class ComingPass(NamedTuple):
     call: Arguments
     batch: Batch
     """The call's tensors, and what the terms will be given."""
+
+
+class _Prepared(NamedTuple):
+    """One call of `_prepare_inputs` in a rehearsal."""
+
+    fetched: Any
+    result: Any
+    changes: Changes
 
 
 class _Habit(NamedTuple):
@@ -69,8 +81,10 @@ class _Habit(NamedTuple):
 
 def with_own_tensors(batch: Any) -> Any:
     """A copy of a batch, which a trainer may change in place."""
+    if type(batch) is list:
+        return [copy.copy(each) if isinstance(each, Mapping) else each for each in batch]
     if not isinstance(batch, Mapping):
-        return copy.copy(batch)
+        return batch
     own: Any = copy.copy(batch)
     own.update({key: each.clone() for key, each in batch.items() if isinstance(each, Tensor)})
     return own
@@ -96,11 +110,16 @@ class Rehearsals:
         self.are_needed: bool | None = by_class if rehearse is None else rehearse
         """Whether the trainer's steps have to be rehearsed; None until its first has shown it."""
         self._may_stop = rehearse is None
+        is_users = [module.partition(".")[0] not in _LIBRARIES for module in modules]
+        self._has_users_step, self._has_users_loss = is_users[0], is_users[2]
+        self._runs_users_step = bool(rehearse) or is_users[1]
+        self._fetched: Batch | None = None
+        """While the first micro-batch is being watched, its tensors."""
         self.found: list[list[ComingPass]] | None = None
         """While a step is being rehearsed, the passes of each loss that it has computed."""
         self.is_pretending = False
         self._habits: dict[frozenset[str], _Habit] = {}
-        self._prepared: collections.deque[tuple[Any, Changes]] = collections.deque()
+        self._prepared: collections.deque[_Prepared] = collections.deque()
         self._is_prepared = True
         methods.wrap(trainer, "_prepare_inputs", self._prepare_inputs)
 
@@ -123,66 +142,112 @@ class Rehearsals:
         def before_call(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
             if is_dynamo_compiling() or not torch.is_grad_enabled() or here.state.paused:
                 return
-            # Floats may have been mixed or perturbed, which changes no count.
             given = nested.tensors((args, {k: v for k, v in kwargs.items() if k not in skipped}))
-            own = [t for t in given if t.dim() > 0 and not t.is_floating_point()]
-            origins.append([batches.keys_of(each, tensors, compare=True)[:1] for each in own])
+            origins.append(_origins(given, tensors))
             is_direct = all(origins[-1]) and origins[-1] == origins[0]
             if not all(ranks.gather_objects(is_direct)):
                 self.are_needed = True
                 raise NeedsRehearsal
 
         buffers = [(each, each.clone()) for each in self._connection.model.buffers()]
+        self._fetched = tensors
         try:
             with model.register_forward_pre_hook(before_call, prepend=True, with_kwargs=True):
                 yield
         except NeedsRehearsal:
             for buffer, before in buffers:
                 buffer.data.copy_(before)
-            raise
-
-    def of_step(
-        self, training_step: Method, fetched: Sequence[Any]
-    ) -> list[list[list[ComingPass]]]:
-        """For each micro-batch, the passes of each of its losses."""
-        trainer, methods, found = self._trainer, WrappedMethods(), []
-        self._prepared.clear()
-        start = Snapshot(trainer)
-        # A loss may take from an iterator after it has called the model.
-        self._may_stop &= not start.has_iterators
-        methods.wrap(trainer.accelerator, "backward", lambda *_, **__: None)
-        try:
-            for batch in fetched:
-                self.found, self._is_prepared, self.is_pretending = [], False, True
-                training_step(with_own_tensors(batch))
-                found.append(self.found)
-                if not self.found:  # The trainer will be refused.
-                    break
-        except Exception as error:
-            add_note(error, "add_aux_losses ran this step without gradients, to count its tokens.")
+            self._runs_users_step = any(ranks.gather_objects(self._runs_users_step))
             raise
         finally:
+            self._fetched = None
+
+    def of_step(
+        self, training_step: Method, arguments: Arguments, fetched: Sequence[Any]
+    ) -> list[list[list[ComingPass]]]:
+        """For each micro-batch, the passes of each of its losses.
+
+        `arguments` are those of `training_step`, without the batch that comes second.
+        """
+        trainer, methods, found = self._trainer, WrappedMethods(), []
+        (model, *args), kwargs = arguments
+        runs_users_step = self._has_users_step and self._runs_users_step
+        if self._has_users_step and not runs_users_step:
+            steps = [vars(each).get("training_step") for each in type(trainer).__mro__]
+            own = next(f for f in steps if f and f.__module__.partition(".")[0] in _LIBRARIES)
+            training_step = functools.partial(own, trainer)
+        self._prepared.clear()
+        with contextlib.ExitStack() as stack:
+            start = Snapshot(trainer)
+            stack.callback(start.restore)
+            stack.callback(methods.restore)
+            stack.callback(
+                setattr, trainer.accelerator, "sync_gradients", trainer.accelerator.sync_gradients
+            )
+            for module in self._modules() if runs_users_step else []:
+                stack.enter_context(restoring_state(module, random_state=False))
+                stack.enter_context(sharding.keeping_shards(module))
+            # A loss may take from an iterator after it has called the model.
+            self._may_stop &= not start.has_iterators
+            methods.wrap(trainer.accelerator, "backward", lambda *_, **__: None)
+            for index, batch in enumerate(fetched):
+                trainer.accelerator.sync_gradients = index == len(fetched) - 1
+                own_batch = with_own_tensors(batch)
+                found.append(
+                    self._of_micro_batch(
+                        functools.partial(training_step, model, own_batch, *args, **kwargs)
+                    )
+                )
+                if not found[-1]:  # The trainer will be refused.
+                    break
+        return found
+
+    def _of_micro_batch(self, training_step: Callable[[], object]) -> list[list[ComingPass]]:
+        found = self.found = []
+        self._is_prepared, self.is_pretending = False, True
+        try:
+            training_step()
+        except Exception as error:
+            if isinstance(error, AccessError) or not self.is_pretending:
+                raise
+            raise reworded(
+                error,
+                f"add_aux_losses ran this step without gradients, to count its tokens, and that "
+                f"raised {error!r}. Have the code that needs gradients check that they are there. "
+                "Or give the model its batches as they are fetched, and pass rehearse=False.",
+            ) from None
+        finally:
             self.found, self._is_prepared, self.is_pretending = None, True, False
-            methods.restore()
-            start.restore()
         return found
 
     def begin_micro_batch(self) -> None:
         self._is_prepared = not self._prepared
 
     def _prepare_inputs(self, method: Method, inputs: Any) -> Any:
+        if self._fetched is not None and not all(_origins(nested.tensors(inputs), self._fetched)):
+            self._runs_users_step = True
         if self._is_prepared:
             return method(inputs)
         self._is_prepared = True
         if self.found is None:
-            prepared, changes = self._prepared.popleft()
-            changes.make_again()
-            return prepared
+            return self._from_rehearsal(method, inputs)
         before, self.is_pretending = Snapshot(self._trainer), False
-        prepared = method(inputs)
-        self._prepared.append((prepared, before.changes()))
+        fetched, prepared = with_own_tensors(inputs), method(inputs)
+        self._prepared.append(_Prepared(fetched, prepared, before.changes()))
         self.is_pretending = True
         return with_own_tensors(prepared)
+
+    def _from_rehearsal(self, method: Method, inputs: Any) -> Any:
+        fetched, prepared, changes = self._prepared.popleft()
+        if self._has_users_step and not self._runs_users_step and not _is_equal(fetched, inputs):
+            if changes.entries or changes.random_state:
+                raise AccessError(
+                    "This trainer's training_step changes its batch before it is prepared. Pass "
+                    "rehearse=True to add_aux_losses."
+                )
+            return method(inputs)  # If that changes a count, the step's end refuses it.
+        changes.make_again()
+        return prepared
 
     def compute_loss(self, compute_loss: Callable[[Any], Any], inputs: Any) -> Any:
         """What stands in for `compute_loss` while a step is rehearsed."""
@@ -207,7 +272,8 @@ class Rehearsals:
             return habit is not None and habit.may_stop
 
         with contextlib.ExitStack() as stack:
-            modules = self._modules() if habit is None or habit.runs_model else []
+            may_change = habit is None or habit.runs_model or self._has_users_loss
+            modules = self._modules() if may_change else []
             for module in modules:
                 stack.enter_context(leaving_no_trace(module))
             calls, ran_before, result = rehearsal.rehearse(
@@ -228,7 +294,8 @@ class Rehearsals:
     def _modules(self) -> list[nn.Module]:
         """The model, and the trainer's other modules that a pass may change, such as its loss."""
         held = [each for each in vars(self._trainer).values() if isinstance(each, nn.Module)]
-        modules = [self._connection.model, *[bare_model(each) for each in held if each.training]]
+        is_users = self._has_users_step or self._has_users_loss
+        modules = [self._connection.model, *[bare_model(m) for m in held if m.training or is_users]]
         return list({id(module): module for module in modules}.values())
 
     def _coming(self, call: ModelCall, batch: Batch, given: Batch) -> ComingPass:
@@ -241,3 +308,20 @@ class Rehearsals:
         others = batch if connection.step.written_counts() else {}
         read = {key: all_keys[key] for key in keys if key in all_keys}
         return ComingPass(call.arguments, {**others, **tensors, **read})
+
+
+def _origins(tensors: list[Tensor], fetched: Mapping[str, Tensor]) -> list[list[str]]:
+    """Each tensor's key in a batch, if it has one. Floats may be mixed, which changes no count."""
+    own = [each for each in tensors if each.dim() > 0 and not each.is_floating_point()]
+    return [batches.keys_of(each, fetched, compare=True)[:1] for each in own]
+
+
+def _is_equal(first: Any, second: Any) -> bool:
+    """Whether two batches hold the same."""
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return first.device == second.device and torch.equal(first, second)
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        return first.keys() == second.keys() and all(_is_equal(first[k], second[k]) for k in first)
+    if isinstance(first, (list, tuple)) and isinstance(second, (list, tuple)):
+        return len(first) == len(second) and all(map(_is_equal, first, second))
+    return first is second or (isinstance(first, (str, int, float)) and first == second)

@@ -28,6 +28,7 @@ from accessmix.training.attached.passes import Collection
 from accessmix.training.parallel.trainers import TrainerEngine
 from accessmix.training.step.logs import RunningMeans
 from accessmix.training.step.optimisers import refuse_heads_left_out
+from accessmix.training.teachers.arguments import Arguments
 
 Method = Callable[..., Any]
 _MAIN = "main_loss"
@@ -61,6 +62,7 @@ class TrainingSteps:
         self._engine = TrainerEngine(trainer)
         self._micro_batch: _MicroBatch | None = None
         self._rehearsals = Rehearsals(trainer, connection, methods, columns, rehearse)
+        self._rehearse_as_written = rehearse
         self._batches: list[Any] = []
         """The step's micro-batches, until it begins."""
         self._passes: list[int] = []
@@ -114,11 +116,11 @@ class TrainingSteps:
                 self._connection.step.with_given({})
                 inputs = fetched
         if batches and self._rehearsals.are_needed:
-            self._rehearse(run, [inputs, *batches[1:]])
+            self._rehearse(method, Arguments((model, *args), kwargs), [inputs, *batches[1:]])
         return self._train(run, inputs)
 
-    def _rehearse(self, run: Method, batches: list[Any]) -> None:
-        found = self._rehearsals.of_step(run, batches)
+    def _rehearse(self, method: Method, arguments: Arguments, batches: list[Any]) -> None:
+        found = self._rehearsals.of_step(method, arguments, batches)
         if any(len(losses) > 1 for losses in found):
             raise self._unserved(_SEVERAL_LOSSES)
         if not all(losses and losses[0] for losses in found):
@@ -184,11 +186,17 @@ class TrainingSteps:
     def _share(self, passes: int) -> float:
         """The part of the step that this micro-batch is."""
         self._passes = self._passes or [passes] * max(self._announced, 1)
-        if self._passes[min(self._trained, len(self._passes) - 1)] != passes:
+        totals, written = self._connection.step.totals, self._rehearse_as_written
+        is_unlike = written is None and totals is not None and totals.has_unlike_passes()
+        if is_unlike or self._passes[min(self._trained, len(self._passes) - 1)] != passes:
             raise AccessError(
-                f"This {type(self._trainer).__name__} calls the model more often in some "
-                "micro-batches than in others. Pass rehearse=True to add_aux_losses, so that all "
-                "passes are counted before the first."
+                f"This {type(self._trainer).__name__} makes passes that the step's tokens were not "
+                "counted for. "
+                + (
+                    "Have it call the model in the same way without gradients as with them."
+                    if written
+                    else "Pass rehearse=True to add_aux_losses, so that all are counted first."
+                )
             )
         return passes / sum(self._passes)
 

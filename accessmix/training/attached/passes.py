@@ -395,10 +395,13 @@ class Collection:
         passes, self._results = self._scope.take_passes(whole=True, behind=loss), []
         if passes:
             before()
-        if len(passes) == 1 and not passes[0].given:
-            passes = [passes[0]._replace(given=self._setting.step.given)]
         self._evaluate_passes(self._scope, passes)
         return bool(passes)
+
+    def discard(self, loss: Tensor) -> None:
+        """Forget the passes that `take` would evaluate."""
+        assert self._scope is not None
+        self._scope.take_passes(whole=True, behind=loss)
 
     def _evaluate_passes(self, scope: PassScope, passes: list[Pass]) -> None:
         for each in passes:

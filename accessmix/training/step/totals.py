@@ -170,6 +170,15 @@ class Totals:
                     self._expected.setdefault((this.number, key), 0.0)
         return [*found, self._written_factor(MAIN) if MAIN in self._counts else 1.0]
 
+    def has_unlike_passes(self) -> bool:
+        """Whether the mean of the passes' means differs from the mean over all of their tokens."""
+        first = self._totals.get(0, {})
+        return any(
+            not math.isclose(total, first.get(key, total), rel_tol=1e-6)
+            for each in self._totals.values()
+            for key, total in each.items()
+        )
+
     def _averaged_with(self, key: Key) -> object:
         return key[0] if self._evaluator.term(key[0]).term.reduction == "mean" else key[:2]
 
