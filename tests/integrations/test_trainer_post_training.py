@@ -292,7 +292,7 @@ class Meter:
 class WithState(Trainer):
     """Its loss depends on state of many kinds, which each call changes."""
 
-    crop = None
+    crop, shared = None, 0
 
     def __init__(self, *args):
         super().__init__(*args)
@@ -307,10 +307,12 @@ class WithState(Trainer):
             loss.register_hook(lambda gradient: 2 * gradient)
         self.scale.mul_(0.9)
         self.array += 1
+        WithState.shared += 1
         self.counts["calls"] += 1
         self.meter.total += 1
         noise = torch.rand((), generator=self.generator) + self.draws.random()
         sums = next(self.numbers) + self.counts["calls"] + self.meter.total + self.array[0]
+        sums += WithState.shared
         return 0.01 * loss * (self.scale + noise + sums)
 
 
@@ -322,7 +324,7 @@ def test_the_state_of_a_trainer_moves_as_it_would_without_terms(crop, tmp_path):
             tmp_path, **{**ONE_PLAIN_STEP, "max_steps": 3, "learning_rate": 0.01}
         )
         trainer = WithState(llama(), arguments, collate, dataset())
-        trainer.crop = crop
+        trainer.crop, WithState.shared = crop, 0
         if has_terms:
             add_aux_losses(trainer, {"l2": am.Term("model.layers.1", am.losses.L2(), 0.0)})
         trainer.train()

@@ -90,6 +90,11 @@ class Snapshot:
         self._places: list[tuple[_Place, Any]] = []
         self.has_iterators = False
         self._add_dict(vars(trainer))
+        for cls in filter(_is_users_class, type(trainer).__mro__):
+            for name in [name for name in vars(cls) if not name.startswith("__")]:
+                read, write = (functools.partial(f, cls, name) for f in (_of_class, setattr))
+                places = (_Place(read, write, operator.is_), _place_of(read()))
+                self._places += [(place, place.read()) for place in places if place is not None]
 
     def _add_dict(self, entries: dict[Any, Any]) -> None:
         if id(entries) in self._dicts:
@@ -176,8 +181,15 @@ def _is_users_own(value: object) -> bool:
     """Whether `value` is an object with attributes, such as a meter, of no installed class."""
     if isinstance(value, types.SimpleNamespace):
         return True
-    module = type(value).__module__
-    file = getattr(sys.modules.get(module), "__file__", None)
-    is_own = module == "__main__" or (file is not None and not file.startswith(_LIBRARIES))
-    is_own = is_own and not module.startswith("accessmix.")
-    return is_own and hasattr(value, "__dict__") and not isinstance(value, torch.nn.Module)
+    is_own = _is_users_class(type(value)) and hasattr(value, "__dict__")
+    return is_own and not isinstance(value, torch.nn.Module)
+
+
+def _is_users_class(cls: type) -> bool:
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    is_own = cls.__module__ == "__main__" or (file is not None and not file.startswith(_LIBRARIES))
+    return is_own and not cls.__module__.startswith("accessmix.")
+
+
+def _of_class(cls: type, name: str) -> object:
+    return vars(cls)[name]
