@@ -92,7 +92,8 @@ class Snapshot:
         self._add_dict(vars(trainer))
         for cls in filter(_is_users_class, type(trainer).__mro__):
             for name in [name for name in vars(cls) if not name.startswith("__")]:
-                read, write = (functools.partial(f, cls, name) for f in (_of_class, setattr))
+                read = functools.partial(_of_class, cls, name)
+                write = functools.partial(setattr, cls, name)
                 places = (_Place(read, write, operator.is_), _place_of(read()))
                 self._places += [(place, place.read()) for place in places if place is not None]
 
