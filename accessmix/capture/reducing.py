@@ -61,7 +61,9 @@ class FieldRecord(TensorRecord):
         return (self.route, self.key, self.field)
 
 
-def _function(written: object) -> Function:
+def _function(written: object) -> Function | None:
+    if written is None:
+        return None
     if isinstance(written, (str, Mapping)):
         return function_of(written, "reduce")
     if not callable(written):
@@ -79,7 +81,7 @@ class Reducer:
         self.rules: list[Rule] = []
         if isinstance(reduce, Mapping) and "_target_" not in reduce:
             self.rules = [Rule(parse_required(s), _function(f)) for s, f in reduce.items()]
-        elif reduce is not None:
+        else:
             self.function = _function(reduce)
 
     def selectors(self, sites: Sites) -> list[Selector]:

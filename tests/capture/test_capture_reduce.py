@@ -55,7 +55,7 @@ def test_a_module_that_is_swapped_in_gets_its_function():
         ({"blocks.0:input": torch.sum}, "applies to no site"),
         ({"blocks.0:output.3": torch.sum}, "applies to no site"),
         ({"**": torch.sum, "blocks.0": torch.mean}, "narrower selector first"),
-        ({"blocks.0": "mean"}, "must be a function"),
+        ({"blocks.0": "mean"}, "can.t import .mean.. Give its full dotted path"),
         (lambda h: (h, 1), "tuple of tensors"),
         (lambda h: {0: h}, "dict from text"),
         (lambda h: (), "tuple of tensors"),

@@ -98,7 +98,7 @@ def test_only_certain_calls(calls, edited, site):
         (lambda h: h.to("meta"), {}, "'head' gave .* device meta"),
         (lambda h: (h,), {}, "'head' returned a tuple"),
         (lambda g: g[0], {"grad": True}, "'head' gave the shape"),
-        (0.0, {}, "Give a tensor or a function"),
+        (0.0, {}, "Give a tensor, a function"),
         (torch.neg, {"calls": 1}, "too few times"),
         (torch.neg, {"calls": -1}, "0 or more"),
     ],
