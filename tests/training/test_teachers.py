@@ -147,7 +147,7 @@ def test_a_teacher_follows_the_students_conversions(kind):
         ({"ema": 1.5}, "teacher: ema must be between 0 and 1"),
         ({"ema": 0.9, "input": ["x"]}, "Unknown key 'input'.*Nearest: 'inputs'"),
         ({"emma": 0.9}, "Unknown key 'emma'.*Nearest: 'ema'"),
-        ({"adapters": False}, "needs a PEFT model, not a Net"),
+        ({"adapters": False}, "This Net has no adapter"),
         ({"inputs": ["x"]}, "The teacher is the model itself"),
         ({"model": Net(depth=4), "ema": 0.9}, "needs the student's architecture"),
         ({"big": Net()}, "has to start with a teacher's name. Nearest: 'big'"),

@@ -184,7 +184,7 @@ class Rehearsals:
             stack.callback(
                 setattr, trainer.accelerator, "sync_gradients", trainer.accelerator.sync_gradients
             )
-            for module in self._modules() if runs_users_step else []:
+            for module in self._held_modules() if runs_users_step else []:
                 stack.enter_context(restoring_state(module, random_state=False))
                 stack.enter_context(sharding.keeping_shards(module))
             # A loss may take from an iterator after it has called the model.
@@ -273,7 +273,7 @@ class Rehearsals:
 
         with contextlib.ExitStack() as stack:
             may_change = habit is None or habit.runs_model or self._has_users_loss
-            modules = self._modules() if may_change else []
+            modules = self._held_modules() if may_change else []
             for module in modules:
                 stack.enter_context(leaving_no_trace(module))
             calls, ran_before, result = rehearsal.rehearse(
@@ -291,7 +291,7 @@ class Rehearsals:
         batch = {**self._columns.for_terms(inputs), **own} if keys else {}
         return [self._coming(call, batch, given) for call in calls], result
 
-    def _modules(self) -> list[nn.Module]:
+    def _held_modules(self) -> list[nn.Module]:
         """The model, and the trainer's other modules that a pass may change, such as its loss."""
         held = [each for each in vars(self._trainer).values() if isinstance(each, nn.Module)]
         is_users = self._has_users_step or self._has_users_loss
