@@ -89,5 +89,5 @@ def test_lightnings_strategy_is_refused():
     from accessmix.integrations.lightning import add_aux_losses
 
     trainer = L.Trainer(accelerator="cpu", strategy="deepspeed_stage_2", logger=False)
-    with pytest.raises(am.AccessError, match="but not DeepSpeedStrategy"):
+    with pytest.raises(am.AccessError, match="but not under DeepSpeedStrategy"):
         add_aux_losses(trainer, Net(), {})

@@ -85,8 +85,10 @@ def test_on_two_ranks(name):
 
 
 @on_ranks(2, setup=allow_fsdp_on_the_cpu)
-@pytest.mark.parametrize("name", ["GRPO", "Distillation", "ORPO"])
+@pytest.mark.parametrize("name", ["GRPO", "Distillation", "ORPO", "DPO"])
 def test_under_fsdp2(name):
+    if name == "DPO":
+        skip_before("trl", "0.29", "its batches have no labels for the terms.")
     assert_adds_its_terms(
         name, "run", gradient_accumulation_steps=2, ddp_backend="gloo", **tiny_llm.fsdp()
     )

@@ -294,6 +294,8 @@ class Rehearsals:
     def _held_modules(self) -> list[nn.Module]:
         """The model, and the trainer's other modules that a pass may change, such as its loss."""
         held = [each for each in vars(self._trainer).values() if isinstance(each, nn.Module)]
+        # An engine keeps its own record of a reference model's passes, which can't be put back.
+        held = [each for each in held if not sharding.has_empty_parameters(each)]
         is_users = self._has_users_step or self._has_users_loss
         modules = [self._connection.model, *[bare_model(m) for m in held if m.training or is_users]]
         return list({id(module): module for module in modules}.values())
