@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
+from support.helpers import skip_on_old_python
 from torch import nn
 from torch.testing import assert_close
 
@@ -138,3 +139,30 @@ def test_a_teacher(option):
 
 def test_no_teacher():
     assert am.attach(net(), {}, config("+teacher=disabled").teacher).teacher is None
+
+
+@pytest.mark.parametrize("option", ["base", "pretrained", "dump", "trainer"])
+def test_a_teacher_that_is_a_language_model(option, tmp_path):
+    skip_on_old_python()
+    from support import tiny_llm, trl_trainers
+
+    from accessmix.integrations.transformers import add_aux_losses
+
+    model, teacher = tiny_llm.llama(lora=True), tiny_llm.llama(seed=0 if option == "base" else 3)
+    ids, lines = torch.tensor(tiny_llm.sequences([5, 5])), [f"+teacher={option}"]
+    if option == "pretrained":
+        teacher.save_pretrained("big")
+        lines.append("teacher.model.pretrained_model_name_or_path=big")
+    elif option == "dump":
+        am.dump_teacher(teacher, [{"input_ids": ids}], "big")
+        lines.append("teacher.dump=big")
+    terms = {"soft": am.Term("", am.losses.SoftTargets(), inputs=[{"teacher": ""}])}
+    if option == "trainer":
+        trainer = trl_trainers.make_trainer("Distillation", model, tmp_path)
+        aux = add_aux_losses(trainer, terms, config(*lines).teacher)
+    else:
+        aux = am.attach(model, terms, config(*lines).teacher)
+    with aux.collect() as losses:
+        own = model(input_ids=ids).logits.log_softmax(-1)
+    target = teacher(ids).logits.log_softmax(-1)
+    assert_close(losses.total, (target.exp() * (target - own)).sum(-1).mean())
