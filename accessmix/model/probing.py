@@ -6,7 +6,7 @@ import contextlib
 import random
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -161,7 +161,8 @@ def restoring_state(
         if torch_private.dynamo_is_loaded():
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         if random_state:
-            stack.enter_context(_fork_random_state(model))
+            tensors = (*model.parameters(), *model.buffers())
+            stack.callback(RandomState(each.device for each in tensors).restore)
         stack.enter_context(torch_private.BeforeWrites(values.before_write))
         yield
 
@@ -190,19 +191,35 @@ def _is_lazy(module: nn.Module) -> bool:
     return any(nn.parameter.is_lazy(tensor) for tensor in own)
 
 
-@contextlib.contextmanager
-def _fork_random_state(model: nn.Module) -> Iterator[None]:
-    devices = {
-        t.device for t in (*model.parameters(), *model.buffers()) if not (t.is_cpu or t.is_meta)
-    }
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng(devices=[]))
-        for device in devices:
-            stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
-        stack.callback(random.setstate, random.getstate())
-        if (numpy := sys.modules.get("numpy")) is not None:
-            stack.callback(numpy.random.set_state, numpy.random.get_state())
-        yield
+class RandomState:
+    """The state of the generators of Python, NumPy, and torch on the CPU and on `devices`."""
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        self._devices = list({each for each in devices if each.type not in ("cpu", "meta")})
+        self._numpy = sys.modules.get("numpy")
+        on_devices = [torch.get_device_module(each).get_rng_state(each) for each in self._devices]
+        self._torch = [torch.get_rng_state(), *on_devices]
+        self._others = random.getstate(), self._numpy and self._numpy.random.get_state()
+
+    def now(self) -> RandomState:
+        """The present state of the same generators."""
+        return RandomState(self._devices)
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._torch[0])
+        for device, state in zip(self._devices, self._torch[1:], strict=True):
+            torch.get_device_module(device).set_rng_state(state, device)
+        random.setstate(self._others[0])
+        if self._numpy is not None:
+            self._numpy.random.set_state(self._others[1])
+
+    def has_moved(self) -> bool:
+        now = self.now()
+        return not all(map(torch.equal, self._torch, now._torch)) or self._plain() != now._plain()
+
+    def _plain(self) -> object:
+        python, numpy = self._others
+        return python, numpy and (numpy[1].tobytes(), *numpy[2:])
 
 
 def device_of(model: nn.Module) -> torch.device:

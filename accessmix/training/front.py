@@ -46,11 +46,8 @@ class Front:
 
         They take the place of the batch's keys, for the model's coming pass.
         """
-        evaluator = self._step.evaluator
         # A key that no term reads is allowed, as a config may have turned its term off.
-        read = [
-            key for name in evaluator.all_names() for key in evaluator.selection.given_keys(name)
-        ]
+        read = self._step.evaluator.given_keys()
         for key in [each for each in inputs if each not in read]:
             if meant := misspelt(key, [each for each in read if each not in inputs]):
                 raise AccessError(

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.tuner import Tuner
 from packaging.version import Version
+from support.helpers import QUIET_LIGHTNING as QUIET
 from support.helpers import WIDTH, Net, by_hand
 from support.ranks import on_ranks
 from torch import nn
@@ -19,14 +20,6 @@ import accessmix as am
 from accessmix.integrations.lightning import add_aux_losses
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-QUIET = {
-    "accelerator": "cpu",
-    "devices": 1,
-    "logger": False,
-    "enable_checkpointing": False,
-    "enable_progress_bar": False,
-    "enable_model_summary": False,
-}
 
 
 class Task(L.LightningModule):

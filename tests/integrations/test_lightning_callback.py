@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from hydra.utils import instantiate
 from lightning.pytorch.strategies import ModelParallelStrategy
 from omegaconf import OmegaConf
-from support.helpers import ROOT, run_python
+from support.helpers import QUIET_LIGHTNING, ROOT, run_python
 from support.ranks import on_ranks
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -32,15 +32,7 @@ from accessmix.integrations.lightning import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-QUIET = {
-    "accelerator": "cpu",
-    "devices": 1,
-    "logger": False,
-    "enable_checkpointing": False,
-    "enable_progress_bar": False,
-    "enable_model_summary": False,
-    "num_sanity_val_steps": 0,
-}
+QUIET = {**QUIET_LIGHTNING, "num_sanity_val_steps": 0}
 CONFIG = """
 aux_loss:
   deep:

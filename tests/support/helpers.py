@@ -25,6 +25,14 @@ ROOT = Path(__file__).parents[2]
 WIDTH = 6
 OLD_PYTHON = sys.version_info < (3, 11)
 OLD_TORCH = tuple(map(int, torch.__version__.split(".")[:2])) < (2, 13)
+QUIET_LIGHTNING = {
+    "accelerator": "cpu",
+    "devices": 1,
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+}
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 

@@ -35,7 +35,7 @@ def size_heads(trainer: Any, connection: Connection, keys: Sequence[str] | None)
         batch = _a_batch(trainer, stage, connection.model)
         if stage == "fit" and not pl_module.automatic_optimization:
             trainer.strategy.setup_optimizers(trainer)  # Such a step starts by asking for them.
-    given, required = named(batch, keys), set(connection.given_keys(required=True))
+    given, required = named(batch, keys), set(connection.evaluator.given_keys(required=True))
     step, methods = getattr(pl_module, _STEPS[stage]), WrappedMethods()
     parameters = inspect.signature(step).parameters.values()
     numbers = [

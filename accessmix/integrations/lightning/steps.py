@@ -66,9 +66,7 @@ class AutomaticSteps(TrainingSteps):
     _scale = 1.0
 
     def run(self, step: Method, batch: Any, *args: Any, **kwargs: Any) -> Any:
-        if (
-            self._trainer.fit_loop._skip_backward
-        ):  # This epoch only gathers batch norms' statistics.
+        if self._trainer.fit_loop._skip_backward:  # This epoch only updates batch norms.
             return step(batch, *args, **kwargs)
         size = self._trainer.accumulate_grad_batches
         if not self._has_begun or self._index() % size == 0:

@@ -109,7 +109,7 @@ def _connect(
     trainer: Any, connection: Connection, methods: WrappedMethods, rehearse: bool | None
 ) -> None:
     _refuse_highest_loss(trainer.args, connection)
-    if "DPOTrainer" in _classes_of_trl(trainer) and LABELS in connection.given_keys():
+    if "DPOTrainer" in _classes_of_trl(trainer) and LABELS in connection.evaluator.given_keys():
         require_version("trl", "0.29", "A term that reads the labels under DPOTrainer")
     connection.evaluator.not_for_teachers = _NOT_FOR_TEACHERS
     connection.labels_of = completions.labels_of

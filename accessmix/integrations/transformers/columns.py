@@ -29,7 +29,7 @@ def model_arguments(model: nn.Module) -> Mapping[str, inspect.Parameter]:
 class Columns:
     def __init__(self, trainer: Any, connection: Connection) -> None:
         evaluator = connection.evaluator
-        read = connection.given_keys()
+        read = connection.evaluator.given_keys()
         counts = [evaluator.term(name).term.count for name in evaluator.all_names()]
         read += [count for count in counts if isinstance(count, str) and count != EXAMPLES]
         trainer._set_signature_columns_if_needed()

@@ -17,39 +17,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from accessmix.model.probing import RandomState
+
 _ABSENT = object()
 _ITERATORS = ("builtins", "itertools", "torch.utils.data.dataloader")
 """The modules whose iterators are only iterated over, so that a `tee` can stand in for them."""
 _LIBRARIES = tuple(sysconfig.get_paths()[kind] for kind in ("stdlib", "purelib", "platlib"))
 _DATA = ("train_dataset", "eval_dataset")
 """The attributes that may be huge lists, and that no step changes."""
-
-
-class RandomState:
-    """The state of the generators of torch, Python and NumPy."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._numpy = device, sys.modules.get("numpy")
-        self._torch = [torch.get_rng_state()]
-        if device.type != "cpu":
-            self._torch.append(torch.get_device_module(device).get_rng_state(device))
-        self._others = random.getstate(), self._numpy and self._numpy.random.get_state()
-
-    def restore(self) -> None:
-        torch.set_rng_state(self._torch[0])
-        for state in self._torch[1:]:
-            torch.get_device_module(self._device).set_rng_state(state, self._device)
-        random.setstate(self._others[0])
-        if self._numpy is not None:
-            self._numpy.random.set_state(self._others[1])
-
-    def has_moved(self) -> bool:
-        now = RandomState(self._device)
-        return not all(map(torch.equal, self._torch, now._torch)) or self._plain() != now._plain()
-
-    def _plain(self) -> object:
-        python, numpy = self._others
-        return python, numpy and (numpy[1].tobytes(), *numpy[2:])
 
 
 class _Place(NamedTuple):
@@ -84,8 +59,7 @@ class Snapshot:
     """
 
     def __init__(self, trainer: Any) -> None:
-        self._device = trainer.args.device
-        self._random_state = RandomState(self._device)
+        self._random_state = RandomState([trainer.args.device])
         self._dicts: dict[int, tuple[dict[Any, Any], dict[Any, Any]]] = {}
         self._places: list[tuple[_Place, Any]] = []
         self.has_iterators = False
@@ -128,7 +102,7 @@ class Snapshot:
             if not place.is_same(old, new := place.read()):
                 found.append(_Change(place.write, old, new))
         has_drawn = self._random_state.has_moved()
-        return Changes(found, RandomState(self._device) if has_drawn else None)
+        return Changes(found, self._random_state.now() if has_drawn else None)
 
     def restore(self) -> None:
         for write, before, _ in self.changes().entries:

@@ -34,8 +34,8 @@ from accessmix.engines import sharding
 from accessmix.errors import AccessError, reworded
 from accessmix.integrations.trainers import WrappedMethods
 from accessmix.integrations.transformers.columns import Columns, model_arguments
-from accessmix.integrations.transformers.journal import Changes, RandomState, Snapshot
-from accessmix.model.probing import leaving_no_trace, restoring_state
+from accessmix.integrations.transformers.journal import Changes, Snapshot
+from accessmix.model.probing import RandomState, leaving_no_trace, restoring_state
 from accessmix.model.towers import PACKED_MASK
 from accessmix.training.attached import rehearsal
 from accessmix.training.attached.connection import Connection
@@ -66,6 +66,7 @@ class _Prepared(NamedTuple):
     """One call of `_prepare_inputs` in a rehearsal."""
 
     fetched: Any
+    """A copy of its argument, if the real step might give it another."""
     result: Any
     changes: Changes
 
@@ -136,7 +137,7 @@ class Rehearsals:
     def watching(self, model: nn.Module, fetched: Batch) -> Iterator[None]:
         """Raise `NeedsRehearsal` before any pass of `model` whose tokens `fetched` doesn't show."""
         tensors = batches.tensors_of(self._columns.for_terms(fetched))
-        skipped = () if LABELS in self._connection.given_keys() else (LABELS,)
+        skipped = () if LABELS in self._connection.evaluator.given_keys() else (LABELS,)
         origins: list[list[list[str]]] = []
 
         def before_call(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
@@ -172,7 +173,7 @@ class Rehearsals:
         trainer, methods, found = self._trainer, WrappedMethods(), []
         (model, *args), kwargs = arguments
         runs_users_step = self._has_users_step and self._runs_users_step
-        if self._has_users_step and not runs_users_step:
+        if self._leaves_users_step_out():
             steps = [vars(each).get("training_step") for each in type(trainer).__mro__]
             own = next(f for f in steps if f and f.__module__.partition(".")[0] in _LIBRARIES)
             training_step = functools.partial(own, trainer)
@@ -201,6 +202,9 @@ class Rehearsals:
                 if not found[-1]:  # The trainer will be refused.
                     break
         return found
+
+    def _leaves_users_step_out(self) -> bool:
+        return self._has_users_step and not self._runs_users_step
 
     def _of_micro_batch(self, training_step: Callable[[], object]) -> list[list[ComingPass]]:
         found = self.found = []
@@ -232,14 +236,15 @@ class Rehearsals:
         if self.found is None:
             return self._from_rehearsal(method, inputs)
         before, self.is_pretending = Snapshot(self._trainer), False
-        fetched, prepared = with_own_tensors(inputs), method(inputs)
+        fetched = with_own_tensors(inputs) if self._leaves_users_step_out() else None
+        prepared = method(inputs)
         self._prepared.append(_Prepared(fetched, prepared, before.changes()))
         self.is_pretending = True
         return with_own_tensors(prepared)
 
     def _from_rehearsal(self, method: Method, inputs: Any) -> Any:
         fetched, prepared, changes = self._prepared.popleft()
-        if self._has_users_step and not self._runs_users_step and not _is_equal(fetched, inputs):
+        if self._leaves_users_step_out() and not _is_equal(fetched, inputs):
             if changes.entries or changes.random_state:
                 raise AccessError(
                     "This trainer's training_step changes its batch before it is prepared. Pass "
@@ -261,11 +266,11 @@ class Rehearsals:
     def _passes_of(
         self, compute_loss: Callable[[Any], Any], inputs: Any
     ) -> tuple[list[ComingPass], Any]:
-        connection, device = self._connection, self._trainer.args.device
+        connection, devices = self._connection, [self._trainer.args.device]
         keys = frozenset(inputs) if isinstance(inputs, Mapping) else frozenset()
         habit = self._habits.get(keys)
         own = with_own_tensors(self._columns.for_model(inputs))
-        at_start, has_drawn = None if habit else RandomState(device), list[bool]()
+        at_start, has_drawn = None if habit else RandomState(devices), list[bool]()
 
         def stops(_: ModelCall) -> bool:
             has_drawn.extend([] if at_start is None else [at_start.has_moved()])
@@ -279,7 +284,7 @@ class Rehearsals:
             calls, ran_before, result = rehearsal.rehearse(
                 connection.model, connection.stand_in, lambda: compute_loss(own), stops
             )
-            at_end = RandomState(device) if modules else None
+            at_end = RandomState(devices) if modules else None
         if at_end is not None:  # The next loss draws the numbers that it will draw in the step.
             at_end.restore()
         if habit is None:
@@ -302,9 +307,13 @@ class Rehearsals:
 
     def _coming(self, call: ModelCall, batch: Batch, given: Batch) -> ComingPass:
         connection, tensors = self._connection, rehearsal.tensors_by_name(call)
-        keys = [*connection.given_keys(), PACKED_MASK, *[LABELS] * (DECODER_IDS in call.inputs)]
+        keys = [
+            *connection.evaluator.given_keys(),
+            PACKED_MASK,
+            *[LABELS] * (DECODER_IDS in call.inputs),
+        ]
         labels_of = connection.labels_of if LABELS in keys else None
-        first = [key for key, each in call.inputs.items() if isinstance(each, Tensor)][1:]
+        first = rehearsal.later_tensors(call.inputs)
         all_keys = {**rehearsal.merged(batch, call.inputs, first, labels_of), **given}
         # A written count may read any key. Otherwise, other keys only hide where a mask comes from.
         others = batch if connection.step.written_counts() else {}

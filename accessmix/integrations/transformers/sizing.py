@@ -41,17 +41,17 @@ def size_heads(trainer: Any, connection: Connection) -> None:
         return
     is_generated = not isinstance(batch, Mapping)
     batch = dict(trainer._prepare_input(_few_tokens(model) if is_generated else batch))
-    if is_generated and not set(connection.given_keys(required=True)) <= set(batch):
+    if is_generated and not set(connection.evaluator.given_keys(required=True)) <= set(batch):
         return
     TrainerEngine(trainer).prepare_early_pass(model, batch)
     named, args = model_arguments(model), tuple[Any, ...]()
     takes_any = all(p.kind is inspect.Parameter.VAR_KEYWORD for p in named.values())
     kwargs = {key: value for key, value in batch.items() if key in named or takes_any}
     is_its_call = any(isinstance(each, Tensor) for each in kwargs.values())
-    if not is_its_call or (LABELS in connection.given_keys() and LABELS not in batch):
+    if not is_its_call or (LABELS in connection.evaluator.given_keys() and LABELS not in batch):
         for call in _first_call(trainer, connection, batch):
             args, kwargs = call.arguments
-            batch = {**rehearsal.merged(batch, call.inputs, (), connection.labels_of)}
+            batch = rehearsal.merged(batch, call.inputs, (), connection.labels_of)
     with trainer.accelerator.autocast():
         connection.materialize(args, kwargs, batch)
 

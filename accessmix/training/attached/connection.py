@@ -108,11 +108,6 @@ class Connection:
             )
         self._trained = []
 
-    def given_keys(self, required: bool = False) -> list[str]:
-        """The keys of a batch that the terms and their teachers read."""
-        selection, names = self.evaluator.selection, self.evaluator.all_names()
-        return list({key: None for name in names for key in selection.given_keys(name, required)})
-
     def names_for_evaluation(self, batch: Batch, further: Container[str] = ()) -> list[str]:
         """The eval-mode terms whose inputs `batch` has. Data for prediction has no labels."""
         needs = {

@@ -112,8 +112,7 @@ class _ModelCalls(CallTap[SiteRecord]):
         inputs = call.inputs()
         record.has_tensors = rehearsal.has_tensors(inputs)
         record.inputs = {key: inputs[key] for key in self.keys if key in inputs}
-        # A model's first tensor is often a noisy form of the batch's, which terms then restore.
-        record.labels = [key for key in inputs if isinstance(inputs[key], Tensor)][1:]
+        record.labels = rehearsal.later_tensors(inputs)
         record.call = Arguments(tuple(call.args), dict(call.kwargs))
         if record.may_count and self.copies:
             kwargs = {key: value for key, value in call.kwargs.items() if key not in self.left_out}

@@ -61,6 +61,11 @@ def has_tensors(inputs: Mapping[str, object]) -> bool:
     return any([isinstance(each, Tensor) and each.dim() > 0 for each in inputs.values()])
 
 
+def later_tensors(inputs: Mapping[str, object]) -> list[str]:
+    """The names of a call's tensors, but for the first: that is often the batch's with noise."""
+    return [key for key in inputs if isinstance(inputs[key], Tensor)][1:]
+
+
 def merged(
     batch: Batch,
     inputs: Batch,
@@ -160,13 +165,10 @@ class _Calls(Scope):
 
     def add_pass(self, call: ModelCall | None) -> None:
         if self._stand_in.selectors() and (call is None or not has_tensors(call.inputs)):
-            call = (
-                self._stand_ins[0]
-                if len(self._stand_ins) == 1
-                else call
-                if self._stand_ins
-                else None
-            )
+            if len(self._stand_ins) == 1:
+                call = self._stand_ins[0]
+            elif not self._stand_ins:
+                call = None
         self.calls += [] if call is None else [call]
         self._stand_ins = []
 

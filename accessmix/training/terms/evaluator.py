@@ -107,6 +107,11 @@ class Evaluator:
     def all_names(self) -> list[str]:
         return list(torch_private.children(self.terms))
 
+    def given_keys(self, required: bool = False) -> list[str]:
+        """The keys of a batch that the terms and their teachers read."""
+        keys = [k for name in self.all_names() for k in self.selection.given_keys(name, required)]
+        return list(dict.fromkeys(keys))
+
     def device(self) -> torch.device:
         return next((parameter.device for parameter in self.net.parameters()), torch.device("cpu"))
 
